@@ -1,0 +1,84 @@
+"""Lockstep: one training loop and one checkpoint for DDP, FSDP and DeepSpeed."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from lockstep.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    ConfigError,
+    LockstepError,
+    LockstepWarning,
+    RankMismatchError,
+)
+
+if TYPE_CHECKING:
+    from lockstep.checkpointing import CheckpointHandle, CheckpointManager, per_rank, read_state_dict
+    from lockstep.config import StrategyConfig, load_config
+    from lockstep.data.batches import count_tokens
+    from lockstep.ranks.launch import launch
+    from lockstep.ranks.team import Team
+    from lockstep.strategies.accelerate import AccelerateStrategy
+    from lockstep.strategies.base import DistributedStrategy
+    from lockstep.strategies.current import current_strategy
+    from lockstep.strategies.local import LocalStrategy
+    from lockstep.strategies.registry import create_strategy, register_strategy
+    from lockstep.strategies.update import StepResult
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that the command line starts without torch.
+_HOMES = {
+    "AccelerateStrategy": "strategies.accelerate",
+    "CheckpointHandle": "checkpointing",
+    "CheckpointManager": "checkpointing",
+    "DistributedStrategy": "strategies.base",
+    "LocalStrategy": "strategies.local",
+    "StepResult": "strategies.update",
+    "StrategyConfig": "config",
+    "Team": "ranks.team",
+    "count_tokens": "data.batches",
+    "create_strategy": "strategies.registry",
+    "current_strategy": "strategies.current",
+    "launch": "ranks.launch",
+    "load_config": "config",
+    "per_rank": "checkpointing",
+    "read_state_dict": "checkpointing",
+    "register_strategy": "strategies.registry",
+}
+
+__all__ = [
+    "AccelerateStrategy",
+    "CheckpointError",
+    "CheckpointHandle",
+    "CheckpointManager",
+    "CheckpointNotFoundError",
+    "ConfigError",
+    "DistributedStrategy",
+    "LocalStrategy",
+    "LockstepError",
+    "LockstepWarning",
+    "RankMismatchError",
+    "StepResult",
+    "StrategyConfig",
+    "Team",
+    "count_tokens",
+    "create_strategy",
+    "current_strategy",
+    "launch",
+    "load_config",
+    "per_rank",
+    "read_state_dict",
+    "register_strategy",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"lockstep.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,56 @@
+"""The errors that Lockstep raises, and the wording they share."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable
+
+
+class LockstepError(Exception):
+    """Base of every error that Lockstep raises on purpose."""
+
+
+class ConfigError(LockstepError):
+    """An option, file or argument is unknown, conflicting or can't be honoured."""
+
+
+class CheckpointError(LockstepError):
+    """A checkpoint can't be written, or can't be read whole."""
+
+
+class CheckpointNotFoundError(CheckpointError):
+    """There is no checkpoint at the given path."""
+
+
+class RankMismatchError(LockstepError):
+    """The ranks disagree: they are in different calls, hold different set-ups, or one is gone."""
+
+
+class LockstepWarning(UserWarning):
+    """Something goes on that the user would want to know about."""
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, or lists them all where none is near."""
+    names = sorted(choices)
+    nearest = difflib.get_close_matches(str(word).lower(), names, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Valid names: {', '.join(names)}."
+
+
+def abridge(names: Iterable[object], limit: int = 8) -> str:
+    """Join names for a message, cutting a long list short."""
+    words = [str(name) for name in names]
+    rest = f" and {len(words) - limit} more" if len(words) > limit else ""
+    return ", ".join(words[:limit]) + rest
+
+
+def require_extra(module: str, extra: str, purpose: str) -> None:
+    """Raise, with the install command, unless an optional dependency is there."""
+    try:
+        found = importlib.util.find_spec(module) is not None
+    except (ImportError, ValueError):
+        found = False
+    if not found:
+        raise ConfigError(
+            f"{purpose} needs the {module!r} package, which is not installed. In Lockstep's source folder "
+            f'run: pip install ".[{extra}]" (from git: pip install "torch-lockstep[{extra}] @ git+<URL>").'
+        )

@@ -1,0 +1,69 @@
+"""Seeding, saving and lending out the global random generators of Python, NumPy and torch."""
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+CPU = torch.device("cpu")
+
+
+def derive_seed(*ingredients: object) -> int:
+    """A 63-bit seed that depends on the ingredients alone, the same in every process and release."""
+    digest = hashlib.blake2b(repr(ingredients).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def rank_seed(seed: int, rank: int) -> int:
+    """The seed of one data-parallel rank's stream. Rank 0 draws what a plain process would."""
+    return seed if rank == 0 else derive_seed(seed, "rank", rank)
+
+
+def seed_generators(seed: int, device: torch.device = CPU) -> None:
+    """Seed the host's generators, and that of `device`."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed_all(seed)
+
+
+def capture_generators(device: torch.device = CPU) -> dict[str, Any]:
+    state = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
+    if device.type == "cuda":
+        state["cuda"] = torch.cuda.get_rng_state(device)
+    return state
+
+
+def restore_generators(state: dict[str, Any], device: torch.device = CPU) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(state["cuda"], device)
+
+
+class PrivateStream:
+    """A random stream of its own for code that only knows the global generators."""
+
+    def __init__(self, seed: int, device: torch.device = CPU) -> None:
+        self._seed = seed
+        self._device = device
+        self._state: dict[str, Any] | None = None
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        outer = capture_generators(self._device)
+        if self._state is None:
+            seed_generators(self._seed, self._device)
+        else:
+            restore_generators(self._state, self._device)
+        try:
+            yield
+        finally:
+            self._state = capture_generators(self._device)
+            restore_generators(outer, self._device)

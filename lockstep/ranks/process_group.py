@@ -1,0 +1,218 @@
+"""A team on `torch.distributed`."""
+
+import atexit
+import contextlib
+import datetime
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from lockstep.config.launcher import Launcher, detect_launcher
+from lockstep.errors import ConfigError
+from lockstep.ranks.devices import choose_device, choose_transport
+from lockstep.ranks.rendezvous import job_store, loopback_if_alone, place_on_host, wait_for_ranks
+from lockstep.ranks.team import Team, different_calls
+from lockstep.ranks.watchdog import Watchdog
+
+T = TypeVar("T")
+
+ROLL_CALL_WIDTH = 8
+REDUCE_OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
+
+
+class ProcessGroupTeam(Team):
+    """Ranks joined by two groups: `group` carries the engine's tensors, and a gloo group the roll calls.
+
+    Every roll call has one size, so ranks in different calls meet there and can say so. In the engine's
+    group they would hang or abort.
+    """
+
+    def __init__(self, place: Launcher, device: torch.device, transport: str, timeout: float) -> None:
+        super().__init__(
+            rank=place.rank,
+            size=place.size,
+            local_rank=place.local_rank,
+            local_size=place.local_size,
+            device=device,
+        )
+        self.transport = transport
+        self._place = place
+        self._timeout = timeout
+        self._cleanup = contextlib.ExitStack()
+        self._background: Team | None = None
+        self.watchdog: Watchdog | None = None
+        self.group: Any = None
+        self._host_group: Any = None
+
+    @classmethod
+    def connect(
+        cls, *, device: str = "auto", transport: str = "auto", timeout: float = 1800.0
+    ) -> "ProcessGroupTeam":
+        """Join the job that started this process, adopting the caller's process group if there is one."""
+        adopted = dist.is_initialized()
+        place = place_on_host(timeout) if adopted else detect_launcher()
+        chosen = choose_device(device, place.local_rank)
+        team = cls(place, chosen, choose_transport(transport, chosen, place.local_size), timeout)
+        try:
+            team._open(job_store(place, timeout), adopted)
+        except BaseException:
+            team.close()
+            raise
+        return team
+
+    def _open(self, store: dist.Store, adopted: bool) -> None:
+        if self.size > 1:
+            self.watchdog = Watchdog(store, rank=self.rank, size=self.size, timeout=self._timeout)
+            atexit.register(self.watchdog.close)
+            self._cleanup.callback(atexit.unregister, self.watchdog.close)
+        with self.inside("create_strategy"):
+            wait_for_ranks(store, self.size, self._timeout)
+            if adopted:
+                # The caller's group has the caller's timeout, and may be in use by the caller.
+                self.group = self.new_group()
+            else:
+                with loopback_if_alone(self.size):
+                    dist.init_process_group(
+                        self.transport,
+                        store=dist.PrefixStore("group", store),
+                        rank=self.rank,
+                        world_size=self.size,
+                        timeout=datetime.timedelta(seconds=self._timeout),
+                    )
+                self.group = dist.group.WORLD
+                self._cleanup.callback(_destroy, self.group)
+            self._host_group = self.new_group(transport="gloo")
+
+    def new_group(self, ranks: Sequence[int] | None = None, *, transport: str | None = None) -> Any:
+        """A process group with this team's timeout, destroyed with the team. All ranks must call it."""
+        with loopback_if_alone(self.size):
+            group = dist.new_group(
+                ranks, timeout=datetime.timedelta(seconds=self._timeout), backend=transport or self.transport
+            )
+        if ranks is None or self.rank in ranks:
+            self._cleanup.callback(_destroy, group)
+        return group
+
+    def split(self, inner_size: int) -> tuple[Any, Any]:
+        """This rank's two groups in a grid: its `inner_size` neighbours, and its peers in the other rows."""
+        if self.size % inner_size:
+            raise ConfigError(f"{self.size} ranks can't be split into groups of {inner_size}.")
+        rows = [self.new_group(range(first, first + inner_size)) for first in range(0, self.size, inner_size)]
+        columns = [self.new_group(range(first, self.size, inner_size)) for first in range(inner_size)]
+        return rows[self.rank // inner_size], columns[self.rank % inner_size]
+
+    def inside(self, call: str) -> contextlib.AbstractContextManager[None]:
+        return self.watchdog.inside(call) if self.watchdog else contextlib.nullcontext()
+
+    def roll_call(self, call: str, values: Sequence[float] = ()) -> list[list[float]]:
+        if self.size == 1:
+            return [[float(value) for value in values]]
+        padding = [0.0] * (ROLL_CALL_WIDTH - 1 - len(values))
+        mine = torch.tensor([zlib.crc32(call.encode()), *values, *padding], dtype=torch.float64, device="cpu")
+        everyone = mine.new_empty(self.size, ROLL_CALL_WIDTH)
+        with self.inside(call):
+            dist.all_gather(list(everyone), mine, group=self._host_group)
+        rows = everyone.tolist()
+        if any(row[0] != rows[0][0] for row in rows):
+            raise different_calls(self.allgather_object(call))
+        return [row[1 : 1 + len(values)] for row in rows]
+
+    def total(self, call: str, values: torch.Tensor) -> list[float]:
+        if self.transport != "nccl" or self.size == 1:
+            return super().total(call, values)
+        # Summed on the device, the numbers cost one wait for the GPU and no round of host messages.
+        with self.inside(call):
+            dist.all_reduce(values, group=self.group)
+            return values.tolist()
+
+    def allgather_object(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        with self.inside("allgather_object"):
+            dist.all_gather_object(values, value, group=self._host_group)
+        return values
+
+    def broadcast_object(self, value: T, src: int = 0) -> T:
+        box = [value if self.rank == src else None]
+        if self.size > 1:
+            with self.inside("broadcast_object"):
+                dist.broadcast_object_list(box, src=src, group=self._host_group)
+        return value if self.rank == src else box[0]  # type: ignore[return-value]
+
+    def allgather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        layouts = self.allgather_object((tensor.shape, tensor.dtype))
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in layouts]
+        padded = torch.zeros(max(*sizes, 1), dtype=torch.uint8, device=tensor.device)
+        padded[: sizes[self.rank]] = _as_bytes(tensor.detach().contiguous())
+        received = [torch.empty_like(padded) for _ in sizes]
+        with self.inside("allgather"):
+            dist.all_gather(received, padded, group=self._group_for(tensor))
+        return [
+            raw[:size].view(dtype).reshape(shape)
+            for raw, size, (shape, dtype) in zip(received, sizes, layouts, strict=True)
+        ]
+
+    def allreduce_(self, tensor: torch.Tensor, op: str = "sum") -> None:
+        with self._contiguous(tensor, "allreduce") as dense:
+            dist.all_reduce(dense, op=REDUCE_OPS[op], group=self._group_for(dense))
+
+    def broadcast_(self, tensor: torch.Tensor, src: int = 0) -> None:
+        if self.size > 1 and tensor.numel():
+            with self._contiguous(tensor, "broadcast") as dense:
+                dist.broadcast(_as_bytes(dense), src=src, group=self._group_for(dense))
+
+    def collect_runs(self, run: torch.Tensor, start: int, whole: torch.Tensor) -> None:
+        spans = self.roll_call("gathering a tensor", [start, len(run)])
+        with self.inside("gathering a tensor"):
+            if self.rank == 0:
+                whole[start : start + len(run)] = run
+                for rank, (begin, length) in enumerate(spans):
+                    if rank and length:
+                        part = whole[int(begin) : int(begin + length)]
+                        dist.recv(_as_bytes(part), src=rank, group=self._host_group)
+            elif len(run):
+                dist.send(_as_bytes(run.cpu()), dst=0, group=self._host_group)
+
+    def for_background(self) -> Team:
+        if self._background is None:
+            twin = ProcessGroupTeam(self._place, torch.device("cpu"), "gloo", self._timeout)
+            self.roll_call("opening background connections")
+            twin.group = twin._host_group = self.new_group(transport="gloo")
+            self._background = twin
+        return self._background
+
+    def close(self) -> None:
+        if self.watchdog:
+            self.watchdog.close()
+            self.watchdog = None
+        self._cleanup.close()
+
+    def _group_for(self, tensor: torch.Tensor) -> Any:
+        return self._host_group if tensor.device.type == "cpu" else self.group
+
+    @contextlib.contextmanager
+    def _contiguous(self, tensor: torch.Tensor, call: str) -> Iterator[torch.Tensor]:
+        dense = tensor.detach().contiguous()
+        with self.inside(call):
+            yield dense
+        if not tensor.is_contiguous():
+            tensor.detach().copy_(dense)
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Bytes travel on every transport, which not every dtype does."""
+    if tensor.numel() == 0:
+        return tensor.new_empty(0, dtype=torch.uint8)
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _destroy(group: Any) -> None:
+    # The caller may have destroyed the default group, and every other one with it.
+    with contextlib.suppress(ValueError):
+        if dist.is_initialized():
+            dist.destroy_process_group(group)

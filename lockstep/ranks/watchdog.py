@@ -1,0 +1,140 @@
+"""Tells where every rank is when a collective fails or stalls.
+
+A thread posts this rank's position to the job's key-value store. The training thread only sets an
+attribute, so being watched costs it no synchronisation.
+"""
+
+import contextlib
+import json
+import logging
+import threading
+import time
+from collections.abc import Iterator
+
+import torch.distributed as dist
+
+from lockstep.errors import RankMismatchError
+from lockstep.ranks.team import describe_by_rank
+
+logger = logging.getLogger("lockstep")
+
+# NCCL ends the process at the timeout, so the diagnosis has to be out before then.
+STALL_FRACTION = 0.75
+ADVICE = (
+    "Every rank must make the same collective calls in the same order, and under FSDP and ZeRO-3 join "
+    "every forward and backward pass. Look at the log of a rank that is gone; raise `timeout` if one is "
+    "only slow."
+)
+# Gloo raises plain RuntimeErrors, which only their text tells from a model's own.
+TRANSPORT_WORDS = ("gloo", "nccl", "connection closed", "connection reset", "timed out")
+
+
+def is_transport_failure(error: BaseException) -> bool:
+    return isinstance(error, dist.DistError) or any(word in str(error).lower() for word in TRANSPORT_WORDS)
+
+
+class Watchdog:
+    def __init__(self, store: dist.Store, *, rank: int, size: int, timeout: float) -> None:
+        self._store = store
+        self._rank = rank
+        self._size = size
+        self._timeout = timeout
+        self._interval = min(1.0, timeout / 25)
+        self._position = ("outside Lockstep", time.monotonic(), False)
+        self._beats = 0
+        self._verdict: str | None = None
+        self._stopped = threading.Event()
+        self._post()
+        self._thread = threading.Thread(target=self._watch, name="lockstep-watchdog", daemon=True)
+        self._thread.start()
+
+    def enter(self, call: str) -> tuple[str, float, bool]:
+        """Note that this rank is in `call`. Pass the result to `leave`."""
+        outer, self._position = self._position, (f"in {call}", time.monotonic(), True)
+        return outer
+
+    def leave(self, call: str, outer: tuple[str, float, bool]) -> None:
+        place, _, is_inside = outer
+        self._position = (
+            place if is_inside else f"in its own code, after {call}",
+            time.monotonic(),
+            is_inside,
+        )
+
+    @contextlib.contextmanager
+    def inside(self, call: str) -> Iterator[None]:
+        outer = self.enter(call)
+        try:
+            yield
+        except RuntimeError as error:
+            if not is_transport_failure(error):
+                raise
+            raise self.explain(call) from error
+        finally:
+            self.leave(call, outer)
+
+    def explain(self, call: str) -> RankMismatchError:
+        """The error for a collective in `call` that failed. It is passed on to ranks that are stuck."""
+        try:
+            if self._verdict is None:
+                verdict = f"The ranks did not all reach {call} ({self._survey()}). {ADVICE}"
+                self._verdict = self._store.compare_set("verdict", "", verdict).decode()
+                # The store may die with this process: leave the others time to read it.
+                time.sleep(2 * self._interval)
+        except RuntimeError:
+            pass
+        return RankMismatchError(
+            self._verdict
+            or f"The ranks did not all reach {call} (rank {self._rank}: in {call}; rank 0, or the launcher "
+            f"that held the job's store: gone). {ADVICE}"
+        )
+
+    def close(self) -> None:
+        self._stopped.set()
+        self._thread.join(timeout=5)
+        self._position = ("left the job, by shutdown or exit", time.monotonic(), False)
+        with contextlib.suppress(RuntimeError):
+            self._post(final=True)
+
+    def _post(self, final: bool = False) -> None:
+        self._beats += 1
+        self._store.set(f"position/{self._rank}", json.dumps([self._position[0], self._beats, final]))
+
+    def _read_positions(self) -> dict[int, tuple[str, int, bool]]:
+        keys = {rank: f"position/{rank}" for rank in range(self._size)}
+        return {
+            rank: json.loads(self._store.get(key)) for rank, key in keys.items() if self._store.check([key])
+        }
+
+    def _survey(self) -> str:
+        # Two readings tell the living from the dead without comparing the clocks of different hosts.
+        before = self._read_positions()
+        time.sleep(3 * self._interval)
+        facts = dict.fromkeys(range(self._size), "never arrived")
+        for rank, (place, beats, final) in self._read_positions().items():
+            alive = final or rank not in before or beats != before[rank][1]
+            facts[rank] = place if alive else f"died or frozen, last seen {place}"
+        facts[self._rank] = self._position[0]
+        return describe_by_rank(facts)
+
+    def _watch(self) -> None:
+        reported = None
+        # Without the store there is nobody left to tell.
+        with contextlib.suppress(RuntimeError):
+            while not self._stopped.wait(self._interval):
+                self._post()
+                position = place, since, is_inside = self._position
+                if self._verdict is None and self._store.check(["verdict"]):
+                    self._verdict = self._store.get("verdict").decode()
+                    logger.error("RankMismatchError on rank %d: %s", self._rank, self._verdict)
+                stalled = is_inside and time.monotonic() - since > STALL_FRACTION * self._timeout
+                if stalled and position != reported:
+                    reported = position
+                    threading.Thread(target=self._report_stall, args=(place,), daemon=True).start()
+
+    def _report_stall(self, place: str) -> None:
+        with contextlib.suppress(RuntimeError):
+            logger.error(
+                "Rank %d has waited %s for most of its timeout of %g s (%s). %s",
+                *(self._rank, place, self._timeout, self._survey(), ADVICE),
+            )
