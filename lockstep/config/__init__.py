@@ -1,0 +1,17 @@
+"""Options, and the readers of the files and launchers that set them. Nothing here imports torch."""
+
+from lockstep.config.launcher import Launcher, detect_launcher
+from lockstep.config.load import load_config
+from lockstep.config.settings import Block, DeepSpeedSettings, FsdpSettings, LossScaling
+from lockstep.config.strategy_config import StrategyConfig
+
+__all__ = [
+    "Block",
+    "DeepSpeedSettings",
+    "FsdpSettings",
+    "Launcher",
+    "LossScaling",
+    "StrategyConfig",
+    "detect_launcher",
+    "load_config",
+]

@@ -1,0 +1,103 @@
+"""The options: their defaults, the values they take, and the combinations that are refused."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from lockstep.config import values
+from lockstep.errors import ConfigError
+
+BACKENDS = ("local", "ddp", "fsdp", "deepspeed")
+
+
+class Option(NamedTuple):
+    default: Any
+    parse: Callable[[str, Any], Any]
+
+
+def _device(name: str, value: Any) -> str:
+    text = values.word(value)
+    return text if re.fullmatch(r"cuda:\d+", text) else values.as_choice(name, value, ["auto", "cpu", "cuda"])
+
+
+def _norm(name: str, value: Any) -> float:
+    norm = values.as_float(name, value)
+    if norm <= 0:
+        raise values.invalid(name, value, "above 0 (None is no clipping, and inf turns off a file's)")
+    return norm
+
+
+def _backend_settings(name: str, value: Any) -> Any:
+    if not isinstance(value, Mapping | str | os.PathLike):
+        raise values.invalid(name, value, "a dict or a path")
+    return value
+
+
+OPTIONS = {
+    "backend": Option("ddp", partial(values.as_choice, choices=BACKENDS)),
+    "zero_stage": Option(None, partial(values.as_int, minimum=0, maximum=3)),
+    "mixed_precision": Option("no", values.as_precision),
+    "gradient_accumulation_steps": Option(1, values.as_int),
+    "global_batch_size": Option(None, values.as_int),
+    "micro_batch_size": Option(None, values.as_int),
+    "max_grad_norm": Option(None, _norm),
+    "fsdp_config": Option(None, _backend_settings),
+    "deepspeed_config": Option(None, _backend_settings),
+    "offload_optimizer": Option(False, values.as_bool),
+    "offload_parameters": Option(False, values.as_bool),
+    "activation_checkpointing": Option(False, values.as_bool),
+    "compile": Option(False, values.as_bool),
+    "sequence_parallel_size": Option(1, values.as_int),
+    "device": Option("auto", _device),
+    "process_group_backend": Option("auto", partial(values.as_choice, choices=["auto", "gloo", "nccl"])),
+    "seed": Option(None, partial(values.as_int, minimum=0, maximum=2**64 - 1)),
+    "unused_parameters": Option("skip", partial(values.as_choice, choices=["skip", "zero"])),
+    "timeout": Option(1800.0, values.as_seconds),
+}
+
+# What other libraries call the same options: too far from ours for a spelling suggestion.
+OTHER_NAMES = {
+    "precision": "mixed_precision",
+    "bf16": "mixed_precision",
+    "fp16": "mixed_precision",
+    "stage": "zero_stage",
+    "gradient_clipping": "max_grad_norm",
+    "gradient_clip_val": "max_grad_norm",
+    "gradient_checkpointing": "activation_checkpointing",
+    "accumulate_grad_batches": "gradient_accumulation_steps",
+    "train_batch_size": "global_batch_size",
+    "cpu_offload": "offload_optimizer",
+    "cpu": "device",
+    "accelerator": "device",
+}
+
+
+def parse_options(given: Mapping[Any, Any]) -> dict[str, Any]:
+    """Check names and values, and drop the options given as None."""
+    for name in given:
+        if name in OTHER_NAMES:
+            raise ConfigError(f"Unknown option {name!r}. Did you mean {OTHER_NAMES[name]!r}?")
+        if name not in OPTIONS:
+            raise values.unknown("option", name, OPTIONS)
+    return {name: OPTIONS[name].parse(name, value) for name, value in given.items() if value is not None}
+
+
+def check_combination(options: Mapping[str, Any]) -> None:
+    """Refuse resolved options that the backend or each other rule out."""
+    backend, stage = options["backend"], options["zero_stage"]
+    name = f"zero{stage}" if backend == "deepspeed" else backend
+    for option, able in (
+        ("offload_optimizer", ["fsdp", "zero1", "zero2", "zero3"]),
+        ("offload_parameters", ["fsdp", "zero3"]),
+    ):
+        if options[option] and name not in able:
+            raise ConfigError(f"{option} is not available under {name!r}. Use one of: {', '.join(able)}.")
+    if options["sequence_parallel_size"] > 1 and backend == "local":
+        raise ConfigError(
+            f"sequence_parallel_size={options['sequence_parallel_size']} needs several ranks, and 'local' is "
+            "one process. Use 'ddp', 'fsdp' or a ZeRO stage."
+        )
+    if options["process_group_backend"] == "nccl" and options["device"] == "cpu":
+        raise ConfigError("process_group_backend='nccl' conflicts with device='cpu'. On CPUs, use 'gloo'.")

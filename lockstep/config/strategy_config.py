@@ -1,0 +1,163 @@
+"""The resolved options of a strategy."""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+from lockstep.config.options import OPTIONS, check_combination, parse_options
+from lockstep.config.settings import DeepSpeedSettings, FsdpSettings, LossScaling
+from lockstep.config.statements import Statements
+from lockstep.errors import ConfigError
+
+# Every option defaults to this, so that a file can fill it in. None is left after construction, except
+# where the annotation allows it.
+NOT_GIVEN: Any = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StrategyConfig:
+    """Validated options. One that is not given comes from the backend's own settings, else its default.
+
+    Files are read on construction, so the object can travel to a machine that lacks them.
+
+    >>> config = StrategyConfig(deepspeed_config={"zero_optimization": {"stage": 3}, "bf16": {"enabled": True}})
+    >>> config.backend, config.zero_stage, config.mixed_precision
+    ('deepspeed', 3, 'bf16')
+    """
+
+    backend: str = NOT_GIVEN
+    zero_stage: int | None = NOT_GIVEN
+    mixed_precision: str = NOT_GIVEN
+    gradient_accumulation_steps: int = NOT_GIVEN
+    global_batch_size: int | None = NOT_GIVEN
+    micro_batch_size: int | None = NOT_GIVEN
+    max_grad_norm: float | None = NOT_GIVEN
+    # These two hold what was written. What it means is in `fsdp` and `deepspeed`, which are compared.
+    fsdp_config: Any = dataclasses.field(default=NOT_GIVEN, compare=False)
+    deepspeed_config: Any = dataclasses.field(default=NOT_GIVEN, compare=False)
+    offload_optimizer: bool = NOT_GIVEN
+    offload_parameters: bool = NOT_GIVEN
+    activation_checkpointing: bool = NOT_GIVEN
+    compile: bool = NOT_GIVEN
+    sequence_parallel_size: int = NOT_GIVEN
+    device: str = NOT_GIVEN
+    process_group_backend: str = NOT_GIVEN
+    seed: int | None = NOT_GIVEN
+    unused_parameters: str = NOT_GIVEN
+    timeout: float = NOT_GIVEN
+
+    # The name given to `register_strategy`.
+    type: str | None = None
+    # One sentence for each setting that has no effect.
+    notes: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    fsdp: FsdpSettings = dataclasses.field(init=False, repr=False)
+    deepspeed: DeepSpeedSettings | None = dataclasses.field(init=False, repr=False)
+    loss_scaling: LossScaling = dataclasses.field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        said = Statements(parse_options({name: getattr(self, name) for name in OPTIONS}))
+        backend = _choose_backend(said, default="local" if self.type else "ddp")
+        fsdp, deepspeed, scaling = FsdpSettings(), None, LossScaling()
+        # READERS
+        if backend == "fsdp" and said.options.get("offload_parameters"):
+            said.options["offload_optimizer"] = True
+        if backend == "deepspeed":
+            zero = {"stage": said.options.setdefault("zero_stage", 2)}
+            deepspeed = DeepSpeedSettings(engine={"zero_optimization": zero})
+        # END
+        options = {name: option.default for name, option in OPTIONS.items()} | said.options
+        if options["max_grad_norm"] == math.inf:
+            options["max_grad_norm"] = None
+        check_combination(options)
+        notes = tuple(dict.fromkeys([*self.notes, *said.notes]))
+        derived = {"fsdp": fsdp, "deepspeed": deepspeed, "loss_scaling": scaling, "notes": notes}
+        for name, value in (options | derived).items():
+            object.__setattr__(self, name, value)
+        if self.global_batch_size and self.micro_batch_size:
+            self._micro_batches_in_global_batch(self.micro_batch_size)
+
+    def micro_batches_per_update(self, micro_batch_size: int | None, data_parallel_size: int) -> int:
+        """The micro-batches of one update over all data-parallel ranks, given the loader's batch size."""
+        in_file = self.deepspeed.micro_batch_size if self.deepspeed else None
+        if in_file and micro_batch_size and in_file != micro_batch_size:
+            raise ConfigError(
+                f"The DeepSpeed config's train_micro_batch_size_per_gpu is {in_file}, but the batch size is "
+                f'{micro_batch_size}. Make them agree, or set the key to "auto".'
+            )
+        accumulated = self.gradient_accumulation_steps * data_parallel_size
+        if self.global_batch_size is None:
+            return accumulated
+        steps_are_fixed = self.gradient_accumulation_steps > 1 or bool(
+            self.deepspeed and self.deepspeed.gradient_accumulation_steps
+        )
+        size = micro_batch_size or self.micro_batch_size
+        if size is None and not steps_are_fixed:
+            raise ConfigError(
+                f"global_batch_size={self.global_batch_size} needs the size of a micro-batch, and these "
+                "batches don't tell it. Use a loader from prepare_loader that has a batch_size, or pass "
+                "micro_batch_size."
+            )
+        if size is None:
+            agree = self.global_batch_size % accumulated == 0
+        else:
+            window = self._micro_batches_in_global_batch(size)
+            if not steps_are_fixed:
+                return window
+            agree = window == accumulated
+        if not agree:
+            total = (
+                f"micro-batches of {size} make {size * accumulated}" if size else "whole micro-batches don't"
+            )
+            raise ConfigError(
+                f"The global batch (global_batch_size, or DeepSpeed's train_batch_size) is "
+                f"{self.global_batch_size}, but with gradient_accumulation_steps="
+                f"{self.gradient_accumulation_steps} on {data_parallel_size} data-parallel ranks, {total}"
+                f'{"" if size else " add up to that"}. Leave gradient_accumulation_steps out ("auto" in a '
+                "file) to have it derived."
+            )
+        return accumulated
+
+    def fingerprint(self) -> dict[str, str]:
+        """What must be equal on all ranks."""
+        own = {"fsdp_config", "deepspeed_config", "device", "timeout"}
+        fingerprint = {name: repr(getattr(self, name)) for name in [*OPTIONS, "type"] if name not in own}
+        fingerprint["device"] = repr(self.device.partition(":")[0])
+        for name in ("fsdp", "deepspeed", "loss_scaling"):
+            if settings := getattr(self, name):
+                fingerprint |= _flatten(name, dataclasses.asdict(settings))
+        return fingerprint
+
+    def _micro_batches_in_global_batch(self, size: int) -> int:
+        count, rest = divmod(self.global_batch_size or 0, size)
+        if rest:
+            nearest = " or ".join(str(n * size) for n in (count, count + 1) if n)
+            raise ConfigError(
+                f"global_batch_size={self.global_batch_size} (train_batch_size in a DeepSpeed file) is not a "
+                f"multiple of the micro-batch size, {size}. Make it {nearest}, or change the micro-batch size."
+            )
+        return count
+
+
+def _choose_backend(said: Statements, default: str) -> str:
+    for option, backend in (
+        ("fsdp_config", "fsdp"),
+        ("deepspeed_config", "deepspeed"),
+        ("zero_stage", "deepspeed"),
+    ):
+        # Templates carry an empty block for the backend that they don't use.
+        if said.options.get(option) == {} and said.options.get("backend", backend) != backend:
+            del said.options[option]
+        if option in said.options:
+            said.state("backend", backend, f"the option {option}")
+    return said.options.setdefault("backend", default)
+
+
+def _flatten(name: str, value: Any) -> dict[str, str]:
+    if not isinstance(value, dict):
+        return {name: json.dumps(value, default=str)}
+    flat: dict[str, str] = {}
+    for key, item in value.items():
+        if not str(key).endswith(("_path", "_dir", "_file")):
+            flat |= _flatten(f"{name}.{key}", item)
+    return flat
