@@ -1,0 +1,1 @@
+"""Loaders, accumulation windows and metrics that count every sample once."""

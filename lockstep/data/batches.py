@@ -1,0 +1,147 @@
+"""Working on batches and model outputs, however they are nested."""
+
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from lockstep.errors import ConfigError
+
+IGNORED_LABEL = -100
+
+
+def children(node: Any) -> dict[Any, Any] | None:
+    """The members of a container by key, or None for a leaf."""
+    if isinstance(node, Mapping):
+        return dict(node.items())
+    if isinstance(node, list | tuple) and not isinstance(node, torch.Size):
+        return dict(enumerate(node))
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {f.name: getattr(node, f.name) for f in dataclasses.fields(node) if hasattr(node, f.name)}
+    return None
+
+
+def rebuild(node: Any, members: dict[Any, Any]) -> Any:
+    """A new container of the same type as `node`, holding `members`."""
+    if type(node) is dict:
+        return members
+    if isinstance(node, UserDict):
+        # BatchEncoding's own copy would share its data, and its constructor would drop the encodings.
+        twin = object.__new__(type(node))
+        vars(twin).update(vars(node), data=members)
+        return twin
+    if isinstance(node, MutableMapping):
+        filled = copy.copy(node)
+        for key, member in members.items():
+            filled[key] = member
+        return filled
+    if isinstance(node, Mapping):
+        return type(node)(members)  # type: ignore[call-arg]
+    if isinstance(node, list | tuple):
+        values = list(members.values())
+        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
+    record = copy.copy(node)
+    for name, member in members.items():
+        object.__setattr__(record, name, member)  # A dataclass may be frozen.
+    return record
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], node: Any) -> Any:
+    """`node` in new containers, with `function` applied to each tensor."""
+    if isinstance(node, torch.Tensor):
+        return function(node)
+    members = children(node)
+    if members is None:
+        return node
+    return rebuild(node, {key: map_tensors(function, member) for key, member in members.items()})
+
+
+def replace_tensors(function: Callable[[torch.Tensor], torch.Tensor], node: Any) -> Any:
+    """Like `map_tensors`, but containers in which nothing changes stay the same objects."""
+    if isinstance(node, torch.Tensor):
+        return function(node)
+    members = children(node) or {}
+    replaced = {key: replace_tensors(function, member) for key, member in members.items()}
+    return node if all(replaced[key] is members[key] for key in members) else rebuild(node, replaced)
+
+
+def tensors_in(node: Any) -> Iterator[torch.Tensor]:
+    if isinstance(node, torch.Tensor):
+        yield node
+    elif isinstance(node, torch.distributions.Distribution):
+        yield from tensors_in(vars(node))
+    else:
+        for member in (children(node) or {}).values():
+            yield from tensors_in(member)
+
+
+def to_device(node: Any, device: torch.device) -> Any:
+    if isinstance(node, torch.Tensor):
+        # Only a copy towards the GPU is safe to use without waiting for it.
+        return node.to(device, non_blocking=device.type == "cuda")
+    if callable(getattr(type(node), "to_device", None)) and not hasattr(node, "__array_namespace__"):
+        moved = node.to_device(device)
+        return node if moved is None else moved
+    members = None if isinstance(node, PackedSequence) else children(node)
+    if members is not None:
+        return rebuild(node, {key: to_device(member, device) for key, member in members.items()})
+    return node.to(device) if callable(getattr(type(node), "to", None)) else node
+
+
+def count_samples(batch: Any) -> int:
+    """The rows of a batch's first array, or else the length of its first list."""
+    count = _rows(batch)
+    if count is None:
+        count = _listed(batch)
+    if count is None:
+        raise ConfigError(
+            f"Can't tell how many samples a batch of type {type(batch).__name__} holds. "
+            "Pass accumulate(..., weight=fn), where fn(batch) returns the number."
+        )
+    return count
+
+
+def _rows(node: Any) -> int | None:
+    if isinstance(node, PackedSequence):
+        return int(node.batch_sizes[0])
+    if len(getattr(node, "shape", ())):
+        return int(node.shape[0])
+    counts = (_rows(member) for member in (children(node) or {}).values())
+    return next((count for count in counts if count is not None), None)
+
+
+def _listed(node: Any) -> int | None:
+    if isinstance(node, list | tuple):
+        return len(node)
+    if isinstance(node, int | float | str | torch.Tensor):
+        return 1
+    counts = [_listed(member) for member in (children(node) or {}).values()]
+    return max((count for count in counts if count is not None), default=None)
+
+
+def count_tokens(batch: Any) -> int:
+    """The tokens that a causal language model's mean loss is taken over: the weight for `accumulate`.
+
+    These are the `labels` after the first position that are not -100, or all such `shift_labels`. A batch
+    without labels counts its unmasked `input_ids` after the first, and so does a bare tensor of ids.
+
+    >>> count_tokens({"labels": torch.tensor([[5, 6, 7, -100]])})
+    2
+    """
+    fields = {"labels": batch} if isinstance(batch, torch.Tensor) else children(batch) or {}
+    if hasattr(batch, "_asdict"):
+        fields = batch._asdict()
+    found = {name: value for name, value in fields.items() if value is not None}
+    if "shift_labels" in found:
+        return int((torch.as_tensor(found["shift_labels"]) != IGNORED_LABEL).sum())
+    for name, ignored in [("labels", IGNORED_LABEL), ("attention_mask", 0), ("input_ids", IGNORED_LABEL)]:
+        if name in found:
+            return int((torch.as_tensor(found[name])[..., 1:] != ignored).sum())
+    raise ConfigError(
+        f"count_tokens found no 'labels' or 'input_ids' in a batch of type {type(batch).__name__}. Pass a "
+        "weight of your own, such as `lambda batch: (batch[1] != -100).sum()`."
+    )

@@ -1,0 +1,66 @@
+"""Collecting evaluation results from all ranks, without the filler."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from lockstep.data.batches import children, map_tensors, rebuild, tensors_in, to_device
+from lockstep.data.context import DataContext
+from lockstep.errors import ConfigError
+
+
+def on_host(value: Any) -> Any:
+    # Pickling a view would send all of its base.
+    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
+
+
+def gather_rows(value: Any, context: DataContext) -> Any:
+    everyone = context.team.exchange("gather_for_metrics", [] if context.is_filler() else [on_host(value)])
+    parts = [part for theirs in context.for_each_data_rank(everyone) for part in theirs]
+    device = next((tensor.device for tensor in tensors_in(value)), context.team.device)
+    return to_device(_join(parts), device)
+
+
+def _join(parts: list[Any]) -> Any:
+    first = parts[0]
+    if isinstance(first, torch.Tensor | np.ndarray):
+        if len({tuple(part.shape[1:]) for part in parts}) > 1:
+            raise ConfigError(
+                f"gather_for_metrics can't join rows of shapes {[tuple(part.shape) for part in parts]}. Pad "
+                "them to one length, or pass `rows.tolist()` to get a list of ragged rows."
+            )
+        if isinstance(first, np.ndarray):
+            return np.concatenate([np.atleast_1d(part) for part in parts])
+        return torch.cat([torch.atleast_1d(part) for part in parts])
+    if first is None:
+        return None
+    members = children(first)
+    if members is None:
+        return parts
+    # A list holds rows, unless it is a record of columns, as the default collate function makes one.
+    if isinstance(first, list | tuple) and not _is_record(parts):
+        return [row for part in parts for row in part]
+    columns = [children(part) or {} for part in parts]
+    return rebuild(first, {key: _join([column[key] for column in columns]) for key in members})
+
+
+def _is_record(parts: list[Any]) -> bool:
+    if len({len(part) for part in parts}) > 1:
+        return False
+    if isinstance(parts[0], tuple):
+        return not any(isinstance(member, str | bytes) for member in parts[0])
+    return any(isinstance(member, torch.Tensor | np.ndarray) and member.ndim for member in parts[0])
+
+
+def weighted_mean(value: Any, weight: Any, context: DataContext) -> torch.Tensor:
+    tensor = torch.as_tensor(value, dtype=torch.float64).detach()
+    mass = 0.0 if context.is_filler() else float(weight)
+    everyone = context.for_each_data_rank(context.team.exchange("mean", (on_host(tensor), mass)))
+    if any(not theirs >= 0 for _, theirs in everyone):
+        raise ConfigError(f"mean takes weights from 0 up, but the ranks gave {[w for _, w in everyone]}.")
+    # A value without weight may be NaN, as the mean over no tokens is.
+    total = sum((part * theirs for part, theirs in everyone if theirs), torch.zeros_like(tensor, device="cpu"))
+    mean = total / sum(theirs for _, theirs in everyone)
+    keeps_double = not isinstance(value, torch.Tensor) or value.dtype == torch.float64
+    return mean.to(tensor.device, torch.float64 if keeps_double else torch.float32)

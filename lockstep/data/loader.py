@@ -1,0 +1,189 @@
+"""A loader whose micro-batches are dealt to the ranks, and whose position can be saved."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from lockstep.data.context import DataContext
+from lockstep.data.dealing import Hand, deal_round
+from lockstep.data.passes import Draw, Pass
+from lockstep.data.sources import IndexedSource, Source, StreamSource, sampler_chain
+from lockstep.errors import CheckpointError, ConfigError, LockstepWarning
+from lockstep.randomness import derive_seed
+
+
+class PreparedLoader:
+    """What `prepare_loader` returns. Iterate it to evaluate, or pass it to `accumulate` to train."""
+
+    def __init__(self, loader: DataLoader, context: DataContext, *, seed: int | None, sharded: bool | None):
+        self.context = context
+        self.dataset = loader.dataset
+        self.sampler = loader.sampler
+        self.batch_size: int | None = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        self._source = _choose_source(loader, context, sharded)
+        length = None
+        with contextlib.suppress(TypeError):
+            length = len(self._source)
+        facts = {"position unit": self._source.unit}
+        if not self._source.is_own:
+            facts |= {"batches": str(length), "batch_size": str(self.batch_size)}
+        context.team.require_equal("prepare_loader", "loaders", facts)
+        seeds, lengths = zip(*context.team.allgather_object((_order_seed(loader, seed), length)), strict=True)
+        self._seed: int = seeds[0]
+        self._lengths = context.for_each_data_rank(list(lengths)) if self._source.is_own else [length]
+        self._move_to(0)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch belongs to."""
+        return self._epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of `epoch`. Naming the current epoch keeps the position, as after a resume."""
+        if not hasattr(epoch, "__index__") or epoch < 0:
+            raise ConfigError(f"set_epoch takes a whole number from 0 up, not {epoch!r}.")
+        if epoch != self._epoch:
+            self._move_to(int(epoch))
+
+    def __len__(self) -> int:
+        """The batches that each rank gets in one epoch, filler included."""
+        return self.count_windows(self.context.size)
+
+    def count_windows(self, window_size: int) -> int:
+        return count_windows(self._lengths, window_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._was_just_loaded:
+            self._move_to(self._epoch)
+        for hand in self.hands(self.context.size, lambda draw: deal_round(draw, self.context)):
+            with self.context.during(hand.turns[0]):
+                yield hand.batches[0]
+
+    def hands(self, window_size: int, deal: Callable[[Draw], Hand]) -> Iterator[Hand]:
+        """The rest of this epoch, in windows of `window_size` micro-batches over all ranks."""
+        self._was_just_loaded = False
+        epoch, position = self._epoch, self._position
+        current: tuple[int, Pass] | None = self._paused
+        while True:
+            # A pass is kept across a `break`: starting anew would restart workers and replay a stream.
+            if current is None or current is not self._paused or current[0] != window_size:
+                started = self._source.start(
+                    seed=self._seed, epoch=epoch, position=position, window_size=window_size, replay=self._replay
+                )
+                current = window_size, started
+            self._paused = None
+            hand = deal(current[1].draw())
+            if hand.is_last:
+                self._move_to(epoch + 1)
+            else:
+                position = [done + more for done, more in zip(position, hand.advance, strict=True)]
+                self._epoch, self._position, self._paused = epoch, position, current
+            loads = self._loads
+            if hand.batches:
+                yield hand
+            if loads != self._loads:
+                # A checkpoint was loaded inside the loop, as when a run rolls back.
+                if self._epoch != epoch:
+                    return
+                position, self._was_just_loaded = self._position, False
+            elif hand.is_last:
+                return
+
+    def state_dict(self) -> dict[str, Any]:
+        """Equal on all ranks."""
+        return {
+            "epoch": self._epoch,
+            "position": list(self._position),
+            "unit": self._source.unit,
+            "seed": self._seed,
+            "ranks": self.context.size,
+            "samples": self._count_samples(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        is_mid_epoch = any(state["position"])
+        if is_mid_epoch and state["unit"] != self._source.unit:
+            raise CheckpointError(
+                f"The loader was saved in the middle of an epoch, at a position counted in {state['unit']}, "
+                f"but this loader counts {self._source.unit}. Resume with the same loader and number of "
+                "ranks, or leave the loader out with load(path, only=[...]) and start an epoch anew."
+            )
+        if is_mid_epoch and state["samples"] != self._count_samples():
+            warnings.warn(
+                f"The loader was saved in the middle of an epoch over {state['samples']} samples, and now has "
+                f"{self._count_samples()}. The rest of this epoch may repeat or miss some.",
+                LockstepWarning,
+                stacklevel=2,
+            )
+        self._move_to(state["epoch"])
+        if is_mid_epoch:
+            self._position = list(state["position"])
+        self._seed = state["seed"]
+        self._replay = state["ranks"] == self.context.size
+        self._was_just_loaded = True
+        self._loads += 1
+
+    _loads = 0
+
+    def _move_to(self, epoch: int) -> None:
+        self._epoch = epoch
+        self._position = [0] * len(self._lengths)
+        self._paused: tuple[int, Pass] | None = None
+        self._replay = True
+        self._was_just_loaded = False
+
+    def _count_samples(self) -> int | None:
+        is_indexed = isinstance(self._source, IndexedSource) and hasattr(self.dataset, "__len__")
+        return len(self.dataset) if is_indexed else None  # type: ignore[arg-type]
+
+
+def count_windows(lengths: list[int | None], window_size: int) -> int:
+    """Windows in a pass over one shared run of batches, or over one run for each rank."""
+    known = [length for length in lengths if length is not None]
+    if len(known) < len(lengths):
+        raise TypeError("The data has no length, so the number of batches in an epoch is not known.")
+    turns = max((length - 1) * len(known) + rank + 1 if length else 0 for rank, length in enumerate(known))
+    return -(-turns // window_size)
+
+
+def is_already_sharded(loader: DataLoader) -> bool:
+    samplers = [*sampler_chain(loader.sampler), *sampler_chain(loader.batch_sampler)]
+    return any(isinstance(sampler, DistributedSampler) for sampler in samplers)
+
+
+def _choose_source(loader: DataLoader, context: DataContext, sharded: bool | None) -> Source:
+    if not isinstance(loader, DataLoader):
+        raise ConfigError(
+            f"prepare_loader takes a torch DataLoader, not a {type(loader).__name__}. Call it as "
+            "prepare_loader(DataLoader(dataset, batch_size=...)), or pass this rank's own iterable to accumulate."
+        )
+    if not loader.in_order and not sharded:
+        raise ConfigError("A DataLoader with in_order=False can't be dealt to ranks. Leave in_order at True.")
+    # Only the exact class is known to be the whole order, cut up: a subclass keeps its own sharding.
+    samplers = [*sampler_chain(loader.sampler), *sampler_chain(loader.batch_sampler)]
+    is_custom_shard = is_already_sharded(loader) and not any(type(s) is DistributedSampler for s in samplers)
+    is_stream = isinstance(loader.dataset, IterableDataset) or type(loader).__iter__ is not DataLoader.__iter__
+    if sharded or is_custom_shard or (is_stream and is_already_sharded(loader)):
+        return StreamSource(loader, context, is_own=True)
+    if not is_stream:
+        return IndexedSource(loader, context)
+    if sharded is None and context.size > 1:
+        raise ConfigError(
+            "An iterable dataset (or a loader with its own __iter__) on several ranks must say how it is split. "
+            "Call prepare_loader(loader, sharded=True) if each rank already reads only its own part, or "
+            "sharded=False if every rank reads the same whole stream."
+        )
+    return StreamSource(loader, context, is_own=False)
+
+
+def _order_seed(loader: DataLoader, seed: int | None) -> int:
+    owners = [*sampler_chain(loader.sampler), *sampler_chain(loader.batch_sampler)]
+    generators = [getattr(owner, "generator", None) for owner in owners]
+    own = next((generator for generator in generators if isinstance(generator, torch.Generator)), None)
+    if own is not None:
+        return derive_seed(seed, own.initial_seed())
+    return torch.initial_seed() if seed is None else seed

@@ -1,0 +1,129 @@
+"""One pass over data, taken a window at a time."""
+
+import abc
+import collections
+import contextlib
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from lockstep.data.batches import tensors_in
+from lockstep.data.context import DataContext
+from lockstep.randomness import PrivateStream
+
+NOTHING: Any = object()
+
+
+@dataclasses.dataclass(kw_only=True)
+class Draw:
+    """This rank's part of one window, still on the host."""
+
+    batches: list[Any]
+    # A real batch that filler can be copied from.
+    spare: Any = NOTHING
+    # Samples in each batch, where the sampler tells.
+    sample_counts: list[int] | None = None
+    has_more: bool = True
+    # Where all ranks see the same order: the batches that the busiest rank has, how far the position
+    # moves, and a hash of the window that must be the same everywhere.
+    rounds: int | None = None
+    advance: int = 0
+    digest: int = 0
+
+
+class Pass(abc.ABC):
+    @abc.abstractmethod
+    def draw(self) -> Draw:
+        """The next window. Past the end it is empty."""
+
+
+class Peekable:
+    """An iterator that runs on a private random stream, and can tell whether more is to come."""
+
+    def __init__(self, items: Iterable[Any], stream: PrivateStream | None = None) -> None:
+        self._active = stream.active if stream else contextlib.nullcontext
+        with self._active():
+            self._items = iter(items)
+        self._ahead: list[Any] = []
+
+    def take(self, count: int) -> list[Any]:
+        self._fill(count)
+        taken, self._ahead = self._ahead[:count], self._ahead[count:]
+        return taken
+
+    def skip(self, count: int, remember: int = 1) -> list[Any]:
+        """Drop the first `count` items, and return the last `remember` of them."""
+        with self._active():
+            return list(collections.deque(itertools.islice(self._items, count), maxlen=remember))
+
+    def has_more(self) -> bool:
+        self._fill(1)
+        return bool(self._ahead)
+
+    def _fill(self, count: int) -> None:
+        if len(self._ahead) < count:
+            with self._active():
+                self._ahead.extend(itertools.islice(self._items, count - len(self._ahead)))
+
+
+class SharedStreamPass(Pass):
+    """Every rank reads the same stream, and keeps the batches of its own turn."""
+
+    def __init__(self, stream: Peekable, window_size: int, context: DataContext) -> None:
+        self._stream = stream
+        self._window_size = window_size
+        self._context = context
+
+    def draw(self) -> Draw:
+        window = self._stream.take(self._window_size)
+        mine = window[self._context.rank :: self._context.size]
+        return Draw(
+            batches=mine,
+            spare=mine[-1] if mine else window[0] if window else NOTHING,
+            has_more=self._stream.has_more(),
+            rounds=len(window[:: self._context.size]),
+            advance=len(window),
+            digest=_digest(window),
+        )
+
+
+class OwnStreamPass(Pass):
+    """Each rank reads a stream of its own, of any length."""
+
+    def __init__(
+        self,
+        stream: Peekable,
+        window_size: int,
+        context: DataContext,
+        *,
+        looks_ahead: bool,
+        taken: int = 0,
+        spare: Any = NOTHING,
+    ) -> None:
+        self._stream = stream
+        self._window_size = window_size
+        self._context = context
+        self._looks_ahead = looks_ahead
+        self._spare = spare
+        # Turns run on from window to window, so that streams drain evenly at any window size.
+        self._turn = taken % context.size
+
+    def draw(self) -> Draw:
+        rank, size = self._context.rank, self._context.size
+        mine = self._stream.take(len(range((rank - self._turn) % size, self._window_size, size)))
+        self._turn = (self._turn + self._window_size) % size
+        if mine:
+            self._spare = mine[-1]
+        had_no_turn = not mine and self._window_size < size
+        has_more = self._stream.has_more() if self._looks_ahead or had_no_turn else bool(mine)
+        return Draw(batches=mine, spare=self._spare, has_more=has_more)
+
+
+def _digest(window: list[Any]) -> int:
+    first: Iterator[torch.Tensor] = tensors_in(window)
+    head = next((tensor.reshape(-1)[:64].tolist() for tensor in first if not tensor.is_sparse), None)
+    return zlib.crc32(repr((len(window), head)).encode())

@@ -1,0 +1,238 @@
+"""The kinds of data behind a prepared loader, and how each starts a pass at a given position."""
+
+import abc
+import copy
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+
+from lockstep.data.context import DataContext
+from lockstep.data.passes import NOTHING, Draw, OwnStreamPass, Pass, Peekable, SharedStreamPass
+from lockstep.randomness import PrivateStream, derive_seed, seed_generators
+
+
+class Source(abc.ABC):
+    # What a position counts. A position carries over only to a source with the same unit.
+    unit: str
+    # Whether the ranks have to ask each other how much data is left.
+    is_own = False
+
+    def __init__(self, loader: DataLoader, context: DataContext) -> None:
+        self.loader = loader
+        self.context = context
+
+    @abc.abstractmethod
+    def start(self, *, seed: int, epoch: int, position: list[int], window_size: int, replay: bool) -> Pass:
+        """`position` has one entry, or one for each rank. `replay` says that the layout is unchanged."""
+
+    def __len__(self) -> int:
+        """Micro-batches in one epoch: of all ranks, or for own data of this one."""
+        return len(self.loader)
+
+
+class StreamSource(Source):
+    """Data that can only be read from its start."""
+
+    def __init__(self, loader: DataLoader, context: DataContext, *, is_own: bool) -> None:
+        super().__init__(loader, context)
+        self.is_own = is_own
+        self.unit = f"batches of {loader.batch_size}"
+        if is_own:
+            self.unit += f" in each of {context.size} separate streams"
+        self._generator = torch.Generator()
+        self._reader = _with_generator(loader, self._generator)
+
+    def start(self, *, seed: int, epoch: int, position: list[int], window_size: int, replay: bool) -> Pass:
+        seed = derive_seed(seed, epoch, self.context.rank if self.is_own else "all")
+        self._generator.manual_seed(seed)
+        for part in (self._reader.dataset, self._reader.sampler, self._reader.batch_sampler):
+            _announce_epoch(part, epoch)
+        stream = Peekable(self._reader, PrivateStream(seed))
+        if not self.is_own:
+            stream.skip(position[0])
+            return SharedStreamPass(stream, window_size, self.context)
+        skipped = stream.skip(position[self.context.rank])
+        spare = skipped[0] if skipped else NOTHING
+        return OwnStreamPass(
+            stream, window_size, self.context, looks_ahead=True, taken=sum(position), spare=spare
+        )
+
+
+class IndexedSource(Source):
+    """A map-style dataset. All ranks walk the same indices, and each loads only its own."""
+
+    def __init__(self, loader: DataLoader, context: DataContext) -> None:
+        super().__init__(loader, context)
+        self.is_batched = loader.batch_sampler is not None
+        self._generator = torch.Generator()
+        self._sampler = self._unsharded(loader.batch_sampler if self.is_batched else loader.sampler)
+        # Counted in samples, a position also survives a change of the micro-batch size.
+        self.counts_samples = type(self._sampler) is BatchSampler
+        self.unit = "samples" if self.counts_samples else "batches of a custom sampler"
+        self._requests = _Requests()
+        indices: dict[str, Any] = {"batch_sampler": self._requests}
+        self._reader = DataLoader(
+            loader.dataset,
+            **(indices if self.is_batched else {"sampler": self._requests, "batch_size": None}),
+            num_workers=loader.num_workers,
+            collate_fn=loader.collate_fn,
+            pin_memory=loader.pin_memory,
+            timeout=loader.timeout,
+            worker_init_fn=loader.worker_init_fn,
+            multiprocessing_context=loader.multiprocessing_context,
+            generator=torch.Generator(),
+            prefetch_factor=loader.prefetch_factor,
+            persistent_workers=loader.persistent_workers,
+        )
+
+    def _unsharded(self, sampler: Any) -> Any:
+        """A sampler that gives one process's order, and draws from this source's generator."""
+        if type(sampler) is DistributedSampler:
+            return DistributedSampler(sampler.dataset, 1, 0, shuffle=sampler.shuffle, seed=sampler.seed)
+        inner = getattr(sampler, "sampler", None)
+        replacement = inner if inner is None else self._unsharded(inner)
+        if replacement is not inner:
+            sampler = copy.copy(sampler)
+            sampler.sampler = replacement
+        if isinstance(getattr(sampler, "generator", None), torch.Generator):
+            sampler = copy.copy(sampler)
+            sampler.generator = self._generator
+        return sampler
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def start(self, *, seed: int, epoch: int, position: list[int], window_size: int, replay: bool) -> Pass:
+        seed = derive_seed(seed, epoch)
+        self._generator.manual_seed(seed)
+        for part in (self.loader.dataset, *sampler_chain(self._sampler)):
+            _announce_epoch(part, epoch)
+        batches: Iterable[Any] = self._sampler
+        done = position[0]
+        if self.counts_samples:
+            batches, done = self._batches_around(done), -(-done // self._sampler.batch_size)
+        order = Peekable(batches, PrivateStream(seed))
+        before = order.skip(done, remember=window_size)
+        mine = before[self.context.rank :: self.context.size] if replay else []
+        plans, ahead = itertools.tee(self._plan(order, window_size, position[0], mine[-1:]))
+        self._requests.items = (self._request(seed, *load) for _, loads in ahead for load in loads)
+        self._reader.generator.manual_seed(derive_seed(seed, self.context.rank))  # type: ignore[union-attr]
+        return IndexedPass(plans, iter(self._reader))
+
+    def _batches_around(self, cut: int) -> Iterator[list[Any]]:
+        samples = iter(self._sampler.sampler)
+        yield from BatchSampler(itertools.islice(samples, cut), self._sampler.batch_size, False)
+        yield from BatchSampler(samples, self._sampler.batch_size, self._sampler.drop_last)
+
+    def _plan(
+        self, order: Peekable, window_size: int, position: int, earlier: list[Any]
+    ) -> Iterator[tuple[Draw, list[tuple[int, Any]]]]:
+        """For each window: a draw that holds indices, and the (position, indices) pairs to load for it."""
+        rank, size = self.context.rank, self.context.size
+        has_spare = False
+        while window := order.take(window_size):
+            lengths = [len(indices) if self.counts_samples else 1 for indices in window]
+            starts = list(itertools.accumulate(lengths, initial=position))
+            mine = window[rank::size]
+            loads = list(zip(starts[rank::size], mine, strict=False))
+            if not mine and not has_spare:
+                # After a resume, the filler that an unbroken run would have: its shape steers dropout.
+                loads = [(position, earlier[0] if earlier else window[0])]
+            has_spare = has_spare or bool(mine)
+            yield (
+                Draw(
+                    batches=mine,
+                    sample_counts=[len(indices) for indices in mine] if self.is_batched else None,
+                    has_more=order.has_more(),
+                    rounds=len(window[::size]),
+                    advance=starts[-1] - position,
+                    digest=zlib.crc32(repr(_plain_indices(window)).encode()),
+                ),
+                loads,
+            )
+            position = starts[-1]
+
+    def _request(self, seed: int, position: int, indices: Any) -> Any:
+        return _SeedsItsWorker(derive_seed(seed, position), indices) if self.loader.num_workers else indices
+
+
+class IndexedPass(Pass):
+    def __init__(self, plans: Iterator[tuple[Draw, list]], loaded: Iterator[Any]) -> None:
+        self._plans = plans
+        self._loaded = loaded
+        self._spare = NOTHING
+
+    def draw(self) -> Draw:
+        draw, loads = next(self._plans, (Draw(batches=[], has_more=False, rounds=0), []))
+        batches = [next(self._loaded) for _ in loads]
+        if batches:
+            self._spare = batches[-1]
+        draw.batches, draw.spare = batches[: len(draw.batches)], self._spare
+        return draw
+
+
+class _Requests:
+    """A sampler that can be pointed at a new pass, so that persistent workers persist."""
+
+    items: Iterator[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.items
+
+
+class _SeedsItsWorker:
+    """Indices that seed the worker which unpickles them, just before it loads them.
+
+    Random augmentation in workers then depends on the batch alone, not on world size or on a resume.
+    """
+
+    def __init__(self, seed: int, indices: Any) -> None:
+        self._arguments = seed, indices
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_worker, self._arguments
+
+
+def _seed_worker(seed: int, indices: Any) -> Any:
+    seed_generators(seed)
+    return indices
+
+
+def sampler_chain(sampler: Any) -> Iterator[Any]:
+    """A sampler and those inside it."""
+    while sampler is not None:
+        yield sampler
+        sampler = getattr(sampler, "sampler", None)
+
+
+def _plain_indices(node: Any) -> Any:
+    """Indices without anything whose text differs between processes."""
+    if isinstance(node, list | tuple):
+        return [_plain_indices(member) for member in node]
+    if isinstance(node, int | str):
+        return node
+    return node.tolist() if hasattr(node, "tolist") else None
+
+
+def _announce_epoch(part: Any, epoch: int) -> None:
+    if callable(getattr(part, "set_epoch", None)):
+        part.set_epoch(epoch)
+
+
+def _with_generator(loader: DataLoader, generator: torch.Generator) -> DataLoader:
+    """A shallow copy of the loader that draws its shuffling and its workers' seeds from `generator`."""
+    twin = copy.copy(loader)
+    twin.generator = generator
+    if isinstance(getattr(loader.sampler, "generator", None), torch.Generator):
+        sampler: Any = copy.copy(loader.sampler)
+        sampler.generator = generator
+        batches: Any = copy.copy(loader.batch_sampler)
+        if batches is not None:
+            batches.sampler = sampler
+        # DataLoader refuses to have these two assigned.
+        vars(twin).update(sampler=sampler, batch_sampler=batches)
+    return twin

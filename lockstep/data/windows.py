@@ -1,0 +1,101 @@
+"""Accumulation windows: the micro-batches of one update."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from lockstep.data.batches import map_tensors
+from lockstep.data.context import DataContext
+from lockstep.data.dealing import Hand, Weight, deal_window
+from lockstep.data.loader import PreparedLoader, count_windows, is_already_sharded
+from lockstep.data.passes import OwnStreamPass, Peekable
+from lockstep.errors import ConfigError
+
+
+class Window:
+    """This rank's micro-batches of one update. It may be iterated more than once."""
+
+    def __init__(self, hand: Hand, context: DataContext) -> None:
+        self._hand = hand
+        self._context = context
+
+    def __len__(self) -> int:
+        return len(self._hand.batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch, turn in zip(self._hand.batches, self._hand.turns, strict=True):
+            with self._context.during(turn):
+                # New containers, so that a `pop` doesn't reach the next pass.
+                yield map_tensors(lambda tensor: tensor, batch)
+
+
+class Windows:
+    """One pass over the data, as one window for each update. `len()` is the updates in a full epoch."""
+
+    def __init__(
+        self, batches: Iterable[Any], *, weight: Weight | None, window_size: int, context: DataContext
+    ) -> None:
+        self._batches = batches
+        self._window_size = window_size
+        self._context = context
+        self._deal = functools.partial(deal_window, weight=weight, context=context)
+        self._running: Iterator[Window] | None = None
+        if not isinstance(batches, PreparedLoader):
+            lengths = context.team.exchange("accumulate, at its start", _length(batches))
+            self._lengths = context.for_each_data_rank(lengths)
+
+    def __len__(self) -> int:
+        if isinstance(self._batches, PreparedLoader):
+            return self._batches.count_windows(self._window_size)
+        return count_windows(self._lengths, self._window_size)
+
+    def __next__(self) -> Window:
+        self._running = self._running or iter(self)
+        return next(self._running)
+
+    def __iter__(self) -> Iterator[Window]:
+        try:
+            for hand in self._hands():
+                self._context.open_window = hand.turns
+                yield Window(hand, self._context)
+        finally:
+            self._context.open_window = None
+
+    def _hands(self) -> Iterator[Hand]:
+        if isinstance(self._batches, PreparedLoader):
+            yield from self._batches.hands(self._window_size, self._deal)
+            return
+        # Nothing is read ahead: the next batch may depend on this update, as a policy's rollouts do.
+        own = OwnStreamPass(Peekable(self._batches), self._window_size, self._context, looks_ahead=False)
+        while True:
+            hand = self._deal(own.draw())
+            if hand.batches:
+                yield hand
+            if hand.is_last:
+                return
+
+
+def check_batches(batches: Any, context: DataContext) -> None:
+    if isinstance(batches, PreparedLoader):
+        if batches.context is not context:
+            raise ConfigError("This loader was prepared by another strategy. Prepare the plain one again.")
+    elif not isinstance(batches, Iterable) or isinstance(batches, str | dict):
+        raise ConfigError(
+            f"accumulate takes an iterable of batches, not a {type(batches).__name__}. Call it as "
+            "`for window in strategy.accumulate(loader): for batch in window: ...`."
+        )
+    elif isinstance(batches, DataLoader) and context.size > 1 and not is_already_sharded(batches):
+        hint = "loader, sharded=..." if isinstance(batches.dataset, IterableDataset) else "loader"
+        raise ConfigError(
+            f"This DataLoader is not sharded, so all {context.size} ranks would train on the same samples. "
+            f"Pass it through strategy.prepare_loader({hint}) first."
+        )
+
+
+def _length(batches: Iterable[Any]) -> int | None:
+    try:
+        return len(batches) if isinstance(batches, Sized) else None
+    except TypeError:  # A DataLoader always has __len__, even where its dataset has none.
+        return None
