@@ -1,0 +1,28 @@
+"""One checkpoint for every backend and world size, and exports for inference."""
+
+from lockstep.checkpointing.export import export_model
+from lockstep.checkpointing.handle import CheckpointHandle
+from lockstep.checkpointing.manager import CheckpointManager
+from lockstep.checkpointing.offline import (
+    export_checkpoint,
+    inspect_checkpoint,
+    read_state_dict,
+    verify_checkpoint,
+)
+from lockstep.checkpointing.parts import per_rank
+from lockstep.checkpointing.storage import open_folder
+from lockstep.checkpointing.weights import full_state_dict, load_full_state_dict
+
+__all__ = [
+    "CheckpointHandle",
+    "CheckpointManager",
+    "export_checkpoint",
+    "export_model",
+    "full_state_dict",
+    "inspect_checkpoint",
+    "load_full_state_dict",
+    "open_folder",
+    "per_rank",
+    "read_state_dict",
+    "verify_checkpoint",
+]

@@ -1,0 +1,74 @@
+"""Finishing a save on another thread."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from lockstep.checkpointing.writer import Save
+from lockstep.errors import CheckpointError, LockstepError
+from lockstep.ranks.team import Team
+
+# Runs on all ranks after a commit, with a team that it may use.
+Afterwards = Callable[[Team], None]
+
+# All handles of a job share its background connections, so their saves take turns.
+_running: weakref.WeakKeyDictionary[Team, threading.Thread] = weakref.WeakKeyDictionary()
+
+
+def join_writer(team: Team) -> None:
+    """Wait for this job's background thread. It is not collective, and raises nothing."""
+    if thread := _running.get(team):
+        thread.join()
+
+
+class PendingSave:
+    """A save from the moment that its content is fixed. `committed` gets its location, or its error."""
+
+    def __init__(self, save: Save, team: Team, afterwards: Afterwards | None) -> None:
+        self.committed: Future[str] = Future()
+        self.committed.set_running_or_notify_cancel()
+        self._save = save
+        self._team = team
+        self._afterwards = afterwards
+        self._is_written = False
+
+    def start(self) -> None:
+        """Go on in the background. Collective."""
+        twin = self._team.for_background()
+        if twin is None and not self._save.has_begun:
+            self._save.begin(self._team)
+        target = self._write if twin is None else lambda: self._complete(twin)
+        # Not a daemon, so that the interpreter waits for it.
+        thread = threading.Thread(target=target, name="lockstep-save", daemon=False)
+        thread.start()
+        _running[self._team] = thread
+
+    def finish(self) -> None:
+        """Do whatever is left on this thread, and raise the save's error."""
+        join_writer(self._team)
+        if not self.committed.done():
+            self._complete(self._team)
+        self.committed.result()
+
+    def _write(self) -> None:
+        if not self._is_written:
+            self._save.write()
+            self._is_written = True
+
+    def _complete(self, team: Team) -> None:
+        try:
+            if not self._save.has_begun:
+                self._save.begin(team)
+            self._write()
+            self._save.commit(team)
+            if self._afterwards:
+                self._afterwards(team)
+        except LockstepError as error:
+            self.committed.set_exception(error)
+        except Exception as error:
+            failure = CheckpointError(f"The save to {self._save.folder} did not finish: {error}")
+            failure.__cause__ = error
+            self.committed.set_exception(failure)
+        else:
+            self.committed.set_result(self._save.folder.location)

@@ -1,0 +1,230 @@
+"""The handle through which a job saves and loads its parts."""
+
+import datetime
+import operator
+import secrets
+import weakref
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+import lockstep
+from lockstep.checkpointing.background import Afterwards, PendingSave, join_writer
+from lockstep.checkpointing.export import Export, ExportOption, ExportOptions
+from lockstep.checkpointing.faults import together
+from lockstep.checkpointing.live import LiveJob
+from lockstep.checkpointing.manifest import BLOCK_BYTES, Manifest
+from lockstep.checkpointing.parts import GeneratorsPart, ModelPart, ObjectPart, Part, classify
+from lockstep.checkpointing.restore import restore
+from lockstep.checkpointing.staging import Staging
+from lockstep.checkpointing.storage import Location, open_folder
+from lockstep.checkpointing.writer import Save
+from lockstep.errors import CheckpointError, ConfigError, RankMismatchError, suggest
+from lockstep.ranks.team import describe_by_rank, name_ranks
+
+GENERATORS = ".generators"
+LOSS_SCALER = ".loss_scaler"
+
+
+class CheckpointHandle:
+    """Named parts of a job, saved and loaded as one. Get it from `strategy.create_checkpoint_handle`.
+
+    `save`, `wait` and `load` are collective: every rank calls them, and they fail on all ranks or none.
+    """
+
+    def __init__(self, job: LiveJob, parts: dict[str, object]) -> None:
+        self.team = job.team
+        self.job = job
+        self._parts = classify(job, parts)
+        self._staging = Staging()
+        self._pending: list[PendingSave] = []
+        # The job keeps the pending save alive, but not a dropped handle with its model and buffers.
+        pending, staging = self._pending, weakref.ref(self._staging)
+        job.on_shutdown(lambda: _close(pending, staging()))
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._parts)
+
+    def save(
+        self,
+        path: Location,
+        step: int = 0,
+        *,
+        wait: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+        export: ExportOption = None,
+    ) -> Future[str]:
+        """Save to a folder or an fsspec URL, replacing any checkpoint there in one atomic step.
+
+        With `wait=False` this returns once the state is copied to host memory, and an error surfaces at the
+        next `save`, `wait`, `load` or `shutdown`. `export` is True, or a dict of `strategy.export`'s options,
+        to put an export of the model inside the checkpoint. The future gets the location after the commit.
+        """
+        return self.save_then(None, path, step, wait=wait, storage_options=storage_options, export=export)
+
+    def save_then(
+        self,
+        afterwards: Afterwards | None,
+        path: Location,
+        step: int,
+        *,
+        wait: bool,
+        storage_options: Mapping[str, Any] | None = None,
+        export: ExportOption = None,
+    ) -> Future[str]:
+        """`save`, and after its commit `afterwards(team)` on every rank, on the thread that committed."""
+        team = self.team
+        rows = team.roll_call("save", [self.job.is_mid_update()])
+        self._settle()
+        if busy := [rank for rank, (is_busy,) in enumerate(rows) if is_busy]:
+            raise CheckpointError(
+                f"save was called between backward and step on {name_ranks(busy)}, and a checkpoint holds no "
+                "gradients. Save after strategy.step, or drop them with strategy.zero_grad."
+            )
+        folder, step, options = together(
+            team,
+            "save",
+            lambda: (open_folder(path, storage_options), check_step(step), ExportOptions.parse(export)),
+        )
+        parts = self._all_parts()
+        captures = together(team, "save", lambda: {part.name: part.capture() for part in parts})
+        save_id = self._agree(
+            {"step": step, "wait": bool(wait), "export": options is not None, "parts": sorted(self._parts)},
+            {name: capture.fingerprint for name, capture in captures.items()},
+        )
+        exporter = (
+            Export.of_live_model(team, "save", self._model_to_export(options), options) if options else None
+        )
+        items = [item for capture in captures.values() for item in capture.items]
+        kinds = {part.name: part.kind for part in parts}
+
+        def fix_content() -> Save:
+            save = Save(folder, self._header(save_id, step), kinds, items, team.rank)
+            if not wait:
+                save.stage(self._staging)
+            elif team.device.type == "cuda":
+                # The writing threads don't wait for the caller's stream.
+                torch.cuda.synchronize(team.device)
+            return save
+
+        save = together(team, "save", fix_content)
+        if exporter:
+            save.begin(team)
+            save.write_export(team, exporter)
+        pending = PendingSave(save, team, afterwards)
+        if wait:
+            pending.finish()
+        else:
+            pending.start()
+            self._pending.append(pending)
+        return pending.committed
+
+    def wait(self) -> None:
+        """Wait until a background save is committed, or raise its error on every rank."""
+        self.team.roll_call("wait")
+        self._settle()
+
+    def load(
+        self,
+        path: Location,
+        *,
+        only: Iterable[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> int:
+        """Restore the parts, random generators and loss scaler, and return the saved step.
+
+        `only=["model"]` loads the named parts and nothing else. A failure changes nothing, unless its
+        message says otherwise.
+        """
+        self.team.roll_call("load")
+        self._settle()
+        folder, parts = together(
+            self.team, "load", lambda: (open_folder(path, storage_options), self._select(only))
+        )
+        self.team.require_equal("load", "parts", {"parts": str([part.name for part in parts])})
+        return restore(self.job, folder, parts)
+
+    def _settle(self) -> None:
+        join_writer(self.team)
+        _close(self._pending, None)
+
+    def _all_parts(self) -> list[Part]:
+        scaler = ObjectPart(LOSS_SCALER, self.team, self.job.loss_scaler)
+        return [*self._parts.values(), scaler, GeneratorsPart(GENERATORS, self.job)]
+
+    def _select(self, only: Iterable[str] | None) -> list[Part]:
+        if only is None:
+            return self._all_parts()
+        names = [] if isinstance(only, str) or not isinstance(only, Iterable) else list(only)
+        if not names:
+            raise ConfigError(f"only= takes a list of parts, such as only=['model'], but got {only!r}.")
+        for name in names:
+            if name not in self._parts:
+                raise CheckpointError(f"This handle has no part {name!r}. {suggest(name, self._parts)}")
+        return [part for name, part in self._parts.items() if name in names]
+
+    def _model_to_export(self, options: ExportOptions) -> Any:
+        part = self._parts.get(options.part)
+        if not isinstance(part, ModelPart):
+            raise ConfigError(
+                f"export= needs a prepared model, and this handle has none named {options.part!r}. "
+                "Name one with export={'part': NAME}."
+            )
+        return part.model
+
+    def _agree(self, arguments: dict[str, Any], fingerprints: dict[str, str]) -> str:
+        """Check that the ranks save the same thing, and return a fresh name for it."""
+        everyone = self.team.allgather_object((arguments, fingerprints, secrets.token_hex(8)))
+        for key in arguments:
+            seen = [repr(theirs[key]) for theirs, _, _ in everyone]
+            if len(set(seen)) > 1:
+                raise RankMismatchError(
+                    f"The ranks differ in save's {key} ({describe_by_rank(seen)}). Give every rank the same."
+                )
+        for name, first in sorted(everyone[0][1].items()):
+            if odd := [rank for rank, (_, theirs, _) in enumerate(everyone) if theirs[name] != first]:
+                advice = "Give it the same settings on every rank"
+                if isinstance(self._parts.get(name), ObjectPart):
+                    advice = f"If each rank has its own, pass {name}=lockstep.per_rank(...)"
+                raise CheckpointError(
+                    f"The state of {name!r} on {name_ranks(odd)} differs from rank 0's, so nothing was saved. {advice}."
+                )
+        return everyone[0][2]
+
+    def _header(self, save_id: str, step: int) -> Manifest:
+        return Manifest(
+            id=save_id,
+            step=step,
+            created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            written_by=f"lockstep {lockstep.__version__}, torch {torch.__version__}",
+            world_size=self.team.size,
+            data_parallel_size=self.job.data_parallel_size(),
+            seed=torch.initial_seed() if self.job.seed is None else self.job.seed,
+            export=None,
+            block_size=BLOCK_BYTES,
+            files=[],
+            parts={},
+        )
+
+
+def check_step(step: Any) -> int:
+    try:
+        if not isinstance(step, bool) and 0 <= operator.index(step) <= 2**62:
+            return operator.index(step)
+    except TypeError:
+        pass
+    raise ConfigError(
+        f"A step is a whole number from 0 up, but got {step!r}. Call handle.save(path, step) or manager.save(step)."
+    )
+
+
+def _close(pending: list[PendingSave], staging: Staging | None) -> None:
+    try:
+        while pending:
+            pending.pop().finish()
+    finally:
+        if staging:
+            staging.release()

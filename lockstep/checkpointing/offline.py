@@ -1,0 +1,146 @@
+"""Using a checkpoint in one process, with no strategy, no model code and no DeepSpeed."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from lockstep.checkpointing.dtypes import DTYPES
+from lockstep.checkpointing.export import Export, ExportOptions, ExportPlan, Source, tensor_extras
+from lockstep.checkpointing.faults import DamagedCheckpointError
+from lockstep.checkpointing.reader import SHARED_DOCUMENT, Reader, rank_document, stat_files
+from lockstep.checkpointing.storage import Location, open_folder
+from lockstep.errors import CheckpointError
+from lockstep.randomness import CPU
+from lockstep.ranks.team import SoloTeam
+
+StorageOptions = Mapping[str, Any] | None
+# Told how many more bytes are done, and the total.
+Progress = Callable[[int, int], object]
+
+
+def read_state_dict(path: Location, name: str = "model", *, storage_options: StorageOptions = None) -> Any:
+    """One part of a checkpoint, with whole CPU tensors.
+
+    A model gives what the plain model's `load_state_dict` takes. An optimizer gives its `algorithm`,
+    `param_groups` and `state`, by parameter name. A `per_rank` part gives a list of states in rank order.
+    """
+    reader = Reader.open(open_folder(path, storage_options))
+    reader.check_sizes()
+    kind = reader.part(name).kind
+    if kind == "per_rank":
+        ranks = range(reader.manifest.world_size)
+        return [reader.read_documents({name: rank_document(rank)})[name] for rank in ranks]
+    document = reader.read_documents({name: SHARED_DOCUMENT})[name]
+    if kind == "object":
+        return document
+    tensors = reader.read_whole(reader.named_tensors(name))
+    if kind == "model":
+        tensors |= {alias: tensors[key] for alias, key in document["aliases"].items()} | document[
+            "extra_state"
+        ]
+        return {key: tensors[key] for key in document["keys"]}
+    for label, tensor in tensors.items():
+        parameter, _, key = label.rpartition("/")
+        document["state"].setdefault(parameter, {})[key] = tensor
+    return {
+        "algorithm": document["algorithm"],
+        "param_groups": document["groups"],
+        "state": document["state"],
+    }
+
+
+def inspect_checkpoint(path: Location, *, storage_options: StorageOptions = None) -> dict[str, Any]:
+    """A summary from the manifest alone. Its `export` is the folder to give to `from_pretrained`, or None."""
+    reader = Reader.open(open_folder(path, storage_options))
+    manifest = reader.manifest
+    parts = {}
+    for name, part in manifest.parts.items():
+        tensors = reader.named_tensors(name)
+        parts[name] = {
+            "kind": part.kind,
+            "bytes": sum(tensor.nbytes for tensor in part.tensors.values()),
+            "elements": sum(math.prod(tensor.shape) for tensor in tensors.values()),
+            "tensors": {
+                key: {"dtype": each.dtype, "shape": list(each.shape)} for key, each in tensors.items()
+            },
+        }
+    return {
+        "path": reader.folder.location,
+        "format_version": manifest.version,
+        "step": manifest.step,
+        "created": manifest.created,
+        "written_by": manifest.written_by,
+        "world_size": manifest.world_size,
+        "files": len(manifest.files),
+        "bytes": sum(file.size for file in manifest.files),
+        "export": reader.folder.locate(manifest.export) if manifest.export else None,
+        "parts": parts,
+    }
+
+
+def verify_checkpoint(
+    path: Location, *, storage_options: StorageOptions = None, progress: Progress = lambda done, total: None
+) -> dict[str, Any]:
+    """Check every byte. The error names each damaged file."""
+    reader = Reader.open(open_folder(path, storage_options))
+    files = reader.manifest.files
+    total = sum(file.size for file in files)
+    try:
+        reader.check_sizes()
+        reader.verify(files, lambda done: progress(done, total))
+    except DamagedCheckpointError as first:
+        # The quick pass stops at the first fault. Whoever repairs from a copy needs them all.
+        faults = []
+        for file in files:
+            try:
+                stat_files(reader.folder, [file])
+                reader.verify([file])
+            except DamagedCheckpointError as error:
+                faults.append(str(error))
+        raise DamagedCheckpointError("\n".join(faults) or str(first)) from None
+    return {"path": reader.folder.location, "step": reader.manifest.step, "files": len(files), "bytes": total}
+
+
+def export_checkpoint(
+    path: Location,
+    directory: Location,
+    *,
+    part: str = "model",
+    processor: Any = None,
+    dtype: torch.dtype | str | None = None,
+    max_shard_size: int | str = "4GB",
+    storage_options: StorageOptions = None,
+    progress: Progress = lambda done, total: None,
+) -> list[str]:
+    """Write what `strategy.export` would have written at the time of the save. Returns the files' names."""
+    options = ExportOptions.parse({"processor": processor, "dtype": dtype, "max_shard_size": max_shard_size})
+    assert options is not None
+    reader = Reader.open(open_folder(path, storage_options))
+    reader.check_sizes()
+    if reader.part(part).kind != "model":
+        raise CheckpointError(
+            f"{part!r} in {reader.folder} is not a prepared model, so it can't be exported."
+        )
+    document = reader.read_documents({part: SHARED_DOCUMENT})[part]
+    tensors, extras = reader.named_tensors(part), tensor_extras(document["extra_state"])
+    sources = {
+        key: Source(each.shape, DTYPES[document["arrival_dtypes"][key]]) for key, each in tensors.items()
+    }
+    sources |= {alias: sources[key] for alias, key in document["aliases"].items()}
+    sources |= {key: Source(tuple(tensor.shape), tensor.dtype) for key, tensor in extras.items()}
+    plan = ExportPlan.make(document["export"], sources, options)
+    sizes = [(output.key, output.nbytes) for outputs in plan.weights.values() for output in outputs]
+    total, size_of = sum(size for _, size in sizes), dict(sizes)
+
+    def fetch(key: str) -> torch.Tensor:
+        whole = (
+            extras if key in extras else reader.read_whole({key: tensors[document["aliases"].get(key, key)]})
+        )
+        progress(size_of[key], total)
+        return whole[key]
+
+    export = Export(plan, fetch)
+    export.write_to(SoloTeam(CPU), open_folder(directory))
+    return export.file_names()

@@ -1,0 +1,144 @@
+"""Which rank writes which elements into which file, and how the ranks' reports become one index.
+
+A rank plans from its own shards alone, with no communication, so the work grows with their number.
+"""
+
+import dataclasses
+import math
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+
+import msgspec
+import torch
+
+from lockstep.checkpointing.dtypes import dtype_name
+from lockstep.checkpointing.manifest import FileRecord, PartKind, PartRecord, Piece, TensorRecord
+from lockstep.errors import CheckpointError
+from lockstep.shards import Shard
+
+# Small enough to upload in one request and to retry cheaply. A power of two, as pinned allocations are.
+FILE_BYTES = 64 * 2**20
+# Replicas don't share out a run in slices smaller than this.
+SLICE_BYTES = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Item:
+    """This rank's shard of one tensor in the checkpoint."""
+
+    part: str
+    name: str
+    shard: Shard
+    # Bulk items get files of their own part, so that loading one part reads no other's data.
+    bulk: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice:
+    """Flat elements that this rank writes, from `start` in the item's tensor."""
+
+    item: Item
+    start: int
+    data: torch.Tensor
+
+    def entry(self) -> tuple[str, torch.Tensor]:
+        """Its name and shape in a safetensors header."""
+        name, shape = f"{self.item.part}/{self.item.name}", self.item.shard.shape
+        if self.data.numel() == math.prod(shape):
+            return name, self.data.reshape(shape)
+        return f"{name}[{self.start}:{self.start + self.data.numel()}]", self.data
+
+
+def own_range(item: Item) -> range:
+    """The elements of the shard's data that this replica writes."""
+    shard = item.shard
+    count = shard.data.numel()
+    slices = max(1, min(shard.replicas, shard.data.nbytes // SLICE_BYTES))
+    # The name picks the first writer, so that small tensors are spread over the replicas too.
+    turn = (shard.replica - zlib.crc32(item.name.encode())) % shard.replicas
+    return range(count * turn // slices, count * (turn + 1) // slices) if turn < slices else range(0)
+
+
+def plan_files(items: Iterable[Item]) -> list[list[Slice]]:
+    """This rank's files, each as the slices that it holds."""
+    streams: dict[str | None, list[Item]] = {}
+    for item in items:
+        streams.setdefault(item.part if item.bulk else None, []).append(item)
+    files: list[list[Slice]] = []
+    for stream in streams.values():
+        room = 0
+        for item in stream:
+            mine = own_range(item)
+            flat = item.shard.data.detach().reshape(-1) if mine else item.shard.data
+            while mine:
+                if room < flat.itemsize:
+                    files.append([])
+                    room = FILE_BYTES
+                taken = mine[: room // flat.itemsize]
+                files[-1].append(Slice(item, item.shard.start + taken.start, flat[taken.start : taken.stop]))
+                room -= len(taken) * flat.itemsize
+                mine = mine[len(taken) :]
+    return files
+
+
+class Written(msgspec.Struct, array_like=True, gc=False):
+    """Where one slice went. `start` counts bytes within its tensor."""
+
+    part: str
+    name: str
+    start: int
+    offset: int
+    length: int
+
+
+class Report(msgspec.Struct, array_like=True):
+    """What one rank tells the coordinator."""
+
+    tensors: list[tuple[str, str, TensorRecord]]
+    files: list[tuple[FileRecord, list[Written]]]
+
+
+def declare(items: Iterable[Item], rank: int) -> list[tuple[str, str, TensorRecord]]:
+    """The tensors whose type and shape this rank reports. Rank 0 reports all that it knows, in order."""
+    return [
+        (item.part, item.name, TensorRecord(dtype_name(item.shard.data.dtype), tuple(item.shard.shape), []))
+        for item in items
+        if rank == 0 or 0 in item.shard.shape or (item.shard.start == 0 and 0 in own_range(item))
+    ]
+
+
+def merge_reports(
+    reports: Sequence[Report], kinds: Mapping[str, PartKind]
+) -> tuple[list[FileRecord], dict[str, PartRecord]]:
+    parts = {name: PartRecord(kind, {}) for name, kind in kinds.items()}
+    files: list[FileRecord] = []
+    found: dict[tuple[str, str], list[tuple[int, Piece]]] = {}
+    for report in reports:
+        for part, name, record in report.tensors:
+            if parts[part].tensors.setdefault(name, record) != record:
+                raise _disagreement(part, name)
+        for file, slices in report.files:
+            for written in slices:
+                piece = Piece(len(files), written.offset, written.length)
+                found.setdefault((written.part, written.name), []).append((written.start, piece))
+            files.append(file)
+    for part, holder in parts.items():
+        for name, record in holder.tensors.items():
+            end = 0
+            for start, piece in sorted(found.pop((part, name), []), key=lambda pair: pair[0]):
+                if start != end:
+                    raise _disagreement(part, name)
+                record.pieces.append(piece)
+                end += piece.length
+            if end != record.nbytes:
+                raise _disagreement(part, name)
+    if found:
+        raise _disagreement(*next(iter(found)))
+    return files, parts
+
+
+def _disagreement(part: str, name: str) -> CheckpointError:
+    return CheckpointError(
+        f"The ranks' shards of {name!r} in {part!r} don't make up one tensor, so nothing was committed. "
+        "Every rank must hold the same model and optimizer."
+    )

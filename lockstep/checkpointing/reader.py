@@ -1,0 +1,252 @@
+"""Reading a checkpoint in one process: any range of any tensor, with every block checked."""
+
+import dataclasses
+import itertools
+import posixpath
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from lockstep.checkpointing import layout, values
+from lockstep.checkpointing.dtypes import DTYPES, as_bytes, host_memory
+from lockstep.checkpointing.faults import DamagedCheckpointError
+from lockstep.checkpointing.manifest import (
+    MANIFEST,
+    FileRecord,
+    Manifest,
+    PartRecord,
+    TensorRecord,
+    check_manifest_size,
+    checksum,
+    decode_manifest,
+)
+from lockstep.checkpointing.storage import Bytes, Entry, Folder
+from lockstep.checkpointing.threads import map_in_threads
+from lockstep.errors import CheckpointError, CheckpointNotFoundError, suggest
+from lockstep.randomness import CPU
+
+# Tensors and parts that Lockstep adds start with a dot, which no key of a state dict does.
+SHARED_DOCUMENT = ".state"
+
+Progress = Callable[[int], object]
+
+
+def rank_document(rank: int) -> str:
+    return f".rank{rank}"
+
+
+class Request(NamedTuple):
+    """Fill `out`, which is contiguous and of the stored type, with the elements from `start` on."""
+
+    tensor: TensorRecord
+    out: torch.Tensor
+    start: int = 0
+
+
+@dataclasses.dataclass
+class _Span:
+    """One read of whole blocks, and where parts of it go, by their offset in the file."""
+
+    file: FileRecord
+    start: int
+    stop: int
+    targets: list[tuple[int, torch.Tensor]] = dataclasses.field(default_factory=list)
+
+
+def read_manifest(folder: Folder) -> bytes:
+    try:
+        size = folder.stat(MANIFEST).size or 0
+        check_manifest_size(size, folder.locate(MANIFEST))
+        return bytes(folder.read(MANIFEST, 0, size))
+    except FileNotFoundError:
+        pass
+    ids = layout.save_ids(folder)
+    if any(layout.was_committed(folder, save_id) for save_id in ids):
+        raise DamagedCheckpointError(
+            f"{folder.locate(MANIFEST)} is missing, though the checkpoint's data is there."
+        )
+    steps = sorted(name for name in folder.entries() if name.startswith("step-"))
+    if ids:
+        hint = "A save there was cut short before it wrote its manifest."
+    elif steps:
+        hint = f"It holds a series: name one of them, such as {folder.locate(steps[-1])}."
+    else:
+        hint = f"It has no {MANIFEST}."
+    raise CheckpointNotFoundError(f"There is no checkpoint at {folder}. {hint}")
+
+
+def stat_files(folder: Folder, files: Sequence[FileRecord]) -> list[Entry]:
+    """Check that each file is there with its size, by one listing of each folder."""
+    listings = {parent: folder.entries(parent) for parent in {posixpath.dirname(file.path) for file in files}}
+    entries = []
+    for file in files:
+        parent, name = posixpath.split(file.path)
+        entry = listings[parent].get(name)
+        try:
+            # A listing can lag behind another machine's write, and some carry no sizes.
+            if entry is None or entry.size != file.size:
+                entry = folder.stat(file.path)
+        except FileNotFoundError:
+            raise DamagedCheckpointError(f"{folder.locate(file.path)} is missing.") from None
+        if entry.size != file.size:
+            raise DamagedCheckpointError(
+                f"{folder.locate(file.path)} is damaged: it has {entry.size} bytes, and {file.size} were saved."
+            )
+        entries.append(entry)
+    return entries
+
+
+class Reader:
+    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        self._span_bytes = max(1, folder.read_size // manifest.block_size) * manifest.block_size
+
+    @classmethod
+    def open(cls, folder: Folder, raw: bytes | None = None) -> "Reader":
+        """Read and check the manifest alone."""
+        raw = read_manifest(folder) if raw is None else raw
+        return cls(folder, decode_manifest(raw, folder.locate(MANIFEST)))
+
+    def check_sizes(self) -> list[Entry]:
+        return stat_files(self.folder, self.manifest.files)
+
+    def verify(self, files: Iterable[FileRecord], progress: Progress = lambda size: None) -> None:
+        """Check every byte of these files."""
+        spans = [
+            _Span(file, start, min(start + self._span_bytes, file.size))
+            for file in files
+            for start in range(0, file.size, self._span_bytes)
+        ]
+        map_in_threads(lambda span: progress(len(self._fetch(span))), spans, self.folder.concurrency)
+
+    def part(self, name: str) -> PartRecord:
+        if name not in self.manifest.parts:
+            names = [name for name in self.manifest.parts if not name.startswith(".")]
+            raise CheckpointError(
+                f"The checkpoint at {self.folder} has no part {name!r}. {suggest(name, names)}"
+            )
+        return self.manifest.parts[name]
+
+    def named_tensors(self, part: str) -> dict[str, TensorRecord]:
+        """A model's weights or an optimizer's element-wise state."""
+        return {name: tensor for name, tensor in self.part(part).tensors.items() if not name.startswith(".")}
+
+    def read_whole(self, tensors: Mapping[Any, TensorRecord]) -> dict[Any, torch.Tensor]:
+        found = {
+            key: torch.empty(tensor.shape, dtype=DTYPES[tensor.dtype], device="cpu")
+            for key, tensor in tensors.items()
+        }
+        self.read(Request(tensors[key], out) for key, out in found.items())
+        return found
+
+    def read_documents(self, wanted: Mapping[str, str], device: torch.device = CPU) -> dict[str, Any]:
+        """The value of one document from each of some parts, in one pass over the files."""
+        tensors = self.read_whole(
+            {
+                (part, name.removeprefix(document)): tensor
+                for part, document in wanted.items()
+                for name, tensor in self.part(part).tensors.items()
+                if name == document or name.startswith(f"{document}/")
+            }
+        )
+        documents = {}
+        for part in wanted:
+            own = {place[1:]: tensor for (owner, place), tensor in tensors.items() if owner == part and place}
+            try:
+                documents[part] = values.decode(bytes(host_memory(tensors[part, ""])), own, device)
+            except (ValueError, TypeError, LookupError) as error:
+                raise DamagedCheckpointError(
+                    f"The state of {part!r} in {self.folder} is malformed: {type(error).__name__}: {error}"
+                ) from error
+        return documents
+
+    def read(self, requests: Iterable[Request]) -> None:
+        ranges: dict[int, list[tuple[int, torch.Tensor]]] = {}
+        for request in requests:
+            for file, offset, target in _locate(request):
+                ranges.setdefault(file, []).append((offset, target))
+        spans = [
+            span for file, found in ranges.items() for span in self._spans(self.manifest.files[file], found)
+        ]
+        map_in_threads(self._deliver, spans, self.folder.concurrency)
+
+    def _spans(self, file: FileRecord, ranges: list[tuple[int, torch.Tensor]]) -> list[_Span]:
+        block = self.manifest.block_size
+        blocks: dict[int, list[tuple[int, torch.Tensor]]] = {}
+        for offset, target in ranges:
+            for index in range(offset // block, (offset + len(target) - 1) // block + 1):
+                begin = max(offset, index * block)
+                blocks.setdefault(index, []).append(
+                    (begin, target[begin - offset : (index + 1) * block - offset])
+                )
+        spans: list[_Span] = []
+        for index in sorted(blocks):
+            start = index * block
+            if not spans or spans[-1].stop != start or start - spans[-1].start >= self._span_bytes:
+                spans.append(_Span(file, start, start))
+            spans[-1].stop = min(start + block, file.size)
+            spans[-1].targets += blocks[index]
+        return spans
+
+    def _deliver(self, span: _Span) -> None:
+        data = np.frombuffer(self._fetch(span), dtype=np.uint8)
+        for offset, target in span.targets:
+            source = data[offset - span.start :][: len(target)]
+            if target.device.type == "cpu":
+                np.copyto(target.numpy(), source)
+            else:
+                target.copy_(torch.from_numpy(source.copy()))
+
+    def _fetch(self, span: _Span) -> Bytes:
+        where, block = self.folder.locate(span.file.path), self.manifest.block_size
+        try:
+            data = memoryview(self.folder.read(span.file.path, span.start, span.stop))
+        except FileNotFoundError:
+            raise DamagedCheckpointError(f"{where} is missing.") from None
+        for start in range(span.start, span.stop, block):
+            if checksum(data[start - span.start :][:block]) != span.file.checksums[start // block]:
+                raise DamagedCheckpointError(
+                    f"{where} is damaged: the checksum of the block at byte {start:,} does not match."
+                )
+        return data
+
+
+def _locate(request: Request) -> Iterable[tuple[int, int, torch.Tensor]]:
+    """Reshard: for each saved piece that overlaps the request, its file, an offset and the bytes to fill."""
+    out = as_bytes(request.out)
+    if not len(out):
+        return
+    # Seen as flat bytes, every saved and wanted run is a one-dimensional chunk.
+    pieces = request.tensor.pieces
+    starts = itertools.accumulate((piece.length for piece in pieces), initial=0)
+    first = request.start * request.out.itemsize
+    near = [
+        (start, piece)
+        for start, piece in zip(starts, pieces, strict=False)
+        if first - piece.length < start < first + len(out)
+    ]
+    saved = TensorStorageMetadata(
+        TensorProperties(torch.uint8),
+        torch.Size([request.tensor.nbytes]),
+        [_chunk(start, piece.length) for start, piece in near],
+    )
+    for item in create_read_items_for_chunk_list("", saved, [_chunk(first, len(out))]):
+        _, piece = near[item.storage_index.index or 0]
+        yield (
+            piece.file,
+            piece.offset + item.storage_offsets[0],
+            out.narrow(0, item.dest_offsets[0], item.lengths[0]),
+        )
+
+
+def _chunk(start: int, length: int) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size([start]), torch.Size([length]))

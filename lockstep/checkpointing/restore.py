@@ -1,0 +1,104 @@
+"""One load. All is read and checked on all ranks before any live state changes."""
+
+from collections.abc import Sequence
+
+import torch
+
+from lockstep.checkpointing.faults import on_coordinator, together
+from lockstep.checkpointing.live import LiveJob
+from lockstep.checkpointing.parts import ModelPart, ObjectPart, Part, Restoration
+from lockstep.checkpointing.reader import Reader, read_manifest
+from lockstep.checkpointing.storage import Folder
+from lockstep.errors import CheckpointError, ConfigError
+from lockstep.ranks.team import Team
+
+KIND_NAMES = {
+    "model": "a prepared model",
+    "optimizer": "a prepared optimizer",
+    "object": "an ordinary object",
+    "per_rank": "a per_rank object",
+}
+
+Plan = list[tuple[Part, Restoration]]
+
+
+def open_together(team: Team, call: str, folder: Folder) -> Reader:
+    """Only the coordinator reads the manifest, so that all ranks work from the same one."""
+    raw = on_coordinator(team, call, lambda: read_manifest(folder))
+    return together(team, call, lambda: Reader.open(folder, raw))
+
+
+def restore(job: LiveJob, folder: Folder, parts: Sequence[Part]) -> int:
+    team = job.team
+    reader = open_together(team, "load", folder)
+    together(team, "load", lambda: None if team.rank else reader.check_sizes())
+    plan = together(team, "load", lambda: _prepare(reader, parts, team.device))
+    together(team, "load", lambda: reader.read(request for _, step in plan for request in step.requests))
+    # Objects come first: they are the ones that may refuse a state, and they can be put back. And an
+    # optimizer that comes later has the last word on learning rates, whatever a scheduler did to them.
+    objects = [(part, step) for part, step in plan if isinstance(part, ObjectPart)]
+    objects.sort(key=lambda pair: isinstance(pair[0].target, torch.optim.Optimizer))
+    _apply_or_undo(team, folder, [*objects])
+    job.discard_gradients()
+    rest = [step for part, step in plan if not isinstance(part, ObjectPart)]
+    try:
+        together(team, "load", lambda: [step.apply() for step in rest])
+    except (CheckpointError, ConfigError) as error:
+        raise _partly_loaded(folder, error) from error
+    finally:
+        for part in parts:
+            if isinstance(part, ModelPart):
+                part.model.publish()
+    return reader.manifest.step
+
+
+def _prepare(reader: Reader, parts: Sequence[Part], device: torch.device) -> Plan:
+    for part in parts:
+        if part.name not in reader.manifest.parts:
+            held = [name for name in reader.manifest.parts if not name.startswith(".")]
+            raise CheckpointError(
+                f"The checkpoint at {reader.folder} has no part {part.name!r}, and nothing was changed. It holds "
+                f"{held}. Name the parts to load with only=[...]."
+            )
+        if (kind := reader.part(part.name).kind) != part.kind:
+            raise CheckpointError(
+                f"The checkpoint at {reader.folder} holds {part.name!r} as {KIND_NAMES[kind]}, but the handle has "
+                f"{KIND_NAMES[part.kind]}. Nothing was changed. lockstep.read_state_dict reads any part."
+            )
+    wanted = {part.name: document for part in parts if (document := part.document(reader))}
+    states = reader.read_documents(wanted, device)
+    # Models first: that it is another model says more than what follows from it for the optimizer.
+    ordered = sorted(parts, key=lambda part: not isinstance(part, ModelPart))
+    return [(part, part.prepare(reader, states.get(part.name))) for part in ordered]
+
+
+def _apply_or_undo(team: Team, folder: Folder, plan: Plan) -> None:
+    touched: list[Restoration] = []
+
+    def apply() -> None:
+        for part, step in plan:
+            touched.append(step)
+            try:
+                step.apply()
+            except Exception as error:
+                raise CheckpointError(
+                    f"{part.name!r} refused its state: {type(error).__name__}: {error}"
+                ) from error
+
+    try:
+        together(team, "load", apply)
+    except CheckpointError as error:
+        try:
+            together(team, "load", lambda: [step.undo() for step in touched if step.undo])
+        except (CheckpointError, ConfigError):
+            raise _partly_loaded(folder, error) from error
+        raise CheckpointError(
+            f"The checkpoint at {folder} was not loaded, and nothing was changed. {error}"
+        ) from error
+
+
+def _partly_loaded(folder: Folder, error: Exception) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint at {folder} was PARTLY loaded: the live state is now a mixture. Load another checkpoint "
+        f"or start again before you train. {error}"
+    )

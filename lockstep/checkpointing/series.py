@@ -1,0 +1,122 @@
+"""The checkpoints under one root: their names, and which of them to remove."""
+
+import re
+
+from lockstep.checkpointing import layout
+from lockstep.checkpointing.faults import DamagedCheckpointError, NewerFormatError, on_coordinator, together
+from lockstep.checkpointing.manifest import MANIFEST, checksum
+from lockstep.checkpointing.reader import Reader
+from lockstep.checkpointing.restore import open_together
+from lockstep.checkpointing.storage import Folder
+from lockstep.errors import CheckpointNotFoundError
+from lockstep.ranks.team import Team
+
+
+class Series:
+    def __init__(self, root: Folder) -> None:
+        self.root = root
+        # Whether a checkpoint is good, by a digest of its files' modification stamps. Reading every kept
+        # checkpoint after every save would cost more than the save.
+        self._verdicts: dict[str, bool] = {}
+
+    def folder(self, step: int) -> Folder:
+        return self.root.child(_name(step))
+
+    def steps(self) -> list[int]:
+        """Newest first, whole or not."""
+        matches = (re.fullmatch(r"step-([0-9]+)", name) for name in self.root.entries())
+        return sorted(
+            (int(match[1]) for match in matches if match and match[0] == _name(int(match[1]))), reverse=True
+        )
+
+    def latest(self) -> Folder | None:
+        for step in self.steps():
+            try:
+                if self._verdicts.get(self._stamp(step), True):
+                    return self.folder(step)
+            except (CheckpointNotFoundError, DamagedCheckpointError):
+                continue
+        return None
+
+    def note_damage(self, step: int) -> None:
+        try:
+            self._verdicts[self._stamp(step)] = False
+        except (CheckpointNotFoundError, DamagedCheckpointError):
+            return
+
+    def prune(self, team: Team, saved: int, keep: int | None) -> None:
+        """After the commit of step `saved`, remove dead saves and all older than the `keep` newest good ones."""
+        steps = on_coordinator(team, "save", lambda: self._remove_unfinished(saved, keep))
+        if keep is None or len(steps) <= keep:
+            return
+        good = 0
+        for place, step in enumerate(steps):
+            good += step == saved or self._is_good(team, step)
+            if good == keep:
+                old = [other for other in steps[place + 1 :] if other != saved]
+                on_coordinator(team, "save", lambda: self._remove(old))  # noqa: B023
+                return
+
+    def _remove_unfinished(self, saved: int, keep: int | None) -> list[int]:
+        """Returns the steps that remain."""
+        if keep is not None:
+            self._verdicts[self._stamp(saved)] = True
+        remaining = []
+        for step in self.steps():
+            folder = self.folder(step)
+            if step == saved or _has_manifest(folder):
+                remaining.append(step)
+            elif ids := layout.save_ids(folder):
+                if any(layout.was_committed(folder, save_id) for save_id in ids):
+                    remaining.append(step)
+                else:
+                    layout.remove_checkpoint(folder)
+        return remaining
+
+    def _remove(self, steps: list[int]) -> None:
+        for folder in map(self.folder, steps):
+            try:
+                Reader.open(folder)
+            except NewerFormatError:
+                continue
+            except (CheckpointNotFoundError, DamagedCheckpointError):
+                # With no data of ours beside it, a manifest that we can't read is someone else's.
+                if not layout.save_ids(folder):
+                    continue
+            layout.remove_checkpoint(folder)
+
+    def _is_good(self, team: Team, step: int) -> bool:
+        def look_up() -> tuple[str, bool | None]:
+            stamp = self._stamp(step)
+            return stamp, self._verdicts.get(stamp)
+
+        try:
+            stamp, verdict = on_coordinator(team, "save", look_up)
+        except (CheckpointNotFoundError, DamagedCheckpointError, NewerFormatError):
+            return False
+        if verdict is None:
+            try:
+                reader = open_together(team, "save", self.folder(step))
+                together(team, "save", lambda: reader.verify(reader.manifest.files[team.rank :: team.size]))
+                verdict = True
+            except DamagedCheckpointError:
+                verdict = False
+        self._verdicts[stamp] = verdict
+        return verdict
+
+    def _stamp(self, step: int) -> str:
+        """Checks the manifest and the files' sizes on the way."""
+        reader = Reader.open(self.folder(step))
+        return checksum(repr((step, reader.manifest.checksum, reader.check_sizes())).encode())
+
+
+def _name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def _has_manifest(folder: Folder) -> bool:
+    try:
+        folder.stat(MANIFEST)
+    except FileNotFoundError:
+        return False
+    return True

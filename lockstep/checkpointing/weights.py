@@ -1,0 +1,116 @@
+"""A prepared model's weights as the plain model's state dict, and back."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from lockstep.checkpointing.faults import together
+from lockstep.checkpointing.live import LiveModel
+from lockstep.errors import CheckpointError, abridge
+from lockstep.ranks.team import Team
+from lockstep.shards import Shard
+
+
+def state_dict_keys(model: LiveModel, keys: Collection[str]) -> list[str]:
+    """`keys` in the order of `module.state_dict()`, which can't be called on a sharded model."""
+    order = []
+    for path, module in model.module.named_modules(remove_duplicate=False):
+        order += [name for name, _ in module.named_parameters(path, recurse=False, remove_duplicate=False)]
+        order += [name for name, _ in module.named_buffers(path, recurse=False, remove_duplicate=False)]
+        order.append(f"{path}._extra_state".removeprefix("."))
+    places = {key: place for place, key in enumerate(order)}
+    return sorted(keys, key=lambda key: places.get(key, len(places)))
+
+
+def key_differences(
+    live: Mapping[str, tuple[int, ...] | None], given: Mapping[str, tuple[int, ...] | None]
+) -> list[str]:
+    """Compare shapes by key. Extra state has None for a shape."""
+    kinds = {
+        "Missing keys": [key for key in live if key not in given],
+        "Unexpected keys": [key for key in given if key not in live],
+        "Misshapen keys": [
+            f"{key} ({given[key]} given, {shape} in the model)"
+            for key, shape in live.items()
+            if key in given and given[key] != shape
+        ],
+    }
+    return [f"{kind}: {abridge(keys, 20)}." for kind, keys in kinds.items() if keys]
+
+
+def live_shapes(model: LiveModel, shards: Mapping[str, Shard]) -> dict[str, tuple[int, ...] | None]:
+    shapes: dict[str, tuple[int, ...] | None] = {key: tuple(shard.shape) for key, shard in shards.items()}
+    shapes |= {alias: shapes[key] for alias, key in model.aliases.items()}
+    return shapes | dict.fromkeys(model.extra_state())
+
+
+def converts(source: torch.dtype, target: torch.dtype) -> bool:
+    """Floats convert to one another. Integers where floats belong are packed or quantized, not weights."""
+    return (source.is_floating_point, source.is_complex) == (target.is_floating_point, target.is_complex)
+
+
+def full_state_dict(team: Team, model: LiveModel) -> dict[str, Any]:
+    """The plain model's state dict with whole CPU tensors on the coordinator, and {} elsewhere. Collective."""
+    team.roll_call("full_state_dict")
+    state: dict[str, Any] = {key: team.assemble(shard) for key, shard in model.shards().items()}
+    if team.rank:
+        return {}
+    state |= {alias: state[key] for alias, key in model.aliases.items()}
+    state |= model.extra_state()
+    return {key: state[key] for key in state_dict_keys(model, state)}
+
+
+def load_full_state_dict(team: Team, model: LiveModel, state: Mapping[str, Any] | None) -> None:
+    """Give every rank its part of the coordinator's `state`, or change nothing. Collective."""
+    team.roll_call("load_full_state_dict")
+    shards = model.shards()
+    given = together(
+        team, "load_full_state_dict", lambda: {} if team.rank else _validated(model, shards, state)
+    )
+    extra = team.broadcast_object({key: value for key, value in given.items() if key not in shards})
+    for key, shard in shards.items():
+        if team.rank:
+            whole = torch.empty(shard.shape, dtype=shard.data.dtype, device="cpu")
+        else:
+            whole = given[key].detach().to("cpu", shard.data.dtype).contiguous()
+        team.broadcast_(whole)
+        shard.fill_from(whole)
+    model.publish()
+    together(team, "load_full_state_dict", lambda: model.load_extra_state(extra))
+
+
+def _validated(model: LiveModel, shards: Mapping[str, Shard], state: Any) -> dict[str, Any]:
+    """`state` without its aliases, if it fits the model."""
+    if not isinstance(state, Mapping):
+        raise CheckpointError(
+            f"load_full_state_dict(model, state) needs a state dict on the coordinator, not {type(state).__name__}."
+        )
+    state = dict(state)
+    # Any one of a group of tied keys will do, as exports keep only one.
+    for alias, key in model.aliases.items():
+        if alias in state:
+            state.setdefault(key, state[alias])
+    state = {alias: state[key] for alias, key in model.aliases.items() if key in state} | state
+    live = live_shapes(model, shards)
+    given = {
+        key: tuple(value.shape) if isinstance(value, torch.Tensor) and live.get(key) is not None else None
+        for key, value in state.items()
+    }
+    problems = key_differences(live, given)
+    if not problems:
+        if wrong := [
+            k for k in shards if state[k].is_meta or not converts(state[k].dtype, shards[k].data.dtype)
+        ]:
+            problems.append(f"Keys without values of the model's kind of number: {abridge(wrong)}.")
+        elif split := [f"{a} and {k}" for a, k in model.aliases.items() if not _same(state[a], state[k])]:
+            problems.append(f"Tied in the model, but given different values: {abridge(split)}.")
+    if problems:
+        raise CheckpointError(
+            f"The state dict does not fit the model, which is unchanged. {' '.join(problems)}"
+        )
+    return {key: value for key, value in state.items() if key not in model.aliases}
+
+
+def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one is other or torch.equal(one, other.to(one))

@@ -1,0 +1,184 @@
+"""One save, as a transaction: files under a fresh name, then the manifest, then the old files go."""
+
+import contextlib
+import itertools
+import json
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+
+import msgspec
+import torch
+
+from lockstep.checkpointing import layout
+from lockstep.checkpointing.dtypes import from_bytes, host_memory
+from lockstep.checkpointing.export import Export
+from lockstep.checkpointing.faults import DamagedCheckpointError, raise_together, together
+from lockstep.checkpointing.manifest import MANIFEST, FileRecord, Manifest, PartKind, encode_manifest
+from lockstep.checkpointing.planning import Item, Report, Slice, Written, declare, merge_reports, plan_files
+from lockstep.checkpointing.reader import Reader, stat_files
+from lockstep.checkpointing.staging import Staging
+from lockstep.checkpointing.storage import Bytes, Folder
+from lockstep.checkpointing.tensor_files import describe_file, lay_out
+from lockstep.checkpointing.threads import map_in_threads
+from lockstep.errors import CheckpointError, CheckpointNotFoundError, LockstepWarning
+from lockstep.ranks.team import Team
+
+
+class Save:
+    """Call `begin`, `write` and `commit` in order. Those that take a team are collective."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        header: Manifest,
+        kinds: Mapping[str, PartKind],
+        items: Sequence[Item],
+        rank: int,
+    ) -> None:
+        self.folder = folder
+        self.has_begun = False
+        self._header = header
+        self._kinds = kinds
+        self._rank = rank
+        self._files = plan_files(items)
+        self._report = Report(declare(items, rank), [])
+        self._paths = [layout.data_file(header.id, rank, index) for index in range(len(self._files))]
+        self._failure: Exception | None = None
+
+    def stage(self, staging: Staging) -> None:
+        """Detach this save from the live state."""
+        self._files = staging.copy(self._files)
+
+    def begin(self, team: Team) -> None:
+        together(team, "save", lambda: self._claim_folder() if team.rank == 0 else None)
+        self.has_begun = True
+
+    def _claim_folder(self) -> None:
+        ids = layout.save_ids(self.folder)
+        # What dead saves left goes first, since it may be what fills the disk.
+        try:
+            current = Reader.open(self.folder).manifest.id
+            layout.remove_saves(self.folder, [save_id for save_id in ids if save_id != current])
+        except CheckpointNotFoundError:
+            layout.remove_saves(self.folder, ids)
+        except DamagedCheckpointError:
+            if not ids:
+                raise CheckpointError(
+                    f"{self.folder.locate(MANIFEST)} is not Lockstep's, and saving here would replace it. "
+                    "Save to another folder."
+                ) from None
+        self.folder.write(layout.marker_file(self._header.id), [])
+
+    def write_export(self, team: Team, export: Export) -> None:
+        """Collective, and on the training thread: it gathers the live weights."""
+        self._header.export = inner = layout.export_folder(self._header.id)
+
+        def write(path: str, chunks: Sequence[Bytes]) -> None:
+            self.folder.write(path, chunks)
+            self._report.files.append((describe_file(path, chunks), []))
+
+        listing = f"{layout.data_folder(self._header.id)}/{layout.EXPORT_LIST}"
+        try:
+            names = json.dumps(export.file_names()).encode()
+            together(team, "save", lambda: write(listing, [names]) if team.rank == 0 else None)
+            export.write(team, lambda name, chunks: write(f"{inner}/{name}", chunks))
+        except CheckpointError:
+            self._abandon(team)
+            raise
+
+    def write(self) -> None:
+        """Write this rank's files. A failure is kept for `commit`, where all ranks learn of it."""
+        try:
+            jobs = list(zip(self._paths, self._files, strict=True))
+            self._report.files += map_in_threads(
+                lambda job: self._write_file(*job), jobs, self.folder.concurrency
+            )
+            for parent in {file.path.rpartition("/")[0] for file, _ in self._report.files}:
+                self.folder.flush(parent)
+        except Exception as error:
+            self._failure = error
+        self._files = []
+
+    def _write_file(self, path: str, slices: list[Slice]) -> tuple[FileRecord, list[Written]]:
+        entries = [piece.entry() for piece in slices]
+        chunks, offsets = lay_out(dict(entries))
+        record = describe_file(path, chunks)
+        self.folder.write(path, chunks)
+        return record, [
+            Written(piece.item.part, piece.item.name, piece.start * data.itemsize, offsets[name], data.nbytes)
+            for piece, (name, data) in zip(slices, entries, strict=True)
+        ]
+
+    def commit(self, team: Team) -> None:
+        try:
+            raise_together(team, "save", self._failure)
+            reports = _gather(team, self._report)
+            manifest = together(
+                team, "save", lambda: self._build_manifest(reports) if team.rank == 0 else b""
+            )
+        except CheckpointError as error:
+            self._abandon(team)
+            raise CheckpointError(
+                f"The save to {self.folder} failed, and any earlier checkpoint is intact. {error}"
+            ) from error
+        # From here on nothing is abandoned: a manifest whose write reported an error may have arrived.
+        together(team, "save", lambda: self._publish(manifest) if team.rank == 0 else None)
+
+    def _build_manifest(self, reports: list[Report]) -> bytes:
+        files, parts = merge_reports(reports, self._kinds)
+        try:
+            stat_files(self.folder, files)
+        except DamagedCheckpointError as error:
+            raise CheckpointError(
+                f"The coordinator can't see every file that the ranks wrote: {error} Give all ranks one path on "
+                "a disk that they share, or a URL such as s3://bucket/run."
+            ) from None
+        return encode_manifest(msgspec.structs.replace(self._header, files=files, parts=parts))
+
+    def _publish(self, manifest: bytes) -> None:
+        layout.remove_export_link(self.folder)
+        self.folder.replace(MANIFEST, [manifest])
+        if self._header.export:
+            self.folder.link(layout.EXPORT_LINK, self._header.export)
+        tidy_up(self._remove_predecessors)
+
+    def _remove_predecessors(self) -> None:
+        self.folder.remove(layout.marker_file(self._header.id))
+        layout.remove_saves(self.folder, set(layout.save_ids(self.folder)) - {self._header.id})
+
+    def _abandon(self, team: Team) -> None:
+        """Give the space back, if the storage allows. What stays is marked, and a later save removes it."""
+        with contextlib.suppress(CheckpointError):
+            for path in self._paths:
+                self.folder.remove(path)
+            self.folder.remove_if_empty(layout.data_folder(self._header.id))
+        team.roll_call("save")
+        with contextlib.suppress(CheckpointError):
+            if team.rank == 0:
+                layout.remove_saves(self.folder, [self._header.id])
+                self.folder.remove_if_empty()
+        team.roll_call("save")
+
+
+def tidy_up(action: Callable[[], object]) -> None:
+    """Housekeeping after a commit. The checkpoint is safe by then, so a failure is no reason to stop training."""
+    try:
+        action()
+    except (CheckpointError, FileNotFoundError) as error:
+        warnings.warn(
+            f"The checkpoint is saved, but old files remain. {error}", LockstepWarning, stacklevel=2
+        )
+
+
+def _gather(team: Team, report: Report) -> list[Report]:
+    """To the coordinator only: sending every report to every rank would grow with the square of their number."""
+    mine = from_bytes(msgspec.msgpack.encode(report))
+    ends = list(
+        itertools.accumulate((int(size) for (size,) in team.roll_call("save", [len(mine)])), initial=0)
+    )
+    joined = torch.empty(ends[-1] if team.rank == 0 else 0, dtype=torch.uint8, device="cpu")
+    team.collect_runs(mine, ends[team.rank], joined)
+    if team.rank:
+        return []
+    raw = host_memory(joined)
+    return [msgspec.msgpack.decode(raw[start:stop], type=Report) for start, stop in itertools.pairwise(ends)]
