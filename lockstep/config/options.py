@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -69,18 +69,19 @@ OTHER_NAMES = {
     "accumulate_grad_batches": "gradient_accumulation_steps",
     "train_batch_size": "global_batch_size",
     "cpu_offload": "offload_optimizer",
+    "zero_optimization": "deepspeed_config",
     "cpu": "device",
     "accelerator": "device",
 }
 
 
-def parse_options(given: Mapping[Any, Any]) -> dict[str, Any]:
-    """Check names and values, and drop the options given as None."""
+def parse_options(given: Mapping[Any, Any], also: Collection[str] = ()) -> dict[str, Any]:
+    """Check names and values, and drop the options given as None. `also` adds names to suggest."""
     for name in given:
         if name in OTHER_NAMES:
             raise ConfigError(f"Unknown option {name!r}. Did you mean {OTHER_NAMES[name]!r}?")
         if name not in OPTIONS:
-            raise values.unknown("option", name, OPTIONS)
+            raise values.unknown("option", name, [*OPTIONS, *also])
     return {name: OPTIONS[name].parse(name, value) for name, value in given.items() if value is not None}
 
 

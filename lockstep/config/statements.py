@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lockstep.config.files import read_document
+from lockstep.config.values import word
 from lockstep.errors import ConfigError
 
 
@@ -24,6 +26,21 @@ class Statements:
                 f"{option}={self.options[option]!r}{earlier} conflicts with {source}, which makes it "
                 f"{value!r}. Remove one of them, or make them agree."
             )
+
+    def add_settings(self, option: str, block: Mapping[str, Any], source: str) -> None:
+        """Add to `fsdp_config` or `deepspeed_config`. Two sources may each give some of the keys."""
+        earlier = self.options.get(option)
+        if not earlier:
+            self.options[option] = block
+            return
+        earlier = earlier if isinstance(earlier, Mapping) else read_document(earlier)
+        for key in earlier.keys() & block.keys():
+            if word(earlier[key]) != word(block[key]):
+                raise ConfigError(
+                    f"{option} has {key}={earlier[key]!r}, which conflicts with {block[key]!r} in {source}. "
+                    "Remove one of them, or make them agree."
+                )
+        self.options[option] = {**block, **earlier}
 
     def no_effect(self, setting: str, reason: str) -> None:
         self.notes.append(f"{setting} has no effect: {reason}.")

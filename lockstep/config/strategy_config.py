@@ -3,8 +3,12 @@
 import dataclasses
 import json
 import math
+from collections.abc import Mapping
 from typing import Any
 
+from lockstep.config.deepspeed import read_deepspeed
+from lockstep.config.files import naming_file, path_of, plain_copy, read_document
+from lockstep.config.fsdp import read_fsdp
 from lockstep.config.options import OPTIONS, check_combination, parse_options
 from lockstep.config.settings import DeepSpeedSettings, FsdpSettings, LossScaling
 from lockstep.config.statements import Statements
@@ -21,7 +25,8 @@ class StrategyConfig:
 
     Files are read on construction, so the object can travel to a machine that lacks them.
 
-    >>> config = StrategyConfig(deepspeed_config={"zero_optimization": {"stage": 3}, "bf16": {"enabled": True}})
+    >>> json = {"zero_optimization": {"stage": 3}, "bf16": {"enabled": True}}
+    >>> config = StrategyConfig(deepspeed_config=json)
     >>> config.backend, config.zero_stage, config.mixed_precision
     ('deepspeed', 3, 'bf16')
     """
@@ -59,13 +64,13 @@ class StrategyConfig:
         said = Statements(parse_options({name: getattr(self, name) for name in OPTIONS}))
         backend = _choose_backend(said, default="local" if self.type else "ddp")
         fsdp, deepspeed, scaling = FsdpSettings(), None, LossScaling()
-        # READERS
-        if backend == "fsdp" and said.options.get("offload_parameters"):
-            said.options["offload_optimizer"] = True
-        if backend == "deepspeed":
-            zero = {"stage": said.options.setdefault("zero_stage", 2)}
-            deepspeed = DeepSpeedSettings(engine={"zero_optimization": zero})
-        # END
+        if backend == "fsdp":
+            fsdp = _read_fsdp_config(said)
+        elif backend == "deepspeed":
+            written = _as_mapping(said.options.get("deepspeed_config", {}))
+            with naming_file(path_of(written)):
+                stored, deepspeed, scaling = read_deepspeed(written, said)
+            said.options["deepspeed_config"] = stored or None
         options = {name: option.default for name, option in OPTIONS.items()} | said.options
         if options["max_grad_norm"] == math.inf:
             options["max_grad_norm"] = None
@@ -134,23 +139,38 @@ class StrategyConfig:
             nearest = " or ".join(str(n * size) for n in (count, count + 1) if n)
             raise ConfigError(
                 f"global_batch_size={self.global_batch_size} (train_batch_size in a DeepSpeed file) is not a "
-                f"multiple of the micro-batch size, {size}. Make it {nearest}, or change the micro-batch size."
+                f"multiple of the micro-batch size, {size}. Make it {nearest}, or change the batch size."
             )
         return count
 
 
 def _choose_backend(said: Statements, default: str) -> str:
-    for option, backend in (
-        ("fsdp_config", "fsdp"),
-        ("deepspeed_config", "deepspeed"),
-        ("zero_stage", "deepspeed"),
-    ):
-        # Templates carry an empty block for the backend that they don't use.
-        if said.options.get(option) == {} and said.options.get("backend", backend) != backend:
+    implied = {"fsdp_config": "fsdp", "deepspeed_config": "deepspeed", "zero_stage": "deepspeed"}
+    empty = []
+    for option, backend in implied.items():
+        if said.options.get(option) == {}:
             del said.options[option]
-        if option in said.options:
+            empty.append(backend)
+        elif option in said.options:
             said.state("backend", backend, f"the option {option}")
-    return said.options.setdefault("backend", default)
+    # Templates carry an empty block for a backend that they don't use. Only a lone one is a choice.
+    return said.options.setdefault("backend", empty[0] if len(empty) == 1 else default)
+
+
+def _read_fsdp_config(said: Statements) -> FsdpSettings:
+    written = _as_mapping(said.options.get("fsdp_config", {}))
+    with naming_file(path_of(written)):
+        # A file of its own may repeat the key that it was cut from.
+        block = written["fsdp_config"] if list(written) == ["fsdp_config"] else written
+        settings = read_fsdp(block, said)
+    if said.options.get("offload_parameters"):
+        said.state("offload_optimizer", True, "FSDP's offload of parameters (the optimizer moves with them)")
+    said.options["fsdp_config"] = plain_copy(block) or None
+    return settings
+
+
+def _as_mapping(settings: Any) -> Mapping[str, Any]:
+    return settings if isinstance(settings, Mapping) else read_document(settings)
 
 
 def _flatten(name: str, value: Any) -> dict[str, str]:

@@ -1,0 +1,43 @@
+"""The `lockstep` command. Each subcommand imports torch only once it runs."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import lockstep
+from lockstep.cli import config, env
+from lockstep.errors import LockstepError
+
+app = typer.Typer(
+    help="One training loop and one checkpoint for DDP, FSDP and DeepSpeed.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("config")(config.show_config)
+app.command("env")(env.show_environment)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"lockstep {lockstep.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="lockstep")
+    except LockstepError as error:
+        typer.echo(f"error: {error}", err=True)
+        sys.exit(1)
