@@ -7,6 +7,7 @@ from concurrent.futures import Future
 
 from lockstep.checkpointing.writer import Save
 from lockstep.errors import CheckpointError, LockstepError
+from lockstep.internals.python import before_executors_stop
 from lockstep.ranks.team import Team
 
 # Runs on all ranks after a commit, with a team that it may use.
@@ -18,8 +19,18 @@ _running: weakref.WeakKeyDictionary[Team, threading.Thread] = weakref.WeakKeyDic
 
 def join_writer(team: Team) -> None:
     """Wait for this job's background thread. It is not collective, and raises nothing."""
-    if thread := _running.get(team):
+    # A callback of the save's future runs on that very thread.
+    if (thread := _running.get(team)) and thread is not threading.current_thread():
         thread.join()
+
+
+def _join_all_writers() -> None:
+    for team in list(_running):
+        join_writer(team)
+
+
+# Clients of remote storage look up host names on a thread pool, so the last save has to end before pools do.
+before_executors_stop(_join_all_writers)
 
 
 class PendingSave:
@@ -57,17 +68,19 @@ class PendingSave:
             self._is_written = True
 
     def _complete(self, team: Team) -> None:
+        outcome = "did not finish"
         try:
             if not self._save.has_begun:
                 self._save.begin(team)
             self._write()
             self._save.commit(team)
+            outcome = "is committed, but what follows it failed"
             if self._afterwards:
                 self._afterwards(team)
         except LockstepError as error:
             self.committed.set_exception(error)
         except Exception as error:
-            failure = CheckpointError(f"The save to {self._save.folder} did not finish: {error}")
+            failure = CheckpointError(f"The save to {self._save.folder} {outcome}: {error}")
             failure.__cause__ = error
             self.committed.set_exception(failure)
         else:

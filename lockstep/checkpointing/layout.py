@@ -41,7 +41,8 @@ def marker_file(save_id: str) -> str:
 def save_ids(folder: Folder) -> list[str]:
     """The saves, whole or not, that have files here."""
     matches = (_DATA_FOLDER.fullmatch(name) for name, entry in folder.entries().items() if entry.is_folder)
-    return [match[1] for match in matches if match]
+    # Lockstep makes no such link, and what lies behind one may be another checkpoint's.
+    return [match[1] for match in matches if match and not folder.link_target(match[0])]
 
 
 def was_committed(folder: Folder, save_id: str) -> bool:

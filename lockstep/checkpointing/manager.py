@@ -54,10 +54,22 @@ class CheckpointManager:
 
         def prune(team: Team) -> None:
             tidy_up(lambda: self._series.prune(team, step, team.broadcast_object(keep)))
+            if team.rank == 0:
+                tidy_up(lambda: self._warn_if_overshadowed(step))
 
         return self.handle.save_then(prune, self._series.folder(step), step, wait=wait, export=self._export)
 
+    def _warn_if_overshadowed(self, step: int) -> None:
+        if (later := self._series.latest(after=step)) is not None:
+            warnings.warn(
+                f"Step {step} is saved, but resume() would load the later {later}. If that belongs to another "
+                "run, or to one that you rolled back, remove it or save under another root.",
+                LockstepWarning,
+                stacklevel=2,
+            )
+
     def wait(self) -> None:
+        """Wait until a background save is committed, or raise its error on every rank."""
         self.handle.wait()
 
     def resume(self) -> int:

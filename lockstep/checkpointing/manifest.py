@@ -53,7 +53,7 @@ class Piece(msgspec.Struct, array_like=True, gc=False):
 
 class TensorRecord(msgspec.Struct, gc=False):
     dtype: str
-    shape: tuple[Count, ...]
+    shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=64)]
     pieces: list[Piece]
 
     @property
@@ -119,6 +119,10 @@ def check_manifest_size(size: int, where: str) -> None:
 def decode_manifest(raw: bytes, where: str) -> Manifest:
     """Parse and check a manifest that was read from `where`."""
     if head := _HEAD.match(raw):
+        if int(head[1]) > VERSION and _has_damaged_version(raw, head):
+            raise DamagedCheckpointError(
+                f"{where} is damaged: its checksum is that of another version number."
+            )
         _check_version(int(head[1]), where)
     if nesting(raw) > MAX_MANIFEST_NESTING:
         raise DamagedCheckpointError(
@@ -129,16 +133,26 @@ def decode_manifest(raw: bytes, where: str) -> Manifest:
         if heading.format != FORMAT:
             raise ValueError(f"its format is {heading.format!r}")
         _check_version(heading.version, where)
-        stated = _CHECKSUM_FIELD.search(raw, 0, 128)
-        if not stated or stated[1].decode() != checksum(
-            raw[: stated.start(1)] + _BLANK_CHECKSUM.encode() + raw[stated.end(1) :]
-        ):
+        if not _matches_checksum(raw):
             raise ValueError("its checksum does not match")
         manifest = msgspec.json.decode(raw, type=Manifest)
         _check_references(manifest)
     except (ValueError, msgspec.DecodeError) as error:
         raise DamagedCheckpointError(f"{where} is damaged, or is not Lockstep's: {error}.") from error
     return manifest
+
+
+def _matches_checksum(raw: bytes) -> bool:
+    stated = _CHECKSUM_FIELD.search(raw, 0, 128)
+    return stated is not None and stated[1].decode() == checksum(
+        raw[: stated.start(1)] + _BLANK_CHECKSUM.encode() + raw[stated.end(1) :]
+    )
+
+
+def _has_damaged_version(raw: bytes, head: re.Match[bytes]) -> bool:
+    """One flipped bit turns a 1 into a 3, and that must not pass for a newer format."""
+    before, after = raw[: head.start(1)], raw[head.end(1) :]
+    return any(_matches_checksum(b"%b%d%b" % (before, known, after)) for known in range(1, VERSION + 1))
 
 
 def _check_version(version: int, where: str) -> None:

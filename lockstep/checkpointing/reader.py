@@ -163,7 +163,7 @@ class Reader:
             own = {place[1:]: tensor for (owner, place), tensor in tensors.items() if owner == part and place}
             try:
                 documents[part] = values.decode(bytes(host_memory(tensors[part, ""])), own, device)
-            except (ValueError, TypeError, LookupError) as error:
+            except (ValueError, TypeError, LookupError, RuntimeError) as error:
                 raise DamagedCheckpointError(
                     f"The state of {part!r} in {self.folder} is malformed: {type(error).__name__}: {error}"
                 ) from error

@@ -1,11 +1,13 @@
 """The checkpoints under one root: their names, and which of them to remove."""
 
+import contextlib
+import itertools
 import re
 
 from lockstep.checkpointing import layout
 from lockstep.checkpointing.faults import DamagedCheckpointError, NewerFormatError, on_coordinator, together
 from lockstep.checkpointing.manifest import MANIFEST, checksum
-from lockstep.checkpointing.reader import Reader
+from lockstep.checkpointing.reader import Reader, read_manifest
 from lockstep.checkpointing.restore import open_together
 from lockstep.checkpointing.storage import Folder
 from lockstep.errors import CheckpointNotFoundError
@@ -24,13 +26,14 @@ class Series:
 
     def steps(self) -> list[int]:
         """Newest first, whole or not."""
-        matches = (re.fullmatch(r"step-([0-9]+)", name) for name in self.root.entries())
+        names = [name for name, entry in self.root.entries().items() if entry.is_folder]
+        matches = (re.fullmatch(r"step-([0-9]+)", name) for name in names)
         return sorted(
             (int(match[1]) for match in matches if match and match[0] == _name(int(match[1]))), reverse=True
         )
 
-    def latest(self) -> Folder | None:
-        for step in self.steps():
+    def latest(self, after: int = -1) -> Folder | None:
+        for step in itertools.takewhile(lambda step: step > after, self.steps()):
             try:
                 if self._verdicts.get(self._stamp(step), True):
                     return self.folder(step)
@@ -64,17 +67,23 @@ class Series:
         remaining = []
         for step in self.steps():
             folder = self.folder(step)
-            if step == saved or _has_manifest(folder):
+            if step == saved or folder.exists(MANIFEST) or self.root.link_target(_name(step)):
                 remaining.append(step)
             elif ids := layout.save_ids(folder):
                 if any(layout.was_committed(folder, save_id) for save_id in ids):
                     remaining.append(step)
                 else:
                     layout.remove_checkpoint(folder)
+            else:
+                folder.remove_if_empty()
         return remaining
 
     def _remove(self, steps: list[int]) -> None:
-        for folder in map(self.folder, steps):
+        for step in steps:
+            # The user has linked a checkpoint from elsewhere into the series.
+            if self.root.link_target(_name(step)):
+                continue
+            folder = self.folder(step)
             try:
                 Reader.open(folder)
             except NewerFormatError:
@@ -110,13 +119,16 @@ class Series:
         return checksum(repr((step, reader.manifest.checksum, reader.check_sizes())).encode())
 
 
+def checkpoint_or_newest(folder: Folder) -> Folder:
+    """For a manager's root, its newest checkpoint that was ever complete. Any other folder as it is."""
+    if not folder.exists(MANIFEST):
+        series = Series(folder)
+        for step in series.steps():
+            with contextlib.suppress(CheckpointNotFoundError):
+                read_manifest(series.folder(step))
+                return series.folder(step)
+    return folder
+
+
 def _name(step: int) -> str:
     return f"step-{step:08d}"
-
-
-def _has_manifest(folder: Folder) -> bool:
-    try:
-        folder.stat(MANIFEST)
-    except FileNotFoundError:
-        return False
-    return True

@@ -29,10 +29,14 @@ class StopSignals:
             self._replaced = {}
             self.received = False
 
+    def leave_to_parent(self) -> None:
+        """A forked loader worker must still die of SIGTERM, but not of a SIGUSR1 to its whole process group."""
+        self._replaced.pop(signal.SIGUSR1, None)
+        self.stop_listening()
+
     def _note(self, number: int, frame: object) -> None:
         self.received = True
 
 
 stop_signals = StopSignals()
-# A forked worker never asks `should_stop`, and must still die when it is told to.
-os.register_at_fork(after_in_child=stop_signals.stop_listening)
+os.register_at_fork(after_in_child=stop_signals.leave_to_parent)

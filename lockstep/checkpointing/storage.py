@@ -84,6 +84,13 @@ class Folder(abc.ABC):
     @abc.abstractmethod
     def remove_if_empty(self, name: str = "") -> None: ...
 
+    def exists(self, name: str = "") -> bool:
+        try:
+            self.stat(name)
+        except FileNotFoundError:
+            return False
+        return True
+
     def flush(self, name: str = "") -> None:  # noqa: B027
         """Make the names in a folder durable."""
 
@@ -91,7 +98,7 @@ class Folder(abc.ABC):
         return None
 
     def link(self, name: str, target: str) -> None:  # noqa: B027
-        """Make a symbolic link, where there are such things and the name is free."""
+        """Make a symbolic link, where there are such things. A name in use raises `FileExistsError`."""
 
     def _failure(self, verb: str, name: str, error: Exception) -> CheckpointError:
         return CheckpointError(f"Can't {verb} {self.locate(name)}: {type(error).__name__}: {error}")
@@ -116,8 +123,7 @@ class LocalFolder(Folder):
             for item in list(os.scandir(self.locate(name))):
                 with contextlib.suppress(FileNotFoundError):
                     status = item.stat()
-                    is_folder = item.is_dir(follow_symlinks=False)
-                    found[item.name] = Entry(is_folder, status.st_size, str(status.st_mtime_ns))
+                    found[item.name] = Entry(item.is_dir(), status.st_size, str(status.st_mtime_ns))
         return found
 
     def stat(self, name: str) -> Entry:
@@ -167,6 +173,8 @@ class LocalFolder(Folder):
         return os.readlink(self.locate(name)) if os.path.islink(self.locate(name)) else None
 
     def link(self, name: str, target: str) -> None:
+        if os.path.lexists(self.locate(name)):
+            raise FileExistsError(self.locate(name))
         with contextlib.suppress(OSError):
             os.symlink(target, self.locate(name))
 

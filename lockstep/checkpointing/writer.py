@@ -44,6 +44,7 @@ class Save:
         self._report = Report(declare(items, rank), [])
         self._paths = [layout.data_file(header.id, rank, index) for index in range(len(self._files))]
         self._failure: Exception | None = None
+        self._made_folder = False
 
     def stage(self, staging: Staging) -> None:
         """Detach this save from the live state."""
@@ -54,6 +55,7 @@ class Save:
         self.has_begun = True
 
     def _claim_folder(self) -> None:
+        self._made_folder = not self.folder.exists()
         ids = layout.save_ids(self.folder)
         # What dead saves left goes first, since it may be what fills the disk.
         try:
@@ -139,8 +141,19 @@ class Save:
         layout.remove_export_link(self.folder)
         self.folder.replace(MANIFEST, [manifest])
         if self._header.export:
-            self.folder.link(layout.EXPORT_LINK, self._header.export)
+            self._link_export(self._header.export)
         tidy_up(self._remove_predecessors)
+
+    def _link_export(self, target: str) -> None:
+        try:
+            self.folder.link(layout.EXPORT_LINK, target)
+        except FileExistsError:
+            warnings.warn(
+                f"{self.folder.locate(layout.EXPORT_LINK)} is not Lockstep's link, so it was left as it is. "
+                f"This checkpoint's export is {self.folder.locate(target)}.",
+                LockstepWarning,
+                stacklevel=2,
+            )
 
     def _remove_predecessors(self) -> None:
         self.folder.remove(layout.marker_file(self._header.id))
@@ -156,7 +169,8 @@ class Save:
         with contextlib.suppress(CheckpointError):
             if team.rank == 0:
                 layout.remove_saves(self.folder, [self._header.id])
-                self.folder.remove_if_empty()
+                if self._made_folder:
+                    self.folder.remove_if_empty()
         team.roll_call("save")
 
 
