@@ -1,0 +1,76 @@
+"""PyTorch's private names, other than FSDP's."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+# Just below AccumulateGrad's own priority.
+URGENT = 2**63
+
+RunningNorm = nn.modules.batchnorm._NormBase
+
+
+def put_parameter(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
+    """Unlike `setattr`, this takes a tensor that is no `Parameter`."""
+    module._parameters[name] = tensor  # type: ignore[assignment]
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {name: buffer for name, buffer in module._buffers.items() if buffer is not None}
+
+
+def put_buffer(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
+    module._buffers[name] = tensor
+
+
+def is_persistent(module: nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A count of the in-place changes to a tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def run_as_soon_as_ready(tensor: torch.Tensor) -> None:
+    """Autograd runs older nodes last, so an old cast would hold back its gradient until the very end."""
+    if tensor.grad_fn is not None:
+        tensor.grad_fn._set_sequence_nr(URGENT)  # type: ignore[attr-defined]
+
+
+def is_in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def scale_all(tensors: list[torch.Tensor], factor: float) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def zero_all(tensors: list[torch.Tensor]) -> None:
+    if tensors:
+        torch._foreach_zero_(tensors)
+
+
+def count_as_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Spare a scheduler its warning about the order of calls, after a skipped update."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def fix_bucket_order(ddp: Any) -> None:
+    """Bucket DDP's parameters in their given order, for good. Collective.
+
+    DDP would reorder them after its first update. That changes the order of sums, and the first update
+    after a resume would differ in its last bits.
+    """
+    ddp.reducer._push_all_rebuilt_params()
+    ddp.reducer._rebuild_buckets()

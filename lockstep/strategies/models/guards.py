@@ -1,0 +1,78 @@
+"""Refusing what would go silently wrong on a model whose parameters are not its masters."""
+
+import functools
+import warnings
+import zlib
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from lockstep.errors import LockstepError, LockstepWarning
+from lockstep.overrides import Hook, override
+
+
+def guard_loading(model: nn.Module) -> list[Any]:
+    owners = [module for module in model.modules() if any(True for _ in module.parameters(recurse=False))]
+    return [module.register_load_state_dict_pre_hook(Hook(_refuse_loading)) for module in owners]
+
+
+def guard_sharded_weights(model: nn.Module) -> list[Any]:
+    return [
+        model.register_state_dict_pre_hook(Hook(_warn_of_shards)),
+        override(model, "__deepcopy__", _refuse_copying, signature_of=_refuse_copying),
+    ]
+
+
+def _refuse_loading(*_: Any) -> NoReturn:
+    raise LockstepError(
+        "load_state_dict can't reach the master weights of a model on this backend. Load before prepare, or "
+        "call strategy.load_full_state_dict(model, state)."
+    )
+
+
+def _refuse_copying(*_: Any) -> NoReturn:
+    raise LockstepError(
+        "A sharded model can't be copied. Copy it before prepare, and refresh the copy later with "
+        "strategy.load_full_state_dict(copy, strategy.full_state_dict(model))."
+    )
+
+
+def _warn_of_shards(*_: Any) -> None:
+    warnings.warn(
+        "state_dict() of a sharded model doesn't hold its whole weights. Use strategy.full_state_dict(model), "
+        "strategy.export or a checkpoint handle.",
+        LockstepWarning,
+        stacklevel=4,
+    )
+
+
+def refuse_double_backward(_: object = None) -> None:
+    """Call this from inside a backward pass, where only `create_graph=True` leaves gradients enabled."""
+    if torch.is_grad_enabled():
+        raise LockstepError(
+            "Double backward (create_graph=True) can't pass through a model under FSDP or ZeRO-3, which free "
+            "its weights after the first pass. Use ddp, zero1 or zero2."
+        )
+
+
+class CallOrder:
+    """A checksum of the order in which sharded blocks were called in training.
+
+    Ranks that call different blocks of one size would exchange the wrong weights without any error.
+    """
+
+    def __init__(self, blocks: list[nn.Module]) -> None:
+        self._checksum = 0
+        self.changes = [
+            block.register_forward_pre_hook(Hook(functools.partial(self._note, str(index).encode())))
+            for index, block in enumerate(blocks)
+        ]
+
+    def take(self) -> int:
+        checksum, self._checksum = self._checksum, 0
+        return checksum
+
+    def _note(self, label: bytes, *_: Any) -> None:
+        if torch.is_grad_enabled():
+            self._checksum = zlib.crc32(label, self._checksum)

@@ -1,0 +1,53 @@
+"""Making an ordinary model out of a prepared one, which may be sharded and is full of hooks."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep.internals.torch import own_buffers
+from lockstep.overrides import Override
+from lockstep.strategies.models.slots import Slot
+
+
+def _inventory(module: nn.Module) -> set[Any]:
+    """The module's attributes, and each of its hooks as (table, key)."""
+    hooks = {(name, key) for name, table in vars(module).items() if "_hooks" in name for key in table or ()}
+    return {*vars(module), *hooks}
+
+
+class Blueprint:
+    """Records what `prepare` adds to each module, so that a copy can leave it out."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._classes = {module: type(module) for module in model.modules()}
+        self._added = {module: _inventory(module) for module in self._classes}
+
+    def note_additions(self) -> None:
+        self._added = {module: _inventory(module) - before for module, before in self._added.items()}
+
+    def build(self, slots: list[Slot], weights: Mapping[str, torch.Tensor]) -> nn.Module:
+        """A CPU model with `weights`, by parameter name."""
+        memo: dict[int, Any] = {id(module): object.__new__(kind) for module, kind in self._classes.items()}
+        for slot in slots:
+            whole = nn.Parameter(weights[slot.name], requires_grad=slot.is_trained)
+            memo[id(slot.current())] = memo[id(slot.parameter)] = whole
+        for module in self._classes:
+            memo |= {id(buffer): buffer.detach().to("cpu", copy=True) for buffer in own_buffers(module).values()}
+        states = {module: copy.deepcopy(self._own_state(module), memo) for module in self._classes}
+        for module, state in states.items():
+            vars(memo[id(module)]).update(state)
+        return memo[id(self._model)]
+
+    def _own_state(self, module: nn.Module) -> dict[str, Any]:
+        added = self._added[module]
+        state = {name: value for name, value in vars(module).items() if name not in added}
+        for name, value in state.items():
+            if "_hooks" in name and isinstance(value, dict):
+                state[name] = type(value)((key, hook) for key, hook in value.items() if (name, key) not in added)
+            elif isinstance(value, Override):
+                state[name] = copy.copy(value)
+        return state

@@ -1,0 +1,51 @@
+"""What `mixed_precision` means for a call of the model, the same on every backend."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep.data.batches import replace_tensors
+from lockstep.internals.torch import RunningNorm, own_parameters
+from lockstep.overrides import Hook, override
+from lockstep.strategies.models.slots import HALF_TYPES
+
+
+def widen(value: Any) -> Any:
+    """`value` with its half-precision tensors in fp32."""
+    return replace_tensors(lambda tensor: tensor.float() if tensor.dtype in HALF_TYPES else tensor, value)
+
+
+def autocast(device: torch.device, compute: torch.dtype) -> contextlib.AbstractContextManager[Any]:
+    return torch.autocast(device.type, compute) if compute in HALF_TYPES else contextlib.nullcontext()
+
+
+def adapt_norm_layers(model: nn.Module, device: torch.device) -> list[Any]:
+    """Let norm layers take half-precision weights, which autocast doesn't expect. Returns what to remove."""
+    changes: list[Any] = []
+    for module in model.modules():
+        if isinstance(module, RunningNorm) and module.affine:
+            changes.append(override(module, "forward", functools.partial(_in_fp32, module, module.forward)))
+        elif isinstance(module, nn.LayerNorm | nn.GroupNorm) and device.type == "cpu":
+            changes.append(module.register_forward_pre_hook(Hook(_input_like_weight)))
+    return changes
+
+
+def _in_fp32(norm: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    # The kernels want weights of the running statistics' type.
+    parameters = own_parameters(norm)
+    narrow = dict(parameters)
+    parameters.update(widen(narrow))
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        parameters.update(narrow)
+
+
+def _input_like_weight(norm: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    if args and norm.weight is not None and norm.weight.dtype in HALF_TYPES:
+        return (args[0].to(norm.weight.dtype), *args[1:])
+    return None

@@ -1,0 +1,89 @@
+"""A model's distinct parameters, and the types in which each is kept and used."""
+
+import dataclasses
+from collections.abc import Collection
+
+import torch
+from torch import nn
+
+from lockstep.errors import ConfigError
+from lockstep.internals.torch import own_parameters, put_parameter
+from lockstep.ranks.team import Team
+
+HALF_TYPES = (torch.bfloat16, torch.float16)
+COMPUTE_TYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class Slot:
+    """One parameter, with every place where the model holds it. Tied weights share a slot."""
+
+    names: list[str]
+    places: list[tuple[nn.Module, str]]
+    # The object that the user's model came with. FSDP puts another in its places.
+    parameter: nn.Parameter
+    shape: tuple[int, ...]
+    is_trained: bool
+    arrival_dtype: torch.dtype
+    master_dtype: torch.dtype
+    compute_dtype: torch.dtype
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def numel(self) -> int:
+        return torch.Size(self.shape).numel()
+
+    def current(self) -> torch.Tensor:
+        module, attribute = self.places[0]
+        return own_parameters(module)[attribute]
+
+    def put(self, tensor: torch.Tensor) -> None:
+        for module, attribute in self.places:
+            put_parameter(module, attribute, tensor)
+
+    def arrive(self, team: Team, device: torch.device) -> None:
+        """Give the parameter the coordinator's value, on `device` and in its master type. Collective."""
+        value = self.parameter.data.to(team.device)
+        team.broadcast_(value)
+        self.parameter.grad = None
+        self.parameter.data = value.to(device, self.master_dtype)
+        self.parameter.requires_grad_(self.is_trained)
+
+
+def find_slots(model: nn.Module, optimized: Collection[int], compute: torch.dtype) -> list[Slot]:
+    """`optimized` holds the ids of the optimizer's parameters. All others count as frozen."""
+    slots: dict[int, Slot] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, parameter in module.named_parameters(path, recurse=False, remove_duplicate=False):
+            if id(parameter) not in slots:
+                is_trained = parameter.requires_grad and id(parameter) in optimized
+                slots[id(parameter)] = _new_slot(name, parameter, is_trained, compute)
+            slots[id(parameter)].names.append(name)
+            slots[id(parameter)].places.append((module, name.rpartition(".")[2]))
+    return list(slots.values())
+
+
+def _new_slot(name: str, parameter: nn.Parameter, is_trained: bool, compute: torch.dtype) -> Slot:
+    if nn.parameter.is_lazy(parameter):
+        raise ConfigError(f"The parameter {name} has no shape yet. Run one batch through the model first.")
+    if parameter.is_meta:
+        raise ConfigError(
+            f"The parameter {name} is on the meta device and has no values. Build the model inside "
+            "`with strategy.init_context(lazy=True):` instead."
+        )
+    arrival = parameter.dtype
+    # As under autocast, doubles and integers are left alone.
+    follows_precision = arrival in (*HALF_TYPES, torch.float32)
+    return Slot(
+        names=[],
+        places=[],
+        parameter=parameter,
+        shape=tuple(parameter.shape),
+        is_trained=is_trained,
+        arrival_dtype=arrival,
+        master_dtype=torch.float32 if is_trained and follows_precision else arrival,
+        compute_dtype=compute if follows_precision else arrival,
+    )

@@ -1,0 +1,76 @@
+"""Watching, and where needed dropping, each gradient just before autograd adds it to a parameter."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import get_gradient_edge
+
+from lockstep.errors import LockstepError
+
+
+class GradientTaps:
+    def __init__(self, leaves: Sequence[torch.Tensor]) -> None:
+        self.leaves = list(leaves)
+        # Whether each leaf got a gradient since `forget`, and whether the current pass came by it.
+        self.used = [False] * len(leaves)
+        self.reached = [False] * len(leaves)
+        self._factor: float | None = None
+        # Autograd makes a new node for a leaf whenever nobody holds the old one.
+        self._nodes = [get_gradient_edge(leaf).node for leaf in leaves]
+        self._handles = [
+            node.register_prehook(functools.partial(self._tap, index))
+            for index, node in enumerate(self._nodes)
+        ]
+
+    def after_each(self, callback: Callable[[int], None]) -> None:
+        """Call `callback(index)` once a leaf's gradient has been added, or dropped."""
+        for index, node in enumerate(self._nodes):
+            self._handles.append(node.register_hook(lambda *_, index=index: callback(index)))
+
+    @contextlib.contextmanager
+    def open(self, factor: float) -> Iterator[None]:
+        """Let gradients in, times `factor`. At 0 they are dropped, since NaN times 0 would be NaN."""
+        self.reached = [False] * len(self.leaves)
+        self._factor = factor
+        try:
+            yield
+        finally:
+            self._factor = None
+
+    def visit(self, indices: Sequence[int]) -> None:
+        """Run the hooks that an engine has on these leaves, and add nothing to their gradients."""
+        leaves = [self.leaves[index] for index in indices]
+        frozen = [leaf for leaf in leaves if not leaf.requires_grad]
+        for leaf in frozen:
+            leaf.requires_grad_(True)
+        reached = self.reached
+        with self.open(0.0):
+            torch.autograd.backward(leaves, [leaf.new_zeros(()).expand(leaf.shape) for leaf in leaves])
+        self.reached = reached
+        for leaf in frozen:
+            leaf.requires_grad_(False)
+
+    def forget(self) -> None:
+        self.used = [False] * len(self.leaves)
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._nodes.clear()
+
+    def _tap(self, index: int, gradients: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if self._factor is None:
+            raise LockstepError(
+                "A gradient reached a prepared model outside strategy.backward, so it would be neither "
+                "weighted nor shared between ranks. Replace loss.backward() with strategy.backward(loss, model)."
+            )
+        self.reached[index] = True
+        if self._factor == 0 or gradients[0] is None:
+            return (None,)
+        if gradients[0].is_sparse:
+            raise LockstepError("Sparse gradients can't be reduced or sharded. Build the layer with sparse=False.")
+        self.used[index] = True
+        return None if self._factor == 1 else (gradients[0] * self._factor,)

@@ -1,0 +1,1 @@
+"""What `prepare` does to an optimizer on every backend."""
