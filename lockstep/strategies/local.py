@@ -1,0 +1,27 @@
+"""One process, plain PyTorch."""
+
+import torch.distributed as dist
+
+from lockstep.config import detect_launcher
+from lockstep.errors import ConfigError
+from lockstep.ranks.devices import choose_device
+from lockstep.ranks.team import SoloTeam, Team
+from lockstep.strategies.base import DistributedStrategy
+
+
+class LocalStrategy(DistributedStrategy):
+    """The same interface with no process group.
+
+    >>> with LocalStrategy(device="cpu") as strategy:
+    ...     strategy.rank(), strategy.size()
+    (0, 1)
+    """
+
+    def connect(self) -> Team:
+        size = dist.get_world_size() if dist.is_available() and dist.is_initialized() else detect_launcher().size
+        if size > 1:
+            raise ConfigError(
+                f"The strategy 'local' is one process, but this is one of {size} ranks, which would each train "
+                "alone. Use 'ddp', 'fsdp' or a ZeRO stage, or start a single process."
+            )
+        return SoloTeam(choose_device(self.config.device, local_rank=0))

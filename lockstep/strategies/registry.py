@@ -1,0 +1,67 @@
+"""From a name, a dict or a file to a running strategy."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from lockstep.config import load_config, names
+from lockstep.config.load import Spec
+from lockstep.config.options import OPTIONS
+from lockstep.errors import ConfigError
+from lockstep.strategies.accelerate import AccelerateStrategy
+from lockstep.strategies.base import DistributedStrategy
+from lockstep.strategies.local import LocalStrategy
+
+
+def create_strategy(spec: Spec = "accelerate", **options: Any) -> DistributedStrategy:
+    """Start the strategy that a name, a dict, a file or a `StrategyConfig` describes. Collective.
+
+    >>> with create_strategy("fsdp", mixed_precision="bf16", device="cpu") as strategy:
+    ...     strategy
+    AccelerateStrategy(backend='fsdp', rank=0, size=1)
+    """
+    spec, own_options = _set_aside_own_options(spec, options)
+    config = load_config(spec, **options)
+    if config.type is None:
+        return LocalStrategy(config) if config.backend == "local" else AccelerateStrategy(config=config)
+    if config.type not in names.registered:
+        raise ConfigError(f"No strategy is registered as {config.type!r} here. Call register_strategy on every rank.")
+    factory = names.registered[config.type]
+    if config.backend == "local":
+        config = load_config(config, backend=getattr(factory, "default_backend", "local"))
+    return factory(config=config, **own_options)
+
+
+def register_strategy(name: str, factory: Callable[..., DistributedStrategy] | None = None) -> Any:
+    """Let `create_strategy` start `factory(config=...)` by `name`. Without `factory`, this is a decorator.
+
+    Options that are not Lockstep's reach the factory if its signature names them.
+    """
+    if not isinstance(name, str) or not name or not (factory is None or callable(factory)):
+        raise ConfigError('Call it as register_strategy("name", MyStrategy), or use @register_strategy("name").')
+    if name.lower() in names.BUILT_IN:
+        raise ConfigError(f"{name!r} is a built-in strategy. Register yours under another name.")
+    if factory is None:
+        return lambda decorated: register_strategy(name, decorated)
+    try:
+        inspect.signature(factory).bind_partial(config=None)
+    except TypeError:
+        raise ConfigError(
+            f"The strategy {name!r} must take the keyword `config`. Give it `def __init__(self, **options)`, "
+            "and pass these on to DistributedStrategy."
+        ) from None
+    names.registered[name] = factory
+    return factory
+
+
+def _set_aside_own_options(spec: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Take a registered strategy's own options out of `options` and a dict `spec`."""
+    name = spec.get("type") if isinstance(spec, Mapping) else spec
+    if not isinstance(name, str) or name not in names.registered:
+        return spec, {}
+    known = inspect.signature(names.registered[name]).parameters.keys() - {"config", "type", *OPTIONS}
+    own = {}
+    if isinstance(spec, Mapping):
+        own = {key: value for key, value in spec.items() if key in known}
+        spec = {key: value for key, value in spec.items() if key not in known}
+    return spec, own | {key: options.pop(key) for key in known & options.keys()}
