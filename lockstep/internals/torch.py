@@ -37,8 +37,11 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
+def untie_from_base(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, but no view to autograd, which drops a view's hooks when it is changed in place."""
+    if tensor.requires_grad and tensor._is_view():
+        return torch.ops.aten._unsafe_view(tensor, tensor.shape)
+    return tensor
 
 
 def run_as_soon_as_ready(tensor: torch.Tensor) -> None:

@@ -15,7 +15,7 @@ from lockstep.data.context import DataContext
 from lockstep.data.dealing import Weight
 from lockstep.data.windows import Windows, check_batches
 from lockstep.errors import ConfigError, LockstepError
-from lockstep.strategies.backends.base import Role
+from lockstep.strategies.backends.base import BYSTANDER, Role
 from lockstep.strategies.collectives import Collectives
 from lockstep.strategies.roster import Roster
 from lockstep.strategies.update import StepResult, Update
@@ -105,7 +105,7 @@ class Training(Collectives):
             for prepared in self._roster.models:
                 update = next((target for target in targets if target.model is prepared), None)
                 if update is None:
-                    role, factor = Role(is_target=False, is_last=False, overlaps=False), 0.0
+                    role, factor = BYSTANDER, 0.0
                 else:
                     is_last = ends_window and not update.sync_blocks and not update.defers_next_sync
                     role = Role(is_target=True, is_last=is_last, overlaps=update is targets[0])

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -59,6 +59,17 @@ class Role:
     # Whether it may communicate while the pass runs. Two models that did could interleave differently on
     # ranks that use different parameters.
     overlaps: bool
+
+
+BYSTANDER = Role(is_target=False, is_last=False, overlaps=False)
+
+
+class ParameterHolder(nn.Module):
+    """What DDP and DeepSpeed wrap in place of the model, so that it keeps its class, hooks and methods."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        super().__init__()
+        self.held = nn.ParameterList(parameters)
 
 
 class Engine(abc.ABC):

@@ -93,15 +93,16 @@ def _smallest_of_size(parent: nn.Module, size: int) -> Iterator[nn.Module]:
 
 
 def split_into_units(slots: list[Slot], blocks: list[nn.Module]) -> list[Unit]:
-    """One unit for each block, and last one for the rest, which takes whatever a block shares."""
+    """One unit for each block, and last one for the rest. Blocks that share a parameter count as the rest."""
     homes: dict[nn.Module, set[nn.Module]] = {}
     for block in blocks:
         for module in block.modules():
             homes.setdefault(module, set()).add(block)
+    owners = {slot: {block for module, _ in slot.places for block in homes.get(module) or [None]} for slot in slots}
+    sharing = {block for shared in owners.values() if len(shared) > 1 for block in shared}
     units: dict[nn.Module | None, Unit] = {block: Unit(block=block, slots=[]) for block in [*blocks, None]}
     for slot in slots:
-        owners = {owner for module, _ in slot.places for owner in homes.get(module) or [None]}
-        units[owners.pop() if len(owners) == 1 else None].slots.append(slot)
+        units[None if owners[slot] & sharing else owners[slot].pop()].slots.append(slot)
     return [unit for unit in units.values() if unit.slots or unit.block is None]
 
 

@@ -1,0 +1,79 @@
+"""Accelerate's private names.
+
+Accelerate keeps its state in process-wide singletons and environment variables, and falls back to another
+backend where these don't suit it. Here it gets a state of its own for one call, which describes the team.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from accelerate.utils import DeepSpeedPlugin, DistributedType
+
+from lockstep.environment import changed_environment
+from lockstep.ranks.process_group import ProcessGroupTeam
+
+SINGLETONS = (PartialState, AcceleratorState, GradientState)
+
+
+@contextlib.contextmanager
+def _own_state(team: ProcessGroupTeam, **variables: str | None) -> Iterator[None]:
+    inherited = [name for name in os.environ if name.startswith(("ACCELERATE_", "FSDP_", "PARALLELISM_"))]
+    before = [dict(singleton._shared_state) for singleton in SINGLETONS]
+    try:
+        for singleton in SINGLETONS:
+            singleton._shared_state.clear()
+        PartialState._shared_state.update(
+            _cpu=False,
+            backend=team.transport,
+            debug=False,
+            device=team.device,
+            distributed_type=DistributedType.MULTI_CPU if team.device.type == "cpu" else DistributedType.MULTI_GPU,
+            fork_launched=False,
+            local_process_index=team.device.index or 0,
+            num_processes=team.size,
+            process_index=team.rank,
+        )
+        with changed_environment(dict.fromkeys(inherited) | variables):
+            yield
+    finally:
+        for singleton, state in zip(SINGLETONS, before, strict=True):
+            singleton._shared_state.clear()
+            singleton._shared_state.update(state)
+
+
+class _DdpArguments:
+    """In place of `DistributedDataParallelKwargs`, which has no field for a process group."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._arguments = arguments
+
+    def to_kwargs(self) -> dict[str, Any]:
+        return self._arguments
+
+    def register_comm_hook(self, model: torch.nn.Module) -> None:
+        pass
+
+
+def wrap_in_ddp(module: torch.nn.Module, team: ProcessGroupTeam, **arguments: Any) -> Any:
+    with _own_state(team):
+        accelerator = Accelerator(device_placement=False)
+        accelerator.ddp_handler = _DdpArguments({"process_group": team.group, **arguments})
+        return accelerator.prepare_model(module)
+
+
+class _QuietPlugin(DeepSpeedPlugin):
+    def set_deepspeed_weakref(self) -> None:
+        """transformers would read it, and shard every model that is built afterwards."""
+
+
+def wrap_in_deepspeed(
+    module: torch.nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any], team: ProcessGroupTeam
+) -> Any:
+    with _own_state(team, ACCELERATE_USE_DEEPSPEED="true"):
+        plugin = _QuietPlugin(hf_ds_config=config, zero3_init_flag=False)
+        return Accelerator(deepspeed_plugin=plugin, device_placement=False).prepare(module, optimizer)[0]

@@ -1,0 +1,208 @@
+"""DeepSpeed's private names, and the parts of its ZeRO optimizers that are not meant for callers.
+
+Lockstep never calls the engine's `backward` or `step`: they weight, clip and step in their own way. It
+uses ZeRO's partitioning, bucketed reduction and gathering, which lie below them.
+"""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lockstep.environment import changed_environment
+from lockstep.errors import ConfigError
+from lockstep.ranks.process_group import ProcessGroupTeam
+
+
+def load(device: torch.device) -> None:
+    """Import DeepSpeed, which chooses one kind of device for the life of the process."""
+    with changed_environment({"DS_ACCELERATOR": device.type}):
+        import deepspeed
+
+        chosen = deepspeed.get_accelerator().device_name()
+    if chosen != device.type:
+        raise ConfigError(
+            f"DeepSpeed was already set up for {chosen!r} devices in this process, and the strategy runs on "
+            f"{device.type!r}. Set DS_ACCELERATOR={device.type} before anything imports deepspeed."
+        )
+    # It would compile a shared-memory all-reduce, which knows nothing of process groups or timeouts.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+@contextlib.contextmanager
+def building(team: ProcessGroupTeam) -> Iterator[None]:
+    """DeepSpeed reads its place from the environment, and its process group from globals."""
+    import deepspeed
+    from deepspeed.utils import groups, logger
+
+    place = {
+        # It takes this for the index of the device.
+        "LOCAL_RANK": str(team.device.index or 0),
+        "OMPI_COMM_WORLD_LOCAL_RANK": None,
+        "LOCAL_SIZE": str(team.local_size),
+        "RANK": str(team.rank),
+        "WORLD_SIZE": str(team.size),
+    }
+    level = logger.level
+    with changed_environment(place):
+        # Its warnings are about the stand-in optimizer.
+        logger.setLevel(logging.ERROR)
+        try:
+            deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+            groups._WORLD_GROUP = team.group
+            yield
+        finally:
+            logger.setLevel(level)
+
+
+def forget_process_group(team: ProcessGroupTeam) -> None:
+    from deepspeed.comm import comm
+    from deepspeed.utils import groups
+
+    if groups._WORLD_GROUP is team.group:
+        groups._WORLD_GROUP = None
+        groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
+        if team.group is dist.group.WORLD:
+            comm.cdb = None
+
+
+def _take_over(optimizer: Any) -> None:
+    for hook in optimizer._grad_acc_hooks:
+        hook.remove()
+    # At a boundary it would copy and fill in gradients for a step of its own.
+    optimizer.set_gradient_accumulation_boundary(False)
+
+
+class FlatPartition:
+    """ZeRO-1 and ZeRO-2: all parameters lie in one flat buffer, of which this rank owns one stretch."""
+
+    def __init__(self, engine: Any) -> None:
+        self._optimizer = optimizer = engine.optimizer
+        _take_over(optimizer)
+        # It has these two only for half precision: an fp32 sum of each whole gradient before the reduction,
+        # and one of this rank's stretch after it.
+        optimizer.use_grad_accum_attribute = True
+        optimizer._use_compact_grad_partition_buffer = lambda group: True
+        optimizer.zero_grad()
+        rank = dist.get_rank(optimizer.real_dp_process_group[0])
+        self._weights = optimizer.bit16_groups_flat[0]
+        own = optimizer.parallel_partitioned_bit16_groups[0][rank]
+        self.start: int = own.storage_offset() - self._weights.storage_offset()
+        master = optimizer.single_partition_of_fp32_groups[0]
+        self.is_master_live = master.dtype == own.dtype and not optimizer.cpu_offload
+        if self.is_master_live:
+            master.data = own.data
+        self.master: torch.Tensor = master.data
+        self._host_gradient = master.grad if optimizer.cpu_offload else None
+
+    def offset_of(self, parameter: torch.Tensor) -> int:
+        return int(parameter.storage_offset() - self._weights.storage_offset())
+
+    def accumulate(self, parameter: torch.Tensor) -> None:
+        self._optimizer._fill_param_grad_accum_attribute(parameter)
+
+    def reduce(self, parameter: Any) -> None:
+        """Put a gradient into the bucket, which is reduced when full. A missing one counts as zero."""
+        if parameter.grad_accum is None:
+            parameter.grad_accum = torch.zeros(parameter.shape, dtype=torch.float32, device=parameter.device)
+        parameter.grad_accum = parameter.grad_accum.contiguous()
+        self._optimizer.setup_buckets()
+        self._optimizer.reduce_independent_p_g_buckets_and_remove_grads(parameter, 0)
+
+    def finish_reduction(self) -> None:
+        self._optimizer.independent_gradient_partition_epilogue()
+        self._optimizer.zero_grad()
+
+    def gradient(self) -> torch.Tensor:
+        """The sum of all reductions so far, beside the master."""
+        gradient = self._optimizer._get_compact_grad_partition_buffer(0).flat_partition
+        return gradient if self._host_gradient is None else self._host_gradient.copy_(gradient)
+
+    def clear_gradients(self) -> None:
+        optimizer = self._optimizer
+        optimizer.zero_grad()
+        optimizer.averaged_gradients[0] = None
+        if optimizer.ready_for_gradients:
+            # A backward pass failed halfway.
+            for bucket in optimizer.ipg_buckets.values():
+                bucket.clear()
+            optimizer.extra_large_param_to_reduce.clear()
+            self.finish_reduction()
+
+    def publish(self) -> None:
+        self._optimizer.update_lp_params()
+
+
+def partition_parameters(holder: nn.Module, config: dict[str, Any], team: ProcessGroupTeam) -> None:
+    """ZeRO-3: leave each parameter with this rank's piece, in the type that it has."""
+    import deepspeed
+
+    deepspeed.zero.Init(module=holder, config_dict_or_path=config, data_parallel_group=team.group)
+
+
+def piece_of(parameter: Any) -> torch.Tensor:
+    """With padding, so that it is equally long on all ranks."""
+    return parameter.ds_tensor.data
+
+
+def start_gather(parameters: list[Any]) -> Any:
+    """Returns a handle, after whose `wait` each parameter's data is whole."""
+    return parameters[0].all_gather_coalesced(parameters)
+
+
+def free(parameters: list[Any]) -> None:
+    from deepspeed.runtime.zero.partition_parameters import free_param
+
+    for parameter in parameters:
+        if parameter.ds_zero_param_process_group is None:
+            free_param(parameter)
+        else:
+            parameter.partition()
+
+
+def drop_secondary_copies(parameters: list[Any]) -> None:
+    """With `zero_hpz_partition_size`, a node keeps a copy of the weights, which an update outdates."""
+    for parameter in parameters:
+        parameter.ds_secondary_tensor = None
+
+
+class PiecewisePartition:
+    """ZeRO-3: this rank owns one piece of each parameter."""
+
+    def __init__(self, engine: Any) -> None:
+        self._optimizer = optimizer = engine.optimizer
+        _take_over(optimizer)
+        self._gradients = optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+        for flat in optimizer.fp32_partitioned_groups_flat:
+            flat.grad = None
+
+    def master_of(self, parameter: Any) -> torch.Tensor:
+        group, offset, length = self._optimizer.grad_position[self._optimizer.get_param_id(parameter)]
+        return self._optimizer.fp32_partitioned_groups_flat[group].data.narrow(0, offset, length)
+
+    def reduce(self, parameter: Any) -> None:
+        """Put a gathered parameter's gradient into the bucket. A missing one counts as zero."""
+        gradient = parameter.grad
+        parameter.grad = torch.zeros_like(parameter.data) if gradient is None else gradient.contiguous()
+        self._optimizer.reduce_ready_partitions_and_remove_grads(parameter)
+
+    def finish_reduction(self) -> None:
+        self._optimizer.independent_gradient_partition_epilogue()
+
+    def gradient_of(self, parameter: Any) -> torch.Tensor | None:
+        is_written = parameter.ds_id in self._optimizer._offload_boundary_param_ids
+        return self._gradients[parameter.ds_id] if is_written else None
+
+    def clear_gradients(self) -> None:
+        self._optimizer.zero_grad()
+        for bucket in self._optimizer.ipg_buckets.values():
+            bucket.params.clear()
+            bucket.elements = 0
+
+    def publish(self) -> None:
+        for group in range(len(self._optimizer.fp32_partitioned_groups_flat)):
+            self._optimizer._reassign_or_swap_out_partitioned_parameters(group)

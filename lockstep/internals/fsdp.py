@@ -1,0 +1,112 @@
+"""FSDP2's private names."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+
+
+def local_tensor(sharded: Any) -> torch.Tensor:
+    """This rank's rows of a DTensor: the live memory, with no autograd in between."""
+    return sharded._local_tensor.detach()
+
+
+class Group:
+    """The parameters that FSDP gathers and reduces together."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+
+    def gather(self) -> None:
+        self._group.unshard()
+        self._group.wait_for_unshard()
+
+    def reshard(self) -> None:
+        # The user may have frozen a parameter while the model held its gathered twin.
+        for member in self._group.fsdp_params if self._group.is_unsharded else ():
+            member.sharded_param.requires_grad = member._unsharded_param.requires_grad
+        self._group._to_sharded()
+
+    def twins(self) -> dict[int, tuple[Any, Any]]:
+        """Each sharded parameter by id, with its gathered twin, which exists after the first `gather`."""
+        return {id(p.sharded_param): (p.sharded_param, p._unsharded_param) for p in self._group.fsdp_params}
+
+    def before_post_backward(self, callback: Callable[["Group"], None]) -> None:
+        post_backward = self._group.post_backward
+
+        def preceded(*args: Any) -> None:
+            callback(self)
+            post_backward(*args)
+
+        self._group.post_backward = preceded
+
+    def set_post_backward(self, *, reduce: bool, reshard: bool) -> None:
+        self._group.reduce_grads = reduce
+        self._group.reshard_after_backward = reshard
+
+    def awaits_another_backward(self) -> bool:
+        """Whether an earlier call of this group has yet to be differentiated."""
+        return bool(self._group._post_forward_indices)
+
+    def complete_gradients(self, trained: set[int]) -> None:
+        """Give each trained parameter a gradient of one type, so that all ranks reduce the same bytes."""
+        members = [p for p in self._group.fsdp_params if id(p.sharded_param) in trained]
+        are_accumulated = any(p.unsharded_accumulated_grad is not None for p in members)
+        for member in members:
+            whole = member._unsharded_param
+            if member.unsharded_accumulated_grad is None:
+                if whole.grad is None:
+                    whole.grad = torch.zeros(whole.shape, dtype=whole.dtype, device=whole.device)
+                if are_accumulated:
+                    member.to_accumulated_grad_if_needed()
+
+    def clear_gradients(self) -> None:
+        for member in self._group.fsdp_params:
+            member.sharded_param.grad = member._unsharded_param.grad = member.unsharded_accumulated_grad = None
+
+
+class Root:
+    """The outermost module given to `fully_shard`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._state = module._get_fsdp_state()  # type: ignore[operator]
+        self._state._lazy_init()
+        states = self._state._state_ctx.all_states
+        self._groups = [group for state in states for group in state._fsdp_param_groups]
+        self.groups = [Group(group) for group in self._groups]
+
+    def finish_backward(self) -> None:
+        """Run every group's post-backward step, and wait for its reduction."""
+        self._state._root_post_backward_final_callback()
+
+    def wait_for_new_weights(self) -> None:
+        """FSDP gathers on streams of its own, and only a forward pass makes them wait for the optimizer."""
+        current = self._state._device_handle.current_stream()
+        self._state._comm_ctx.all_gather_copy_in_stream.wait_stream(current)
+        self._state._comm_ctx.all_gather_stream.wait_stream(current)
+
+    def count_calls(self) -> int:
+        return len(self._state._comm_ctx.post_forward_order)
+
+    def forget_calls(self, since: int) -> None:
+        """FSDP lists every call for its backward prefetch, also those that will never be differentiated."""
+        order = self._state._comm_ctx.post_forward_order
+        while len(order) > since:
+            indices = order.pop()._post_forward_indices
+            if indices and indices[-1] == len(order):
+                indices.pop()
+
+    def abandon_pass(self) -> None:
+        """After an exception, so that the next pass starts afresh."""
+        context = self._state._state_ctx
+        context.iter_forward_root = None
+        context.post_backward_final_callback_queued = False
+        for state in context.all_states:
+            state._training_state = TrainingState.IDLE
+            state._modules_to_run_forward.clear()
+        for group in self._groups:
+            group._training_state = TrainingState.IDLE
+            group.finalize_backward()
+        self._state._comm_ctx.post_forward_order.clear()

@@ -1,0 +1,75 @@
+"""The strategy behind "ddp", "fsdp" and the ZeRO stages."""
+
+import importlib
+from typing import Any
+
+import torch.distributed as dist
+
+from lockstep.config import StrategyConfig, load_config
+from lockstep.errors import ConfigError, require_extra
+from lockstep.ranks.process_group import ProcessGroupTeam
+from lockstep.ranks.team import Team
+from lockstep.strategies.backends.base import Backend
+from lockstep.strategies.base import DistributedStrategy
+
+# Each backend's module and class, imported on use, and the extra that it needs.
+BACKENDS = {
+    "ddp": ("ddp", "DdpBackend", None),
+    "fsdp": ("fsdp", "FsdpBackend", None),
+    "deepspeed": ("zero", "ZeroBackend", "deepspeed"),
+}
+
+
+class AccelerateStrategy(DistributedStrategy):
+    """DDP, unless `fsdp_config`, `deepspeed_config`, `backend` or `accelerate launch` says otherwise.
+
+    >>> with AccelerateStrategy(mixed_precision="bf16", device="cpu") as strategy:
+    ...     strategy.backend
+    'ddp'
+    """
+
+    default_backend = "ddp"
+
+    def __init__(
+        self,
+        mixed_precision: str | None = None,
+        gradient_accumulation_steps: int = 1,
+        fsdp_config: Any = None,
+        deepspeed_config: Any = None,
+        *,
+        config: StrategyConfig | None = None,
+        **options: Any,
+    ) -> None:
+        config = load_config(
+            config or "accelerate",
+            mixed_precision=mixed_precision,
+            gradient_accumulation_steps=None if gradient_accumulation_steps == 1 else gradient_accumulation_steps,
+            fsdp_config=fsdp_config,
+            deepspeed_config=deepspeed_config,
+            **options,
+        )
+        if config.backend not in BACKENDS:
+            raise ConfigError(f"AccelerateStrategy has no {config.backend!r} backend. Use LocalStrategy for it.")
+        if extra := BACKENDS[config.backend][2]:
+            require_extra(extra, extra, f"The strategy 'zero{config.zero_stage}'")
+        super().__init__(config)
+
+    @classmethod
+    def is_available(cls) -> bool:
+        return dist.is_available()
+
+    def connect(self) -> Team:
+        config = self.config
+        return ProcessGroupTeam.connect(
+            device=config.device, transport=config.process_group_backend, timeout=config.timeout
+        )
+
+    def create_groups(self, team: Team) -> tuple[Any, Any]:
+        assert isinstance(team, ProcessGroupTeam)
+        if self.config.sequence_parallel_size == 1:
+            return team.group, None
+        raise ConfigError("sequence_parallel_size above 1 is not available.")
+
+    def create_backend(self, team: Team) -> Backend:
+        module, name, _ = BACKENDS[self.config.backend]
+        return getattr(importlib.import_module(f"lockstep.strategies.backends.{module}"), name)(team, self.config)

@@ -1,0 +1,98 @@
+"""Gathering and freeing the parameters of one block under ZeRO-3."""
+
+from typing import Any
+
+import torch
+
+from lockstep.internals import deepspeed as internals
+from lockstep.strategies.models.slots import Slot
+
+
+class Gatherable:
+    """Parameters that are gathered in one collective.
+
+    Autograd saves views of a weight, which would keep it alive after DeepSpeed lets go of it. So freeing
+    shrinks the memory behind those views to nothing, and the next gather refills the same memory.
+    """
+
+    def __init__(self, slots: list[Slot]) -> None:
+        self.slots = slots
+        self.numel = sum(slot.numel for slot in slots)
+        self.is_gathered = False
+        self._parameters = [slot.parameter for slot in slots]
+        self._in_flight: Any = None
+        self._homes: list[torch.Tensor] = []
+
+    def prefetch(self) -> None:
+        if self.slots and not self.is_gathered and self._in_flight is None:
+            with torch.inference_mode(False), torch.no_grad(), _no_autocast(self._parameters[0]):
+                self._in_flight = internals.start_gather(self._parameters)
+
+    def gather(self) -> None:
+        self.prefetch()
+        if self._in_flight is None:
+            return
+        with torch.inference_mode(False), torch.no_grad(), _no_autocast(self._parameters[0]):
+            self._in_flight.wait()
+            if not self._homes:
+                self._homes = [slot.parameter.data.to(slot.compute_dtype) for slot in self.slots]
+            for parameter, home in zip(self._parameters, self._homes, strict=True):
+                if home.untyped_storage().nbytes() == 0:
+                    home.untyped_storage().resize_((home.storage_offset() + home.numel()) * home.itemsize)
+                    home.copy_(parameter.data)
+                parameter.data = home
+        self._in_flight = None
+        self.is_gathered = True
+
+    def free(self, *, for_good: bool = False) -> None:
+        """`for_good` says that no backward pass will need the memory again."""
+        if self._in_flight is not None:
+            self.gather()
+        if self.is_gathered:
+            internals.free(self._parameters)
+            self.is_gathered = False
+            for parameter, home in zip(self._parameters, [] if for_good else self._homes, strict=False):
+                # On one rank, gathering hands out the piece itself.
+                if home.untyped_storage().data_ptr() != internals.piece_of(parameter).untyped_storage().data_ptr():
+                    home.untyped_storage().resize_(0)
+        if for_good:
+            self._homes = []
+
+
+def _no_autocast(parameter: torch.Tensor) -> Any:
+    # Autocast has a rule for `cat`, which refuses the other half type.
+    return torch.autocast(parameter.device.type, enabled=False)
+
+
+class GatheredUnit:
+    """A block, or the rest of the model, and how far its passes have come."""
+
+    def __init__(self, slots: list[Slot], *, persistence_threshold: int) -> None:
+        self.trained = [slot.parameter for slot in slots if slot.is_trained]
+        self.numel = sum(slot.numel for slot in slots)
+        # Small parameters stay gathered until the next update.
+        small = [slot for slot in slots if slot.numel < persistence_threshold]
+        self._small = Gatherable(small)
+        self._large = Gatherable([slot for slot in slots if slot.numel >= persistence_threshold])
+        # Whether it stays gathered from one pass to the next, within an update.
+        self.is_resident = False
+        # When its earliest call that awaits a backward pass began, on the engine's clock.
+        self.first_call: int | None = None
+        # The unit that came next the last time, in a forward and in a backward pass.
+        self.successors: dict[str, GatheredUnit | None] = {}
+
+    def prefetch(self) -> None:
+        self._small.prefetch()
+        self._large.prefetch()
+
+    def gather(self) -> None:
+        self._small.gather()
+        self._large.gather()
+
+    def rest(self) -> None:
+        if not self.is_resident:
+            self._large.free()
+
+    def free(self, *, for_good: bool) -> None:
+        self._small.free(for_good=for_good)
+        self._large.free(for_good=for_good)
