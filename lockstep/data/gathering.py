@@ -60,7 +60,9 @@ def weighted_mean(value: Any, weight: Any, context: DataContext) -> torch.Tensor
     if any(not theirs >= 0 for _, theirs in everyone):
         raise ConfigError(f"mean takes weights from 0 up, but the ranks gave {[w for _, w in everyone]}.")
     # A value without weight may be NaN, as the mean over no tokens is.
-    total = sum((part * theirs for part, theirs in everyone if theirs), torch.zeros_like(tensor, device="cpu"))
+    total = sum(
+        (part * theirs for part, theirs in everyone if theirs), torch.zeros_like(tensor, device="cpu")
+    )
     mean = total / sum(theirs for _, theirs in everyone)
     keeps_double = not isinstance(value, torch.Tensor) or value.dtype == torch.float64
     return mean.to(tensor.device, torch.float64 if keeps_double else torch.float32)

@@ -72,7 +72,11 @@ class PreparedLoader:
             # A pass is kept across a `break`: starting anew would restart workers and replay a stream.
             if current is None or current is not self._paused or current[0] != window_size:
                 started = self._source.start(
-                    seed=self._seed, epoch=epoch, position=position, window_size=window_size, replay=self._replay
+                    seed=self._seed,
+                    epoch=epoch,
+                    position=position,
+                    window_size=window_size,
+                    replay=self._replay,
                 )
                 current = window_size, started
             self._paused = None
@@ -166,7 +170,9 @@ def _choose_source(loader: DataLoader, context: DataContext, sharded: bool | Non
     # Only the exact class is known to be the whole order, cut up: a subclass keeps its own sharding.
     samplers = [*sampler_chain(loader.sampler), *sampler_chain(loader.batch_sampler)]
     is_custom_shard = is_already_sharded(loader) and not any(type(s) is DistributedSampler for s in samplers)
-    is_stream = isinstance(loader.dataset, IterableDataset) or type(loader).__iter__ is not DataLoader.__iter__
+    is_stream = (
+        isinstance(loader.dataset, IterableDataset) or type(loader).__iter__ is not DataLoader.__iter__
+    )
     if sharded or is_custom_shard or (is_stream and is_already_sharded(loader)):
         return StreamSource(loader, context, is_own=True)
     if not is_stream:

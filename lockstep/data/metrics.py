@@ -81,7 +81,9 @@ def _synchronise_through(metric: Metric, context: DataContext) -> None:
 def _interleave(lists: list[list[Any]]) -> list[Any]:
     """Entries in the order in which their batches were dealt."""
     gap = object()
-    return [entry for row in itertools.zip_longest(*lists, fillvalue=gap) for entry in row if entry is not gap]
+    return [
+        entry for row in itertools.zip_longest(*lists, fillvalue=gap) for entry in row if entry is not gap
+    ]
 
 
 def _stack(tensors: list[torch.Tensor], reduce: Any) -> Any:

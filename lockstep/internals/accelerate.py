@@ -32,7 +32,9 @@ def _own_state(team: ProcessGroupTeam, **variables: str | None) -> Iterator[None
             backend=team.transport,
             debug=False,
             device=team.device,
-            distributed_type=DistributedType.MULTI_CPU if team.device.type == "cpu" else DistributedType.MULTI_GPU,
+            distributed_type=DistributedType.MULTI_CPU
+            if team.device.type == "cpu"
+            else DistributedType.MULTI_GPU,
             fork_launched=False,
             local_process_index=team.device.index or 0,
             num_processes=team.size,

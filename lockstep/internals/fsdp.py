@@ -64,7 +64,9 @@ class Group:
 
     def clear_gradients(self) -> None:
         for member in self._group.fsdp_params:
-            member.sharded_param.grad = member._unsharded_param.grad = member.unsharded_accumulated_grad = None
+            member.sharded_param.grad = member._unsharded_param.grad = member.unsharded_accumulated_grad = (
+                None
+            )
 
 
 class Root:

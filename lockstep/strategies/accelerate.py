@@ -43,13 +43,17 @@ class AccelerateStrategy(DistributedStrategy):
         config = load_config(
             config or "accelerate",
             mixed_precision=mixed_precision,
-            gradient_accumulation_steps=None if gradient_accumulation_steps == 1 else gradient_accumulation_steps,
+            gradient_accumulation_steps=None
+            if gradient_accumulation_steps == 1
+            else gradient_accumulation_steps,
             fsdp_config=fsdp_config,
             deepspeed_config=deepspeed_config,
             **options,
         )
         if config.backend not in BACKENDS:
-            raise ConfigError(f"AccelerateStrategy has no {config.backend!r} backend. Use LocalStrategy for it.")
+            raise ConfigError(
+                f"AccelerateStrategy has no {config.backend!r} backend. Use LocalStrategy for it."
+            )
         if extra := BACKENDS[config.backend][2]:
             require_extra(extra, extra, f"The strategy 'zero{config.zero_stage}'")
         super().__init__(config)
@@ -72,4 +76,6 @@ class AccelerateStrategy(DistributedStrategy):
 
     def create_backend(self, team: Team) -> Backend:
         module, name, _ = BACKENDS[self.config.backend]
-        return getattr(importlib.import_module(f"lockstep.strategies.backends.{module}"), name)(team, self.config)
+        return getattr(importlib.import_module(f"lockstep.strategies.backends.{module}"), name)(
+            team, self.config
+        )

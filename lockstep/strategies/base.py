@@ -55,8 +55,7 @@ class DistributedStrategy(FrameworkSupport, abc.ABC):
             cleanup.callback(team.close)
             team.require_equal("create_strategy", "configurations", config.fingerprint())
             self._data_group, self._sequence_group = self.create_groups(team)
-            sharing = config.sequence_parallel_size
-            self._data = DataContext(team=team, rank=team.rank // sharing, size=team.size // sharing)
+            self._data = self.create_data_context(team)
             backend = self.create_backend(team)
             cleanup.callback(backend.close)
             self._roster = Roster(backend)
@@ -86,7 +85,14 @@ class DistributedStrategy(FrameworkSupport, abc.ABC):
 
     def create_groups(self, team: Team) -> tuple[Any, Any]:
         """This rank's data-parallel and sequence-parallel process groups, or None where there are none."""
+        if self.config.sequence_parallel_size > 1:
+            raise ConfigError(
+                f"{type(self).__name__} has no sequence parallelism. Use 'ddp', 'fsdp' or a ZeRO stage."
+            )
         return None, None
+
+    def create_data_context(self, team: Team) -> DataContext:
+        return DataContext(team=team, rank=team.rank, size=team.size)
 
     @property
     def team(self) -> Team:
@@ -118,7 +124,12 @@ class DistributedStrategy(FrameworkSupport, abc.ABC):
         return self._roster.backend.init_context(lazy)
 
     def prepare(
-        self, model: M, optimizer: Any = None, base_learning_rate: float | None = None, *, trainer_config: Any = None
+        self,
+        model: M,
+        optimizer: Any = None,
+        base_learning_rate: float | None = None,
+        *,
+        trainer_config: Any = None,
     ) -> tuple[M, Optimizer]:
         """Distribute a model for training, from the coordinator's weights. Collective.
 
@@ -139,7 +150,9 @@ class DistributedStrategy(FrameworkSupport, abc.ABC):
         self.team  # noqa: B018  (raises after shutdown)
         self._roster.require_new(model, "prepare_eval(model)")
         if not isinstance(offload, bool):
-            raise ConfigError(f"Call it as prepare_eval(model, offload=True), not with a {type(offload).__name__}.")
+            raise ConfigError(
+                f"Call it as prepare_eval(model, offload=True), not with a {type(offload).__name__}."
+            )
         self._roster.add(model, None, offload=offload)
         return model.eval()
 
@@ -276,4 +289,6 @@ class DistributedStrategy(FrameworkSupport, abc.ABC):
 
     def __repr__(self) -> str:
         stage = "" if self.config.zero_stage is None else f", zero_stage={self.config.zero_stage}"
-        return f"{type(self).__name__}(backend={self.backend!r}{stage}, rank={self.rank()}, size={self.size()})"
+        return (
+            f"{type(self).__name__}(backend={self.backend!r}{stage}, rank={self.rank()}, size={self.size()})"
+        )

@@ -90,7 +90,9 @@ class Collectives:
     def return_first(self, fn: Callable[..., T]) -> Callable[..., T | None]:
         """Wrap `fn` so that all ranks run it, and only the coordinator gets its result."""
         if not callable(fn):
-            raise ConfigError(f"return_first wraps a function, not {fn!r}. Call it as return_first(fn)(*args).")
+            raise ConfigError(
+                f"return_first wraps a function, not {fn!r}. Call it as return_first(fn)(*args)."
+            )
 
         @functools.wraps(fn)
         def wrapped(*args: Any, **kwargs: Any) -> T | None:

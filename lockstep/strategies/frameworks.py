@@ -68,7 +68,9 @@ class FrameworkSupport(Training):
     def sync_optimizer(self, optimizer: Optimizer) -> None:
         """Give all ranks the coordinator's settings, and its state where that is not sharded. Collective."""
         if not isinstance(optimizer, Optimizer):
-            raise ConfigError(f"Expected an optimizer, not a {type(optimizer).__name__}: sync_optimizer(optimizer).")
+            raise ConfigError(
+                f"Expected an optimizer, not a {type(optimizer).__name__}: sync_optimizer(optimizer)."
+            )
         team = self.team
         team.roll_call("sync_optimizer")
         if self._roster.find_update(optimizer) and self._roster.backend.shards_optimizer:

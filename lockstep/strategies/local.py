@@ -18,7 +18,9 @@ class LocalStrategy(DistributedStrategy):
     """
 
     def connect(self) -> Team:
-        size = dist.get_world_size() if dist.is_available() and dist.is_initialized() else detect_launcher().size
+        size = (
+            dist.get_world_size() if dist.is_available() and dist.is_initialized() else detect_launcher().size
+        )
         if size > 1:
             raise ConfigError(
                 f"The strategy 'local' is one process, but this is one of {size} ranks, which would each train "

@@ -25,7 +25,9 @@ def create_strategy(spec: Spec = "accelerate", **options: Any) -> DistributedStr
     if config.type is None:
         return LocalStrategy(config) if config.backend == "local" else AccelerateStrategy(config=config)
     if config.type not in names.registered:
-        raise ConfigError(f"No strategy is registered as {config.type!r} here. Call register_strategy on every rank.")
+        raise ConfigError(
+            f"No strategy is registered as {config.type!r} here. Call register_strategy on every rank."
+        )
     factory = names.registered[config.type]
     if config.backend == "local":
         config = load_config(config, backend=getattr(factory, "default_backend", "local"))
@@ -38,7 +40,9 @@ def register_strategy(name: str, factory: Callable[..., DistributedStrategy] | N
     Options that are not Lockstep's reach the factory if its signature names them.
     """
     if not isinstance(name, str) or not name or not (factory is None or callable(factory)):
-        raise ConfigError('Call it as register_strategy("name", MyStrategy), or use @register_strategy("name").')
+        raise ConfigError(
+            'Call it as register_strategy("name", MyStrategy), or use @register_strategy("name").'
+        )
     if name.lower() in names.BUILT_IN:
         raise ConfigError(f"{name!r} is a built-in strategy. Register yours under another name.")
     if factory is None:

@@ -21,13 +21,17 @@ from lockstep.strategies.optimizers.prepared import (
 from lockstep.strategies.scaler import LossScaler
 from lockstep.strategies.update import Update
 
-ONE_OPTIMIZER = "A model is prepared once, with one optimizer; parameter groups can give its parts their own settings."
+ONE_OPTIMIZER = (
+    "A model is prepared once, with one optimizer; parameter groups can give its parts their own settings."
+)
 
 
 class Roster:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.scaler = LossScaler(backend.config.loss_scaling, enabled=backend.config.mixed_precision == "fp16")
+        self.scaler = LossScaler(
+            backend.config.loss_scaling, enabled=backend.config.mixed_precision == "fp16"
+        )
         self.models: list[PreparedModel] = []
         self.updates: list[Update] = []
         self._taken: set[int] = set()
@@ -35,7 +39,9 @@ class Roster:
 
     def require_new(self, module: Any, right_call: str) -> None:
         if not isinstance(module, nn.Module):
-            raise ConfigError(f"The model must be a torch.nn.Module, not a {type(module).__name__}. Call {right_call}.")
+            raise ConfigError(
+                f"The model must be a torch.nn.Module, not a {type(module).__name__}. Call {right_call}."
+            )
         if self.find_model(module):
             raise ConfigError(f"This model is already prepared. {ONE_OPTIMIZER}")
         wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -52,7 +58,9 @@ class Roster:
                     "copy.deepcopy made before prepare, or put both models in one module and prepare that."
                 )
             if hasattr(parameter, "ds_id") or hasattr(parameter, "device_mesh"):
-                raise ConfigError(f"The parameter {name} is already sharded. Pass a newly built, plain model.")
+                raise ConfigError(
+                    f"The parameter {name} is already sharded. Pass a newly built, plain model."
+                )
 
     def add(self, module: nn.Module, optimizer: Optimizer | None, *, offload: bool = False) -> None:
         plan = self._agreed_plan(module, optimizer, offload)
@@ -70,7 +78,10 @@ class Roster:
 
     def find_update(self, candidate: object) -> Update | None:
         """By its model or its optimizer."""
-        return next((u for u in self.updates if candidate is u.model.module or candidate is u.optimizer.optimizer), None)
+        return next(
+            (u for u in self.updates if candidate is u.model.module or candidate is u.optimizer.optimizer),
+            None,
+        )
 
     def model(self, candidate: object, right_call: str) -> PreparedModel:
         if model := self.find_model(candidate):
@@ -83,7 +94,9 @@ class Roster:
     def update_of_model(self, candidate: object, right_call: str) -> Update:
         if update := self.find_update(self.model(candidate, right_call).module):
             return update
-        raise ConfigError(f"This model came from prepare_eval and is frozen. Call {right_call} with a trained one.")
+        raise ConfigError(
+            f"This model came from prepare_eval and is frozen. Call {right_call} with a trained one."
+        )
 
     def update_of_optimizer(self, candidate: object, right_call: str) -> Update:
         if isinstance(candidate, Optimizer) and (update := self.find_update(candidate)):
@@ -130,7 +143,9 @@ class Roster:
             raise
         refusals = {rank: refusal for rank, refusal in enumerate(team.exchange(call, "")) if refusal}
         if refusals:
-            raise RankMismatchError(f"{call} failed on {name_ranks(list(refusals))}: {[*refusals.values()][0]}")
+            raise RankMismatchError(
+                f"{call} failed on {name_ranks(list(refusals))}: {[*refusals.values()][0]}"
+            )
         team.require_equal(call, "models", describe_model(plan))
         if optimizer is not None:
             team.require_equal(call, "optimizers", describe_optimizer(optimizer))

@@ -83,7 +83,12 @@ class Training(Collectives):
             yield
 
     def backward(
-        self, loss: torch.Tensor, model: Models = None, *, share: float | None = None, retain_graph: bool = False
+        self,
+        loss: torch.Tensor,
+        model: Models = None,
+        *,
+        share: float | None = None,
+        retain_graph: bool = False,
     ) -> None:
         """Add the gradient of `loss` times its share to `model`: one, a list, or None for all trained ones.
 
@@ -93,13 +98,19 @@ class Training(Collectives):
         team = self.team
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
-            raise ConfigError(f"The loss must be a tensor of one element, not {found}. Call backward(loss, model).")
+            raise ConfigError(
+                f"The loss must be a tensor of one element, not {found}. Call backward(loss, model)."
+            )
         targets = self._targets(model, "backward(loss, model)")
         if not targets:
-            raise ConfigError("backward found no trained model. Call strategy.prepare(model, optimizer) first.")
+            raise ConfigError(
+                "backward found no trained model. Call strategy.prepare(model, optimizer) first."
+            )
         fraction, ends_window = self._share_of_update(share)
         if fraction and not loss.requires_grad:
-            raise ConfigError("This loss has no gradient: it was detached, or computed under torch.no_grad().")
+            raise ConfigError(
+                "This loss has no gradient: it was detached, or computed under torch.no_grad()."
+            )
         scale = targets[0].loss_scale()
         with team.inside("backward"), contextlib.ExitStack() as passes:
             for prepared in self._roster.models:
@@ -127,7 +138,11 @@ class Training(Collectives):
         return update.full_gradient(slot) if update and slot.is_trained else None
 
     def step(
-        self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, *, max_grad_norm: float | None = None
+        self,
+        optimizer: Optimizer,
+        closure: Callable[[], Any] | None = None,
+        *,
+        max_grad_norm: float | None = None,
     ) -> StepResult:
         """Finish reducing the gradients, clip them, and update the weights. Collective.
 
@@ -141,7 +156,9 @@ class Training(Collectives):
                 "step(optimizer, max_grad_norm=1.0)."
             )
         if max_grad_norm is not None and not (_is_number(max_grad_norm) and max_grad_norm > 0):
-            raise ConfigError(f"max_grad_norm must be above 0, not {max_grad_norm!r}. Use math.inf for no clipping.")
+            raise ConfigError(
+                f"max_grad_norm must be above 0, not {max_grad_norm!r}. Use math.inf for no clipping."
+            )
         if closure is not None:
             with torch.enable_grad():
                 closure()
@@ -185,7 +202,9 @@ class Training(Collectives):
         if turn is None and window is not None and len(window) == 1:
             turn = window[0]
         if turn is not None:
-            return 0.0 if turn.is_filler else float(turn.share or 0.0 if share is None else share), turn.is_last
+            return 0.0 if turn.is_filler else float(
+                turn.share or 0.0 if share is None else share
+            ), turn.is_last
         if window is not None and share is None:
             raise LockstepError(
                 "backward was called in a window but outside `for batch in window`, so it can't tell which "

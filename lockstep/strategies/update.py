@@ -90,7 +90,9 @@ class Update:
         index = self.model.trained.index(slot)
         with self._team.inside("full_gradient"):
             gradient = self._engine.gradients()[index]
-        is_used = any(used for (used,) in self._team.roll_call("full_gradient", [self._engine.taps.used[index]]))
+        is_used = any(
+            used for (used,) in self._team.roll_call("full_gradient", [self._engine.taps.used[index]])
+        )
         if not is_used and self._config.unused_parameters == "skip":
             return None
         master = self._engine.masters[slot]

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -120,6 +120,16 @@ class Engine(abc.ABC):
         self.taps.remove()
 
 
+class ModelAdapter(Protocol):
+    """A change to how models compute that is the same on every backend, such as sequence parallelism."""
+
+    def check(self, model: nn.Module) -> None:
+        """Raise `ConfigError` for a model that it can't serve, and change nothing."""
+
+    def apply(self, model: nn.Module) -> list[Any]:
+        """Change the model, before it is compiled or sharded. Each result's `remove()` undoes a part."""
+
+
 class Backend(abc.ABC):
     """One way to spread models over the ranks of a team."""
 
@@ -130,6 +140,7 @@ class Backend(abc.ABC):
     def __init__(self, team: Team, config: StrategyConfig) -> None:
         self.team = team
         self.config = config
+        self.adapters: list[ModelAdapter] = []
 
     @abc.abstractmethod
     def create_engine(self, plan: Plan) -> Engine:

@@ -51,15 +51,21 @@ class FsdpEngine(Engine):
         has_room = bool(self.trained) and not offloads
         fits_weights = has_room and plan.fits_whole(plan.weight_bytes)
         fits_gradients = has_room and plan.fits_whole(4 * sum(slot.numel for slot in self.trained))
-        self._reshards = not fits_weights if settings.reshard_after_forward is None else settings.reshard_after_forward
+        self._reshards = (
+            not fits_weights if settings.reshard_after_forward is None else settings.reshard_after_forward
+        )
         self._reshards |= not self.trained
         self._keeps_weights = fits_weights and not self._reshards
-        self._keeps_gradients = fits_gradients if settings.sync_each_batch is None else not settings.sync_each_batch
+        self._keeps_gradients = (
+            fits_gradients if settings.sync_each_batch is None else not settings.sync_each_batch
+        )
 
         self._whole = self._shard(mesh, offloads)
         self._copies = WorkingCopies(self._whole, self.team.device, lasting=bool(self.trained))
         self._root = internals.Root(self.native)
-        self._sharded: dict[Slot, Any] = {slot: slot.current() for slot in plan.slots if slot not in self._whole}
+        self._sharded: dict[Slot, Any] = {
+            slot: slot.current() for slot in plan.slots if slot not in self._whole
+        }
         self.masters = {slot: self._local_rows(slot, mesh) for slot in self._sharded}
         self.masters |= {slot: whole_shard(slot, self.team) for slot in self._whole}
         self._trained_ids = {id(self._sharded[slot]) for slot in self.trained if slot in self._sharded}
@@ -85,7 +91,9 @@ class FsdpEngine(Engine):
         options: dict[str, Any] = {
             "mesh": mesh,
             "mp_policy": MixedPrecisionPolicy(compute, reduce, cast_forward_inputs=False),
-            "offload_policy": CPUOffloadPolicy(self.team.device.type == "cuda") if offloads else OffloadPolicy(),
+            "offload_policy": CPUOffloadPolicy(self.team.device.type == "cuda")
+            if offloads
+            else OffloadPolicy(),
             "ignored_params": {slot.parameter for slot in whole},
         }
         self.native = Caller(plan.module)
@@ -183,7 +191,9 @@ class FsdpEngine(Engine):
             self._is_whole_reduced = True
         gradients = [self._sharded.get(slot, slot.parameter).grad for slot in self.trained]
         return [
-            internals.local_tensor(gradient).view(-1) if gradient is not None and slot in self._sharded else gradient
+            internals.local_tensor(gradient).view(-1)
+            if gradient is not None and slot in self._sharded
+            else gradient
             for slot, gradient in zip(self.trained, gradients, strict=True)
         ]
 

@@ -52,7 +52,9 @@ class ReplicatedEngine(Engine):
         for unit in plan.units[:-1] if plan.offload else []:
             assert unit.block is not None
             visit = functools.partial(_call_with, WorkingCopies(unit.slots, device, lasting=False))
-            self._overrides.append(override(unit.block, "forward", functools.partial(visit, unit.block.forward)))
+            self._overrides.append(
+                override(unit.block, "forward", functools.partial(visit, unit.block.forward))
+            )
         slots = plan.units[-1].slots if plan.offload else plan.slots
         self._copies = WorkingCopies(slots, device, lasting=bool(self.trained))
 

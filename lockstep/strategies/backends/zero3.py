@@ -64,7 +64,9 @@ class Zero3Engine(Engine):
                 slot.parameter.data = slot.parameter.data.contiguous()
                 if slot.is_trained and slot.compute_dtype != slot.master_dtype:
                     length = -(-slot.numel // team.size)
-                    exact[slot] = slot.parameter.data.view(-1)[team.rank * length :][:length].to("cpu", copy=True)
+                    exact[slot] = slot.parameter.data.view(-1)[team.rank * length :][:length].to(
+                        "cpu", copy=True
+                    )
                     slot.parameter.data = slot.parameter.data.to(slot.compute_dtype)
             # An accumulation node remembers the shape that its parameter had when it was made.
             taps.append(GradientTaps([slot.parameter for slot in unit.slots if slot.is_trained]))
@@ -82,13 +84,19 @@ class Zero3Engine(Engine):
             self.masters[slot].data.copy_(piece)
 
     def _master_of(self, slot: Slot) -> Shard:
-        padded = self._partition.master_of(slot.parameter) if slot.is_trained else internals.piece_of(slot.parameter)
+        padded = (
+            self._partition.master_of(slot.parameter)
+            if slot.is_trained
+            else internals.piece_of(slot.parameter)
+        )
         start = min(self.team.rank * len(padded), slot.numel)
         return Shard(shape=slot.shape, data=padded[: slot.numel - start], start=start)
 
     def _choose_residents(self, zero: dict[str, Any]) -> None:
         """The last blocks stay gathered as far as there is room, as the backward pass needs them first."""
-        limits = [zero[key] for key in ("stage3_max_live_parameters", "stage3_max_reuse_distance") if key in zero]
+        limits = [
+            zero[key] for key in ("stage3_max_live_parameters", "stage3_max_reuse_distance") if key in zero
+        ]
         fits = self.plan.fits_whole(self.plan.weight_bytes) and not self.plan.config.offload_parameters
         room = 0 if not self.trained else min(limits) if limits else float("inf") if fits else 0
         for unit in reversed(self._units):
@@ -149,7 +157,9 @@ class Zero3Engine(Engine):
     def _before_backward(self, unit: GatheredUnit, ended: int, generation: int, _: torch.Tensor) -> None:
         refuse_double_backward()
         if generation != self._generation:
-            raise LockstepError("This loss was computed before the model's last update. Run the forward pass again.")
+            raise LockstepError(
+                "This loss was computed before the model's last update. Run the forward pass again."
+            )
         # Autograd has run all that came after this call, so units that were first called later are done.
         for later in [u for u in self._open if u.first_call is not None and u.first_call > ended]:
             self._leave(later)

@@ -53,7 +53,10 @@ class Gatherable:
             self.is_gathered = False
             for parameter, home in zip(self._parameters, [] if for_good else self._homes, strict=False):
                 # On one rank, gathering hands out the piece itself.
-                if home.untyped_storage().data_ptr() != internals.piece_of(parameter).untyped_storage().data_ptr():
+                if (
+                    home.untyped_storage().data_ptr()
+                    != internals.piece_of(parameter).untyped_storage().data_ptr()
+                ):
                     home.untyped_storage().resize_(0)
         if for_good:
             self._homes = []

@@ -98,7 +98,9 @@ def split_into_units(slots: list[Slot], blocks: list[nn.Module]) -> list[Unit]:
     for block in blocks:
         for module in block.modules():
             homes.setdefault(module, set()).add(block)
-    owners = {slot: {block for module, _ in slot.places for block in homes.get(module) or [None]} for slot in slots}
+    owners = {
+        slot: {block for module, _ in slot.places for block in homes.get(module) or [None]} for slot in slots
+    }
     sharing = {block for shared in owners.values() if len(shared) > 1 for block in shared}
     units: dict[nn.Module | None, Unit] = {block: Unit(block=block, slots=[]) for block in [*blocks, None]}
     for slot in slots:

@@ -14,7 +14,9 @@ class Buffers:
     def __init__(self, model: nn.Module, team: Team) -> None:
         self._team = team
         self._owners = {
-            path: module for path, module in model.named_modules(remove_duplicate=False) if own_buffers(module)
+            path: module
+            for path, module in model.named_modules(remove_duplicate=False)
+            if own_buffers(module)
         }
         self.arrival_dtypes = {key: buffer.dtype for key, buffer in self.persistent().items()}
         self._states: list[tuple[int, int]] = []

@@ -36,7 +36,9 @@ class Blueprint:
             whole = nn.Parameter(weights[slot.name], requires_grad=slot.is_trained)
             memo[id(slot.current())] = memo[id(slot.parameter)] = whole
         for module in self._classes:
-            memo |= {id(buffer): buffer.detach().to("cpu", copy=True) for buffer in own_buffers(module).values()}
+            memo |= {
+                id(buffer): buffer.detach().to("cpu", copy=True) for buffer in own_buffers(module).values()
+            }
         states = {module: copy.deepcopy(self._own_state(module), memo) for module in self._classes}
         for module, state in states.items():
             vars(memo[id(module)]).update(state)
@@ -47,7 +49,9 @@ class Blueprint:
         state = {name: value for name, value in vars(module).items() if name not in added}
         for name, value in state.items():
             if "_hooks" in name and isinstance(value, dict):
-                state[name] = type(value)((key, hook) for key, hook in value.items() if (name, key) not in added)
+                state[name] = type(value)(
+                    (key, hook) for key, hook in value.items() if (name, key) not in added
+                )
             elif isinstance(value, Override):
                 state[name] = copy.copy(value)
         return state

@@ -31,15 +31,21 @@ def plan_model(module: nn.Module, optimized: Collection[int], backend: Backend, 
         if slot.is_trained and isinstance(owner, nn.Embedding | nn.EmbeddingBag) and owner.sparse:
             raise ConfigError(f"{slot.name} has sparse gradients, which can't be reduced. Use sparse=False.")
     units = split_into_units(slots, backend.blocks_to_shard(module))
-    plan = Plan(module=module, slots=slots, units=units, offload=offload, team=backend.team, config=backend.config)
+    plan = Plan(
+        module=module, slots=slots, units=units, offload=offload, team=backend.team, config=backend.config
+    )
     backend.check(plan)
+    for adapter in backend.adapters:
+        adapter.check(module)
     return plan
 
 
 def describe_model(plan: Plan) -> dict[str, str]:
     """What must be equal on all ranks."""
     facts = {
-        "/".join(slot.names): f"{slot.shape} {slot.arrival_dtype} {'trained' if slot.is_trained else 'frozen'}"
+        "/".join(
+            slot.names
+        ): f"{slot.shape} {slot.arrival_dtype} {'trained' if slot.is_trained else 'frozen'}"
         for slot in plan.slots
     }
     for path, module in plan.module.named_modules():
@@ -67,6 +73,8 @@ class PreparedModel:
 
         blocks = repeated_blocks(module)
         self._inner_changes = adapt_norm_layers(module, team.device) if compute in HALF_TYPES else []
+        for adapter in backend.adapters:
+            self._inner_changes += adapter.apply(module)
         if config.compile:
             self._inner_changes += compile_blocks(module, blocks)
         if config.activation_checkpointing and self.trained:
@@ -143,7 +151,9 @@ class PreparedModel:
         shards = {slot.name: self.engine.masters[slot] for slot in self.slots}
         for key, buffer in self.buffers.persistent().items():
             if key not in self.aliases:
-                shards[key] = Shard(shape=tuple(buffer.shape), data=buffer.data, replica=team.rank, replicas=team.size)
+                shards[key] = Shard(
+                    shape=tuple(buffer.shape), data=buffer.data, replica=team.rank, replicas=team.size
+                )
         return shards
 
     def extra_state(self) -> dict[str, Any]:

@@ -71,6 +71,8 @@ class GradientTaps:
         if self._factor == 0 or gradients[0] is None:
             return (None,)
         if gradients[0].is_sparse:
-            raise LockstepError("Sparse gradients can't be reduced or sharded. Build the layer with sparse=False.")
+            raise LockstepError(
+                "Sparse gradients can't be reduced or sharded. Build the layer with sparse=False."
+            )
         self.used[index] = True
         return None if self._factor == 1 else (gradients[0] * self._factor,)

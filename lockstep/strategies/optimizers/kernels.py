@@ -56,7 +56,9 @@ def run_step(optimizer: Optimizer, gradients: list[torch.Tensor], factor: float)
     if is_fused and isinstance(optimizer, torch.optim.SGD):
         _even_out_momentum(optimizer)
     if factor != 1 and is_fused and factor > 1e-30:
-        vars(optimizer)["grad_scale"] = torch.full((), 1 / factor, dtype=torch.float32, device=gradients[0].device)
+        vars(optimizer)["grad_scale"] = torch.full(
+            (), 1 / factor, dtype=torch.float32, device=gradients[0].device
+        )
     elif factor != 1:
         scale_all(gradients, factor)
     try:

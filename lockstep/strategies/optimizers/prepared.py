@@ -97,14 +97,18 @@ class PreparedOptimizer:
         self._guard.remove()
 
     def _is_elementwise(self, key: str, value: Any, shape: tuple[int, ...]) -> bool:
-        return isinstance(value, torch.Tensor) and value.shape == shape and (bool(shape) or key not in COUNTERS)
+        return (
+            isinstance(value, torch.Tensor) and value.shape == shape and (bool(shape) or key not in COUNTERS)
+        )
 
     def _cut_state(self, slot: Slot, state: dict[str, Any]) -> dict[str, Any]:
         """The state that an optimizer had for a whole parameter, for this rank's piece of it."""
         state = dict(state)
         for key, value in state.items():
             if self._is_elementwise(key, value, slot.shape):
-                state[key] = self.allocate(slot.name, slot.master_dtype if value.is_floating_point() else value.dtype)
+                state[key] = self.allocate(
+                    slot.name, slot.master_dtype if value.is_floating_point() else value.dtype
+                )
                 state[key].fill_from(value)
         return state
 
@@ -145,7 +149,9 @@ class PreparedOptimizer:
     def state(self) -> dict[str, dict[str, Any]]:
         return {
             slot.name: {
-                key: self._masters[slot].like(value) if self._is_elementwise(key, value, tensor.shape) else value
+                key: self._masters[slot].like(value)
+                if self._is_elementwise(key, value, tensor.shape)
+                else value
                 for key, value in self.optimizer.state[tensor].items()
             }
             for slot, tensor in self.tensors.items()

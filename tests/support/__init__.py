@@ -1,0 +1,1 @@
+"""Tiny models, plain PyTorch references and rank helpers that the tests share."""

@@ -1,0 +1,41 @@
+"""Promise 1: the design's loop computes what plain PyTorch does, on every backend and world size."""
+
+import pytest
+import torch
+
+from tests.support import models
+from tests.support.parity import Job, assert_matches, train
+from tests.support.ranks import DISTRIBUTED, on_ranks
+
+
+def decay(optimizer):
+    return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=8)
+
+
+JOBS = {
+    "SGD with momentum, no clipping": Job(),
+    "SGD, clipped, on a schedule": Job(max_grad_norm=0.5, scheduler=decay),
+    "AdamW in two groups, no clipping": Job(optimizer=models.adamw),
+    "AdamW, clipped, on a schedule": Job(optimizer=models.adamw, max_grad_norm=0.5, scheduler=decay),
+    "one micro-batch for all ranks": Job(batch_size=12),
+    "GPT-2": Job(build=models.tiny_gpt2, max_grad_norm=1.0),
+}
+LAYOUTS = [
+    (backend, size) for backend in [*DISTRIBUTED, "zero0", "fsdp-tight", "zero3-tight"] for size in (1, 2, 3)
+]
+
+
+@pytest.mark.parametrize(("backend", "size"), [("local", 1), *LAYOUTS])
+def test_weights_loss_and_gradient_norm_match_plain_pytorch(backend, size):
+    def train_all(strategy):
+        return [train(strategy, job) for job in JOBS.values()]
+
+    everyone = on_ranks(backend, size, train_all, global_batch_size=12)
+    for index, job in enumerate(JOBS.values()):
+        assert_matches(everyone[0][index], job)
+        for runs in everyone[1:]:
+            assert runs[index].weights == {}
+            assert (runs[index].losses, runs[index].norms) == (
+                everyone[0][index].losses,
+                everyone[0][index].norms,
+            )
