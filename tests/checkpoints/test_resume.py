@@ -1,0 +1,65 @@
+"""Promise 2: a checkpoint of any backend at any world size resumes on any other."""
+
+import dataclasses
+import functools
+import itertools
+
+import pytest
+
+import lockstep
+from tests.checkpoints.jobs import ADAMW, SGD, Trainee, identical, joined
+from tests.support import models
+from tests.support.parity import assert_matches
+from tests.support.ranks import BACKENDS, on_ranks
+
+JOBS = {"adamw": ADAMW, "sgd": SGD}
+RING = list(itertools.pairwise([*BACKENDS, BACKENDS[0]]))
+OTHER_PAIRS = [pair for pair in itertools.product(BACKENDS, repeat=2) if pair not in RING]
+OTHER_PAIRS += [("zero0", "fsdp-tight"), ("fsdp-tight", "zero3-tight"), ("zero3-tight", "zero0")]
+
+
+def leg(strategy, root, updates):
+    runs = {}
+    for name, job in JOBS.items():
+        trainee = Trainee.of(strategy, job)
+        checkpoints = lockstep.CheckpointManager(trainee.handle, root / name, keep=2)
+        step = checkpoints.resume()
+        runs[name] = trainee.train(updates)
+        checkpoints.save(step + len(runs[name].losses))
+        checkpoints.wait()
+    return runs
+
+
+@pytest.mark.parametrize(
+    ("saver", "loader"), [*RING, *(pytest.param(*pair, marks=pytest.mark.full) for pair in OTHER_PAIRS)]
+)
+def test_another_backend_and_world_size_go_on_to_match_an_unbroken_run(saver, loader, tmp_path):
+    sizes = (2, 3) if len(saver + loader) % 2 else (3, 2)
+    # The fourth update is in the middle of the second epoch.
+    before = on_ranks(saver, sizes[0], leg, tmp_path, 4, global_batch_size=12)[0]
+    after = on_ranks(loader, sizes[1], leg, tmp_path, None, global_batch_size=12)[0]
+    for name, job in JOBS.items():
+        assert len(after[name].losses) == 2
+        assert_matches(joined(before[name], after[name]), job)
+
+
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("no", marks=pytest.mark.full)])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_resume_with_the_same_configuration_is_bit_exact_with_dropout(backend, precision, tmp_path):
+    def run(strategy):
+        job = dataclasses.replace(ADAMW, build=functools.partial(models.tiny_lm, dropout=0.3), epochs=3)
+        first = Trainee.of(strategy, job, shuffle=True)
+        first.train(4)
+        first.handle.save(tmp_path, 4, wait=False)
+        unbroken = first.train()
+
+        other_start = dataclasses.replace(job, build=functools.partial(job.build, seed=5))
+        second = Trainee.of(strategy, other_start, shuffle=True)
+        first.handle.wait()
+        assert second.handle.load(tmp_path) == 4
+        resumed = second.train()
+        assert len(resumed.losses) == 5
+        assert (resumed.losses, resumed.norms) == (unbroken.losses, unbroken.norms)
+        assert identical(resumed.weights, unbroken.weights)
+
+    on_ranks(backend, 2, run, global_batch_size=12, mixed_precision=precision, seed=3)
