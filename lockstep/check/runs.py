@@ -1,0 +1,146 @@
+"""A few updates of a job, in plain PyTorch or through a strategy. Each run has processes of its own."""
+
+import dataclasses
+import itertools
+import math
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from lockstep.check.job import Job, build_job
+from lockstep.data.batches import count_samples, map_tensors, to_device
+from lockstep.errors import ConfigError
+from lockstep.internals.torch import RunningNorm
+from lockstep.randomness import capture_generators
+from lockstep.ranks.devices import choose_device
+from lockstep.strategies.registry import create_strategy
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Setup:
+    target: str
+    steps: int
+    # Micro-batches in one update, over all ranks.
+    window: int
+    device: str
+    keep_dropout: bool
+    options: dict[str, Any]
+
+
+@dataclasses.dataclass(kw_only=True)
+class Trace:
+    """One entry for each update."""
+
+    losses: list[float] = dataclasses.field(default_factory=list)
+    norms: list[float] = dataclasses.field(default_factory=list)
+    weights: list[dict[str, torch.Tensor]] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Reference:
+    trace: Trace
+    # What in the job is outside the promise of same numbers.
+    dropout_layers: list[str]
+    statistics_layers: list[str]
+    draws_random_numbers: bool
+    buffer_names: set[str]
+
+
+def take_batches(setup: Setup) -> list[Any]:
+    """The same batches for every run, so that only the backends differ."""
+    data = build_job(setup.target).data
+    if isinstance(data, Dataset):
+        data = DataLoader(data, batch_size=2)
+    batches = list(itertools.islice(data, setup.steps * setup.window))
+    if not batches:
+        raise ConfigError(f"The data of {setup.target} has no batches.")
+    return batches
+
+
+def _windows(batches: list[Any], setup: Setup) -> list[list[Any]]:
+    """Short data is gone through again, with its short last window."""
+    epoch = [batches[first : first + setup.window] for first in range(0, len(batches), setup.window)]
+    return list(itertools.islice(itertools.cycle(epoch), setup.steps))
+
+
+def _start(setup: Setup) -> tuple[Job, list[str]]:
+    job = build_job(setup.target)
+    return job, _turn_off_dropout(job.model, dry_run=setup.keep_dropout)
+
+
+def _turn_off_dropout(model: nn.Module, *, dry_run: bool) -> list[str]:
+    found = []
+    for path, module in model.named_modules():
+        is_layer = "Dropout" in type(module).__name__
+        for name, value in list(vars(module).items()):
+            is_rate = "dropout" in name or (is_layer and name == "p")
+            if is_rate and isinstance(value, float) and value > 0 and module.training:
+                found.append(path or type(module).__name__)
+                if not dry_run:
+                    setattr(module, name, 0.0)
+    return found
+
+
+def run_plain(setup: Setup, batches: list[Any], reordered: bool) -> Reference:
+    """`reordered` changes only the rounding: it adds an update's batches in reverse, at another scale."""
+    job, dropout_layers = _start(setup)
+    device = choose_device(setup.device, local_rank=0)
+    half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(setup.options.get("mixed_precision") or "")
+    model = job.model.to(device)
+    if any(parameter.itemsize == 2 for parameter in model.parameters()):
+        model.float()
+    optimizer = job.build_optimizer()
+    stepped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    trace, scale = Trace(), 3.0 if reordered else 1.0
+    generators = repr(map_tensors(torch.Tensor.tolist, capture_generators(device)))
+    for window in _windows(batches, setup):
+        weights = [float((job.weight or count_samples)(batch)) for batch in window]
+        total = 0.0
+        for batch, weight in list(zip(window, weights, strict=True))[:: -1 if reordered else 1]:
+            if weight:
+                # In half precision the floor is the distance from full precision.
+                with torch.autocast(device.type, half, enabled=bool(half) and not reordered):
+                    loss = job.loss(model, to_device(batch, device)).float() * weight / sum(weights)
+                (loss * scale).backward()
+                total += loss.item()
+        for parameter in stepped:
+            if parameter.grad is not None:
+                parameter.grad /= scale
+        trace.norms.append(float(nn.utils.clip_grad_norm_(stepped, job.max_grad_norm or math.inf)))
+        trace.losses.append(total)
+        optimizer.step()
+        optimizer.zero_grad()
+        state = {key: value for key, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
+        trace.weights.append({key: value.to("cpu", copy=True) for key, value in state.items()})
+    return Reference(
+        trace=trace,
+        dropout_layers=dropout_layers,
+        statistics_layers=[
+            path
+            for path, module in model.named_modules()
+            if isinstance(module, RunningNorm) and module.training and module.track_running_stats
+        ],
+        draws_random_numbers=generators != repr(map_tensors(torch.Tensor.tolist, capture_generators(device))),
+        buffer_names={name for name, _ in model.named_buffers(remove_duplicate=False)},
+    )
+
+
+def run_strategy(setup: Setup, batches: list[Any], spec: str) -> Trace:
+    with create_strategy(spec, device=setup.device, **setup.options) as strategy:
+        job, _ = _start(setup)
+        model, optimizer = strategy.prepare(job.model, job.build_optimizer())
+        rank, size = strategy.data_parallel_rank(), strategy.data_parallel_size()
+        trace = Trace()
+        for dealt in _windows(batches, setup):
+            own = [strategy.to_device(batch) for batch in dealt[rank::size]]
+            for window in strategy.accumulate(own, job.weight, steps=math.ceil(setup.window / size)):
+                for batch in window:
+                    strategy.backward(job.loss(model, batch), model)
+            result = strategy.step(optimizer, max_grad_norm=job.max_grad_norm or math.inf)
+            strategy.zero_grad(optimizer)
+            trace.losses.append(result.loss)
+            trace.norms.append(result.grad_norm)
+            trace.weights.append(strategy.full_state_dict(model))
+        return trace

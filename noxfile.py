@@ -1,0 +1,132 @@
+"""Lockstep's tasks. `python noxfile.py -s demo` needs only Python: it fetches nox itself."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent
+
+try:
+    import nox
+except ModuleNotFoundError:
+    home = ROOT / ".nox" / "nox"
+    python = home / ("Scripts" if os.name == "nt" else "bin") / "python"
+    if not python.exists() or subprocess.call([python, "-c", "import nox"], stderr=subprocess.DEVNULL):
+        subprocess.check_call([sys.executable, "-m", "venv", home])
+        subprocess.check_call([python, "-m", "pip", "install", "--quiet", "nox"])
+    sys.exit(subprocess.call([python, "-m", "nox", "--noxfile", __file__, *sys.argv[1:]]))
+
+nox.options.sessions = ["lint", "types", "tests"]
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+# The release that the tests run on. Installed first, so that nothing else picks another.
+TORCH = "torch==2.13.0"
+
+
+def group(*names: str) -> list[str]:
+    return list(nox.project.dependency_groups(PROJECT, *names))
+
+
+def install(session: nox.Session, extras: str, *groups: str) -> None:
+    session.install(TORCH)
+    session.install(TORCH, "--editable", f".[{extras}]", *group(*groups))
+
+
+def shared_environment(session: nox.Session, extras: str, *groups: str) -> None:
+    """PyTorch is large, so most sessions share one environment."""
+    home = ROOT / ".nox" / "shared"
+    scripts = home / ("Scripts" if os.name == "nt" else "bin")
+    if not scripts.exists():
+        session.run(sys.executable, "-m", "venv", str(home))
+    session.env["PATH"] = f"{scripts}{os.pathsep}{os.environ['PATH']}"
+    pip = [str(scripts / "python"), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    session.run(*pip, TORCH, silent=True)
+    session.run(*pip, TORCH, "--editable", f".[{extras}]", *group(*groups), silent=True)
+
+
+@nox.session(venv_backend="none")
+def demo(session: nox.Session) -> None:
+    """Hand one run from DDP to FSDP to ZeRO-3, beside plain PyTorch."""
+    shared_environment(session, "deepspeed")
+    session.run("python", "examples/relay.py", *session.posargs)
+
+
+@nox.session(venv_backend="none")
+def tests(session: nox.Session) -> None:
+    """Every feature and backend at least once."""
+    shared_environment(session, "all", "test")
+    session.run("pytest", "--numprocesses=2", *session.posargs)
+
+
+@nox.session(venv_backend="none")
+def full(session: nox.Session) -> None:
+    """Whole matrices, real launchers and pretrained models. Name a folder of tests to run only its part."""
+    shared_environment(session, "all", "test")
+    session.run("pytest", "-m", "full", *session.posargs)
+
+
+@nox.session(venv_backend="none")
+def gpu(session: nox.Session) -> None:
+    """Parity, precision, offload and checkpoints on CUDA. One GPU is enough."""
+    shared_environment(session, "all", "test")
+    session.run("pytest", "-m", "gpu", *session.posargs)
+
+
+@nox.session(venv_backend="none")
+def bench(session: nox.Session) -> None:
+    """One workload through Lockstep and its peers."""
+    shared_environment(session, "deepspeed,hf", "bench")
+    session.run("python", "benchmarks/training.py", *session.posargs)
+
+
+@nox.session(venv_backend="none")
+def types(session: nox.Session) -> None:
+    shared_environment(session, "all", "types")
+    session.run("mypy")
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    session.install(*group("lint"))
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session(python="3.12")
+def ludwig(session: nox.Session) -> None:
+    """Train with the real Ludwig."""
+    install(session, "deepspeed", "test", "ludwig")
+    session.run("pytest", "-m", "ludwig", "tests/integrations/ludwig", *session.posargs)
+
+
+@nox.session(reuse_venv=False)
+def package(session: nox.Session) -> None:
+    """Install a wheel and a git URL with no extras, at the lower bounds, and run the example elsewhere."""
+    folder = Path(session.create_tmp()).resolve()
+    shutil.copy(ROOT / "examples" / "finetune.py", folder)
+    session.install(TORCH)
+    session.run("pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", str(folder), ".")
+    oldest = [requirement.replace(">=", "==") for requirement in PROJECT["project"]["dependencies"]]
+    session.install(str(next(folder.glob("*.whl"))), *oldest)
+    example = ["python", "finetune.py", "--steps", "3", "--strategy"]
+    with session.chdir(folder):
+        session.run("python", "-c", "import importlib.resources as r; r.read_text('lockstep', 'py.typed')")
+        session.run(*example, "local", "--checkpoints", "run")
+        session.run(*example, "ddp", "--ranks", "2")
+        session.run(
+            *example, "fsdp", "--ranks", "2", "--checkpoints", "run", "--steps", "6", "--export", "out"
+        )
+        session.run("lockstep", "checkpoint", "verify", "run")
+        refusal = session.run(*example, "zero2", success_codes=[1], silent=True)
+        if 'pip install ".[deepspeed]"' not in str(refusal):
+            session.error(f"Without DeepSpeed, zero2 must give the install command, but said: {refusal}")
+        session.install("--force-reinstall", "--no-deps", f"torch-lockstep @ git+{ROOT.resolve().as_uri()}")
+        session.run(*example, "fsdp", "--ranks", "2")
+
+
+if __name__ == "__main__":
+    nox.main()
