@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import lockstep
-from lockstep.cli import config, env
+from lockstep.cli import checkpoint, config, env
 from lockstep.errors import LockstepError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.command("config")(config.show_config)
 app.command("env")(env.show_environment)
+app.add_typer(checkpoint.app, name="checkpoint")
 
 
 def _show_version(wanted: bool) -> None:

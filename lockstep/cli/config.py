@@ -31,7 +31,7 @@ def show_config(
     resolved = _resolved(config)
     if as_json:
         everything = resolved | {"no_effect": config.notes, "launcher_keys": launcher_keys}
-        typer.echo(json.dumps(everything, indent=2, default=str))
+        typer.echo(json.dumps(everything, indent=2, sort_keys=True, default=str))
         return
     rows = dict(_rows(resolved))
     width = max(map(len, rows))

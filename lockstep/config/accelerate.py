@@ -61,6 +61,7 @@ BACKENDS = {"no": "local", "multi_gpu": "ddp", "multi_cpu": "ddp", "fsdp": "fsdp
 REFUSED_TYPES = {
     "megatron_lm": "Megatron-LM",
     "tp": "tensor parallelism",
+    "mps": "MPS devices",
     **dict.fromkeys(["xla", "tpu"], "TPUs (XLA)"),
     **{
         f"multi_{name}": f"{name.upper()} devices"

@@ -75,7 +75,7 @@ def _read(variables: dict[str, str]) -> dict[str, Any]:
 
 def _fsdp_settings(has_fsdp_config: bool) -> dict[str, Any]:
     found = _read({key: f"FSDP_{key.upper()}" for key in FSDP_DEFAULTS})
-    chosen = {key: value for key, value in found.items() if value.lower() != FSDP_DEFAULTS[key]}
+    chosen = {key: value for key, value in found.items() if not values.same(value, FSDP_DEFAULTS[key])}
     if not has_fsdp_config and not chosen.keys() & {"sharding_strategy", "reshard_after_forward"}:
         # This default may well be the user's choice, and it is what they get from Accelerate.
         chosen["reshard_after_forward"] = "true"

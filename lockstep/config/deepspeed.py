@@ -11,7 +11,7 @@ from lockstep.config import deepspeed_keys as keys
 from lockstep.config import values
 from lockstep.config.deepspeed_precision import read_precision
 from lockstep.config.deepspeed_recipes import read_optimizer, read_scheduler
-from lockstep.config.deepspeed_values import engine_value, is_concrete, is_on, refuse_groups
+from lockstep.config.deepspeed_values import engine_value, is_concrete, is_on, refuse_groups, report_fixed
 from lockstep.config.deepspeed_zero import read_zero
 from lockstep.config.files import naming_file, path_of, plain_copy, read_document
 from lockstep.config.options import OPTIONS
@@ -35,9 +35,10 @@ NO_EFFECT = {
     "offload_optimizer_nvme_path": "it is for offload to NVMe",
     "offload_param_nvme_path": "it is for offload to NVMe",
     "is_train_batch_min": "the batch size is that of the loader you train on",
+    "deepspeed_moe_layer_cls_names": keys.WHOLE_BLOCKS,
+    "transformer_moe_cls_names": keys.WHOLE_BLOCKS,
 }
-MOE_KEYS = ("deepspeed_moe_layer_cls_names", "transformer_moe_cls_names")
-PLUGIN_KEYS = ("zero_stage", *FILE_KEYS, *OFFLOAD_KEYS, *LAUNCHER_KEYS, *NO_EFFECT, *MOE_KEYS)
+PLUGIN_KEYS = ("zero_stage", *FILE_KEYS, *OFFLOAD_KEYS, *LAUNCHER_KEYS, *NO_EFFECT)
 
 
 def inline_file(written: Mapping[str, Any], beside: Path | None) -> dict[str, Any]:
@@ -59,13 +60,16 @@ def read_deepspeed(
     keywords = {key.lower(): value for key, value in block.items() if key.lower() in PLUGIN_KEYS}
     direct = {key: value for key, value in block.items() if key.lower() not in PLUGIN_KEYS}
     files = [keywords[key] for key in FILE_KEYS if not values.is_off(keywords.get(key))]
+    if len(files) == 1 and isinstance(files[0], Mapping):
+        # A script and `accelerate launch` may both name the same file.
+        direct = {key: value for key, value in direct.items() if (key, value) not in files[0].items()}
     if len(files) > 1 or (files and set(direct) - set(SHARED_KEYS)):
         _check_keys(direct, said)
         raise ConfigError(
             f"deepspeed_config has DeepSpeed's settings in more than one place ({', '.join(block)}). "
             "Keep them in one file or dict."
         )
-    offloads, moe_classes = _read_keywords(keywords, said)
+    offloads = _read_keywords(keywords, said)
     fixed = _read_batches(direct, said)
     document = files[0] if files else direct
     with naming_file(path_of(document)):
@@ -76,11 +80,8 @@ def read_deepspeed(
         # DeepSpeed's default is no ZeRO, and Accelerate's is stage 2.
         default_stage = 0 if set(json) - set(SHARED_KEYS) else 2
         zero = read_zero(json, said, default_stage=default_stage, offloads=offloads)
-        if moe_classes:
-            leaves = zero.setdefault("leaf_module", {})
-            leaves["classes"] = [*leaves.get("classes", []), *moe_classes]
         settings = DeepSpeedSettings(
-            engine=_engine_keys(json, said) | {"zero_optimization": zero},
+            engine=_engine_keys(json, zero, said),
             optimizer=read_optimizer(json.get("optimizer"), said),
             scheduler=read_scheduler(json.get("scheduler")),
             micro_batch_size=fixed.get("micro_batch_size"),
@@ -94,10 +95,9 @@ def read_deepspeed(
     return stored, settings, scaling
 
 
-def _read_keywords(keywords: Mapping[str, Any], said: Statements) -> tuple[dict[str, str], tuple[str, ...]]:
-    """Returns the offload blocks that the plugin's keywords ask for, and the classes to gather whole."""
+def _read_keywords(keywords: Mapping[str, Any], said: Statements) -> dict[str, str]:
+    """Returns the offload blocks that the plugin's keywords ask for."""
     offloads: dict[str, str] = {}
-    moe_classes: tuple[str, ...] = ()
     for key, value in keywords.items():
         name = f"deepspeed_config.{key}"
         if key == "zero_stage" and is_concrete(value):
@@ -111,9 +111,7 @@ def _read_keywords(keywords: Mapping[str, Any], said: Statements) -> tuple[dict[
             offloads[OFFLOAD_KEYS[key]] = name
         elif key in NO_EFFECT:
             said.no_effect(name, NO_EFFECT[key])
-        elif key in MOE_KEYS:
-            moe_classes += values.as_names(name, value)
-    return offloads, moe_classes
+    return offloads
 
 
 def _check_keys(json: Mapping[str, Any], said: Statements) -> dict[str, Any]:
@@ -124,6 +122,10 @@ def _check_keys(json: Mapping[str, Any], said: Statements) -> dict[str, Any]:
             raise refuse(key, keys.REFUSED[key])
         if key in keys.PARALLEL:
             refuse_groups(key, value, keys.PARALLEL[key])
+            if is_on(value):
+                said.no_effect(key, f"it is for {keys.PARALLEL[key]}")
+        if key in keys.FIXED:
+            report_fixed(key, value, keys.FIXED[key], said)
         if key in keys.NO_EFFECT and is_on(value):
             said.no_effect(key, keys.NO_EFFECT[key])
         if key in keys.TOP_LEVEL:
@@ -171,16 +173,28 @@ def _read_compile(json: Mapping[str, Any], said: Statements) -> None:
         said.no_effect("compile", "DeepSpeed compiles nothing on this block alone; pass compile=True")
 
 
-def _engine_keys(json: Mapping[str, Any], said: Statements) -> dict[str, Any]:
+def _engine_keys(json: Mapping[str, Any], zero: dict[str, Any], said: Statements) -> dict[str, Any]:
     engine = {
-        key: engine_value(key, value, keys.ENGINE[key])
+        key: engine_value(key, value, keys.ENGINE[key].kind)
         for key, value in json.items()
         if key in keys.ENGINE and is_concrete(value)
     }
-    if engine.get("gradient_allreduce_op", "mean") != "mean":
-        raise refuse("gradient_allreduce_op", "gradients that are summed over ranks", "Remove it.")
-    if "communication_data_type" in engine:
-        name = "communication_data_type"
-        if values.as_precision(name, engine.pop(name).replace("bfp16", "bf16")) != "no":
+    name = "gradient_allreduce_op"
+    if is_concrete(json.get(name)) and values.as_choice(name, json[name], ["mean", "sum"]) == "sum":
+        raise refuse(name, "gradients that are summed over ranks", "Remove it.")
+    name = "communication_data_type"
+    if is_concrete(json.get(name)):
+        written = values.word(json[name]).replace("bfp16", "bf16")
+        if values.as_precision(name, written) != "no":
             said.no_effect(name, "gradients are always reduced in fp32")
-    return engine
+    # DeepSpeed would stop at these with an assertion, once the model is built.
+    factor = engine.get("gradient_predivide_factor", 1)
+    if not 0 < factor < math.inf:
+        raise values.invalid("gradient_predivide_factor", factor, "finite, and above 0")
+    scales_early = factor != 1 or engine.get("prescale_gradients")
+    if scales_early and zero["stage"] >= 2 and zero.get("reduce_scatter", True):
+        raise ConfigError(
+            f"{'prescale_gradients' if factor == 1 else 'gradient_predivide_factor'} is not available in "
+            f"ZeRO stage {zero['stage']} with reduce_scatter. Remove it: gradients are reduced in fp32."
+        )
+    return engine | {"zero_optimization": zero}

@@ -1,56 +1,57 @@
 """The keys of DeepSpeed's JSON, sorted by what Lockstep does with them."""
 
-# These three tables hold what goes to the engine, each key with the type of its value.
-ENGINE = {
-    "communication_data_type": str,
-    "comms_logger": dict,
-    "deterministic_mode": bool,
-    "disable_allgather": bool,
-    "disable_python_gc": bool,
-    "dump_state": bool,
-    "gradient_allreduce_op": str,
-    "gradient_predivide_factor": float,
-    "log_level": str,
-    "prescale_gradients": bool,
-    "zero_allow_untested_optimizer": bool,
-    "zero_force_ds_cpu_optimizer": bool,
-}
+from typing import NamedTuple
 
+
+class Key(NamedTuple):
+    """A key that goes to the engine: the type of its value, and the ZeRO stages in which it acts."""
+
+    kind: type
+    stages: tuple[int, ...] = (0, 1, 2, 3)
+
+
+FLAT, SHARDED, THIRD = (1, 2), (1, 2, 3), (3,)
+
+ENGINE = {
+    "comms_logger": Key(dict),
+    "deterministic_mode": Key(bool),
+    "disable_python_gc": Key(bool),
+    "gradient_predivide_factor": Key(float),
+    "prescale_gradients": Key(bool),
+}
 ZERO = {
-    "allgather_bucket_size": int,
-    "allgather_partitions": bool,
-    "compute_grad_norm": bool,
-    "contiguous_gradients": bool,
-    "enable_sanity_checks": bool,
-    "ignore_unused_parameters": bool,
-    "leaf_module": dict,
-    "log_trace_cache_warnings": bool,
-    "memory_efficient_linear": bool,
-    "overlap_comm": bool,
-    "override_module_apply": bool,
-    "parameter_alignment": bool,
-    "reduce_bucket_size": int,
-    "reduce_scatter": bool,
-    "retain_gpu_grad_partition_until_step": bool,
-    "round_robin_gradients": bool,
-    "stage3_allgather_sequential": bool,
-    "stage3_max_live_parameters": int,
-    "stage3_max_reuse_distance": int,
-    "stage3_model_persistence_threshold": int,
-    "stage3_module_granularity_threshold": int,
-    "stage3_param_persistence_threshold": int,
-    "stage3_prefetch_bucket_size": int,
-    "stage3_use_all_reduce_for_fetch_params": bool,
-    "sub_group_size": int,
-    "use_multi_rank_bucket_allreduce": bool,
-    "zenflow": dict,
+    "allgather_bucket_size": Key(int, FLAT),
+    "contiguous_gradients": Key(bool, SHARDED),
+    "enable_sanity_checks": Key(bool, THIRD),
+    "overlap_comm": Key(bool, SHARDED),
+    "parameter_alignment": Key(bool, FLAT),
+    "reduce_bucket_size": Key(int, SHARDED),
+    "reduce_scatter": Key(bool, SHARDED),
+    "round_robin_gradients": Key(bool, FLAT),
+    "stage3_allgather_sequential": Key(bool, THIRD),
+    "stage3_max_live_parameters": Key(int, THIRD),
+    "stage3_max_reuse_distance": Key(int, THIRD),
+    "stage3_param_persistence_threshold": Key(int, THIRD),
+    "stage3_prefetch_bucket_size": Key(int, THIRD),
+    "stage3_use_all_reduce_for_fetch_params": Key(bool, THIRD),
+    "sub_group_size": Key(int, THIRD),
+    "use_multi_rank_bucket_allreduce": Key(bool, FLAT),
+    "zenflow": Key(dict),
 }
 SIZED_BY_WIDTH = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
 
-OFFLOAD: dict[str, dict[str, type]] = {
-    "offload_optimizer": {"pin_memory": bool, "cpuadam_cores_perc": float},
-    "offload_param": {"pin_memory": bool},
+# Switches that Lockstep holds in one position, each with why. The other position is reported.
+FIXED = {
+    "disable_allgather": (False, "updated weights are always gathered"),
+    "zero_allow_untested_optimizer": (True, "Lockstep checks the optimizer itself"),
+    "zero_force_ds_cpu_optimizer": (False, "your optimizer's algorithm is never replaced"),
 }
+ZERO_FIXED = {
+    "allgather_partitions": (True, "updated weights are always gathered"),
+    "compute_grad_norm": (True, "step always returns the gradient norm"),
+    "ignore_unused_parameters": (True, "the option unused_parameters decides"),
+}
+
 NVME_ONLY = (
     "nvme_path",
     "buffer_count",
@@ -68,6 +69,8 @@ CARRIED_OUT = (
     "train_micro_batch_size_per_gpu",
     "gradient_accumulation_steps",
     "gradient_clipping",
+    "gradient_allreduce_op",
+    "communication_data_type",
     "sequence_parallel_size",
     "optimizer",
     "scheduler",
@@ -88,17 +91,10 @@ ZERO_CARRIED_OUT = (
     "cpu_offload_use_pin_memory",
 )
 
-ZERO_SPELLINGS = {
-    **{key.removeprefix("stage3_"): key for key in ZERO if key.startswith("stage3_")},
-    "gather_16bit_weights_on_model_save": "stage3_gather_16bit_weights_on_model_save",
-    "gather_fp16_weights_on_model_save": "stage3_gather_16bit_weights_on_model_save",
-    "stage3_gather_fp16_weights_on_model_save": "stage3_gather_16bit_weights_on_model_save",
-    "cpu_offload_params": "cpu_offload_param",
-}
-
 IN_ENGINE_STEP = "it acts in DeepSpeed's own training step, which Lockstep does not call"
 ONE_FORMAT = "checkpoints have one format on every backend"
 REMOVED = "DeepSpeed no longer has it"
+WHOLE_BLOCKS = "ZeRO-3 gathers each repeated block as a whole"
 
 # Reported when switched on.
 NO_EFFECT = {
@@ -121,10 +117,12 @@ NO_EFFECT = {
     **dict.fromkeys(["checkpoint", "datastates", "nebula"], ONE_FORMAT),
     **dict.fromkeys(["graph_harvesting", "sparse_gradients", "fp32_allreduce", "vocabulary_size"], REMOVED),
     "activation_checkpointing": "it configures deepspeed.checkpointing; pass activation_checkpointing=True",
+    **dict.fromkeys(["log_level", "dump_state"], "Lockstep keeps DeepSpeed's logger quiet while it starts"),
     "aio": "it is for offload to NVMe",
     "autotuning": "it is for DeepSpeed's autotuner",
     "data_parallel_size": "the launcher sets the number of ranks",
     "dataloader_drop_last": "it is for DeepSpeed's own loader; set drop_last on your DataLoader",
+    "seed": "it is not a key of DeepSpeed's; pass the option seed",
     "seq_parallel_communication_data_type": "it is for DeepSpeed's own sequence parallelism",
     "use_data_before_expert_parallelism": "it is for expert parallelism",
 }
@@ -133,9 +131,28 @@ ZERO_NO_EFFECT = {
     "elastic_checkpoint": ONE_FORMAT,
     "load_from_fp32_weights": ONE_FORMAT,
     "pipeline_loading_checkpoint": ONE_FORMAT,
-    "legacy_stage1": REMOVED,
-    "mics_hierarchical_params_gather": REMOVED,
+    **dict.fromkeys(
+        ["legacy_stage1", "mics_hierarchical_params_gather", "grad_hooks", "find_unused_parameters"], REMOVED
+    ),
+    **dict.fromkeys(
+        [
+            "leaf_module",
+            "log_trace_cache_warnings",
+            "memory_efficient_linear",
+            "stage3_module_granularity_threshold",
+        ],
+        WHOLE_BLOCKS,
+    ),
+    "override_module_apply": "strategy.init_context() decides how a model is built",
+    "retain_gpu_grad_partition_until_step": "Lockstep decides where gradients wait for the step",
     "save_muon_momentum_buffer_in_memory": "it is for DeepSpeed's own Muon",
+    "stage3_model_persistence_threshold": "stage3_param_persistence_threshold alone decides what persists",
+}
+ZERO_SPELLINGS = {
+    **{key.removeprefix("stage3_"): key for key in (*ZERO, *ZERO_NO_EFFECT) if key.startswith("stage3_")},
+    "gather_fp16_weights_on_model_save": "stage3_gather_16bit_weights_on_model_save",
+    "stage3_gather_fp16_weights_on_model_save": "stage3_gather_16bit_weights_on_model_save",
+    "cpu_offload_params": "cpu_offload_param",
 }
 
 # Refused when switched on.
@@ -170,5 +187,13 @@ PARALLEL = {
 ZERO_PARALLEL = {"zero_hpz_partition_size": "hpZ (ZeRO++)", "mics_shard_size": "MiCS"}
 GROUP_SIZES = ("autotp_size", "tp_size", "autoep_size", "ep_size", "stages", "num_stages")
 
-TOP_LEVEL = (*ENGINE, *CARRIED_OUT, *NO_EFFECT, *REFUSED, *PARALLEL)
-ZERO_LEVEL = (*ZERO, *ZERO_CARRIED_OUT, *ZERO_SPELLINGS, *ZERO_NO_EFFECT, *ZERO_REFUSED, *ZERO_PARALLEL)
+TOP_LEVEL = (*ENGINE, *FIXED, *CARRIED_OUT, *NO_EFFECT, *REFUSED, *PARALLEL)
+ZERO_LEVEL = (
+    *ZERO,
+    *ZERO_FIXED,
+    *ZERO_CARRIED_OUT,
+    *ZERO_SPELLINGS,
+    *ZERO_NO_EFFECT,
+    *ZERO_REFUSED,
+    *ZERO_PARALLEL,
+)

@@ -105,7 +105,7 @@ def _read_data_types(json: Mapping[str, Any], said: Statements) -> None:
         if key != "grad_accum_dtype":
             said.no_effect(name, "mixed_precision alone sets the types")
         elif values.as_precision(name, value) != "no":
-            raise refuse(name, f"gradient accumulation in {value}", "Remove it, or make it 'fp32'.")
+            said.no_effect(name, "gradients always accumulate in fp32")
 
 
 def _loss_scaling(block: Mapping[str, Any]) -> LossScaling:

@@ -11,14 +11,15 @@ from lockstep.errors import ConfigError
 ADAM = ("lr", "betas", "eps", "weight_decay", "amsgrad", "maximize", "fused", "foreach")
 # DeepSpeed's own additions, which no torch optimizer takes.
 ADAM_SWITCHES = ("adam_w_mode", "torch_adam", "bias_correction", "fp32_optimizer_states", "set_grad_none")
+# torch has none like them, so such a block only describes an optimizer that the user brings.
+DEEPSPEED_ONLY = ("Lamb", "Lion", "Muon", "MuAdam", "MuAdamW", "MuSGD")
 # None stands for the arguments of the torch class, which are checked when it is built.
 OPTIMIZERS: dict[str, Collection[str] | None] = {
     "Adam": (*ADAM, *ADAM_SWITCHES),
     "AdamW": (*ADAM, *ADAM_SWITCHES),
     **dict.fromkeys(["ASGD", "Adadelta", "Adafactor", "Adagrad", "Adamax", "NAdam", "RAdam"]),
-    **dict.fromkeys(["RMSprop", "Rprop", "SGD"]),
+    **dict.fromkeys(["RMSprop", "Rprop", "SGD", *DEEPSPEED_ONLY]),
 }
-DEEPSPEED_ONLY = ("lamb", "lion", "muon", "muadam", "muadamw", "musgd")
 ONE_BIT = ("onebitadam", "onebitlamb", "zerooneadam")
 
 WARMUP = ("warmup_num_steps", "warmup_type", "last_batch_iteration")
@@ -44,18 +45,15 @@ SCHEDULERS: dict[str, Collection[str] | None] = {
     **dict.fromkeys(["ReduceLROnPlateau", "StepLR"]),
 }
 
-WORDS = ("warmup_type", "mode", "anneal_strategy", "threshold_mode", "scale_mode")
+WORDS = ("warmup_type", "mode", "anneal_strategy", "threshold_mode", "scale_mode", "ns_method")
 SWITCHES = (*ADAM_SWITCHES, "amsgrad", "maximize", "nesterov", "cycle_momentum", "lr_range_test_staircase")
 
 
 def read_optimizer(written: Any, said: Statements) -> Block | None:
     block = values.as_block("optimizer", written)
     kind = values.word(block.get("type"))
-    advice = "Remove the optimizer block, and pass prepare an optimizer of your own."
     if kind in ONE_BIT:
         raise refuse(f"optimizer.type {block['type']!r}", "1-bit gradient compression", "Use 'AdamW'.")
-    if kind in DEEPSPEED_ONLY:
-        raise refuse(f"optimizer.type {block['type']!r}", "an optimizer of DeepSpeed's own", advice)
     if block.pop("legacy_fusion", False):
         said.no_effect("optimizer.legacy_fusion", "Lockstep chooses the kernel")
     optimizer = _read_block("optimizer", block, OPTIMIZERS)
@@ -95,17 +93,18 @@ def _read_block(name: str, block: dict[str, Any], types: dict[str, Collection[st
         params={
             key: _parameter(f"{name}.params.{key}", key, value)
             for key, value in params.items()
-            if value is not None
+            if value is not None or key == "lr"
         },
     )
 
 
 def _parameter(name: str, key: str, value: Any) -> Any:
-    if values.is_auto(value):
+    # A rate that is null must not fall back to torch's default.
+    if values.is_auto(value) or (value is None and key == "lr"):
         return "auto"
     if isinstance(value, list | tuple):
         return tuple(_parameter(name, key, item) for item in value)
-    if key in WORDS:
+    if key in WORDS or value is None:
         return value
     if key in SWITCHES or isinstance(value, bool):
         return values.as_bool(name, value)

@@ -5,7 +5,7 @@ from typing import Any
 
 from lockstep.config import values
 from lockstep.config.deepspeed_keys import GROUP_SIZES
-from lockstep.config.statements import refuse
+from lockstep.config.statements import Statements, refuse
 
 
 def is_concrete(value: Any) -> bool:
@@ -36,6 +36,12 @@ def refuse_groups(name: str, value: Any, feature: str) -> None:
         for key, item in value.items():
             if key in GROUP_SIZES or isinstance(item, Mapping):
                 refuse_groups(f"{name}.{key}", item, feature)
+
+
+def report_fixed(name: str, value: Any, fixed: tuple[bool, str], said: Statements) -> None:
+    position, reason = fixed
+    if is_concrete(value) and values.as_bool(name, value) != position:
+        said.no_effect(name, reason)
 
 
 def engine_value(name: str, value: Any, kind: type) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from lockstep.config import deepspeed_keys as keys
 from lockstep.config import values
-from lockstep.config.deepspeed_values import engine_value, is_concrete, is_on, refuse_groups
+from lockstep.config.deepspeed_values import engine_value, is_concrete, is_on, refuse_groups, report_fixed
 from lockstep.config.files import plain_copy
 from lockstep.config.options import OPTIONS
 from lockstep.config.statements import Statements, refuse
@@ -39,14 +39,19 @@ def read_zero(
             refuse_groups(name, value, keys.ZERO_PARALLEL[key])
         elif key in keys.ZERO_NO_EFFECT and is_on(value):
             said.no_effect(name, keys.ZERO_NO_EFFECT[key])
+        elif key in keys.ZERO_FIXED:
+            report_fixed(name, value, keys.ZERO_FIXED[key], said)
         elif key in keys.ZERO and is_concrete(value):
-            zero[key] = plain_copy(engine_value(name, value, keys.ZERO[key]))
-            if key.startswith("stage3_") and stage != 3:
-                said.no_effect(name, f"it is for ZeRO stage 3, and this is stage {stage}")
+            kind, stages = keys.ZERO[key]
+            zero[key] = plain_copy(engine_value(name, value, kind))
+            if stage not in stages and zero[key] is not False:
+                said.no_effect(name, f"ZeRO stage {stage} has no use for it")
         elif key in keys.SIZED_BY_WIDTH and values.is_auto(value):
             zero[key] = "auto"
     if zero.get("reduce_bucket_size") == 0:
         raise values.invalid(names["reduce_bucket_size"], 0, "above 0")
+    if stage in keys.FLAT and zero.get("allgather_bucket_size", 0) % 2:
+        raise values.invalid(names["allgather_bucket_size"], zero["allgather_bucket_size"], "even")
     for key in OFFLOADS:
         if offload := _read_offload(key, block, names, said, offloads.get(key)):
             zero[key] = offload
@@ -78,7 +83,7 @@ def _read_offload(
     option, old_switch, first_stage = OFFLOADS[key]
     name = f"zero_optimization.{key}"
     block = values.as_block(name, zero.get(key))
-    known = ["device", "ratio", "super_offload", *keys.OFFLOAD[key], *keys.NVME_ONLY]
+    known = ["device", "ratio", "pin_memory", "super_offload", "cpuadam_cores_perc", *keys.NVME_ONLY]
     for inner in block:
         if inner not in known:
             raise values.unknown(f"{name} key", inner, known)
@@ -107,10 +112,12 @@ def _read_offload(
         raise refuse(f"{name}.super_offload", "SuperOffload")
     if is_concrete(zero.get("cpu_offload_use_pin_memory")):
         block.setdefault("pin_memory", zero["cpu_offload_use_pin_memory"])
-    offload = {"device": "cpu"}
+    offload: dict[str, Any] = {"device": "cpu"}
     for inner, value in block.items():
-        if inner in keys.OFFLOAD[key] and is_concrete(value):
-            offload[inner] = engine_value(f"{name}.{inner}", value, keys.OFFLOAD[key][inner])
+        if inner == "pin_memory" and is_concrete(value):
+            offload[inner] = values.as_bool(f"{name}.{inner}", value)
+        elif inner == "cpuadam_cores_perc" and is_on(value):
+            said.no_effect(f"{name}.{inner}", "it is for SuperOffload")
         elif inner in keys.NVME_ONLY and is_on(value):
             said.no_effect(f"{name}.{inner}", "it is for offload to NVMe")
     return offload

@@ -43,6 +43,7 @@ HONOURED = (
 ONE_FORMAT = "checkpoints have one format on every backend"
 NO_EFFECT = {
     "backward_prefetch": "FSDP2 always prefetches in the backward pass",
+    "cpu_offload_pin_memory": "offloaded parameters are pinned wherever there is a GPU",
     "cpu_ram_efficient_loading": "strategy.init_context() decides how a model is loaded",
     "limit_all_gathers": "FSDP2 needs no such limit",
     "param_init_fn": "strategy.init_context() decides how a model is built",
@@ -105,7 +106,7 @@ class _Keys:
                 raise values.unknown("fsdp_config key", spelling, [prefix + key for key in KEYS])
             if value is None:
                 continue
-            if key in self.values and values.word(self.values[key]) != values.word(value):
+            if key in self.values and not values.same(self.values[key], value):
                 raise ConfigError(
                     f"{self.name(key)} is {self.values[key]!r}, but {spelling}, the same setting, is "
                     f"{value!r}. Keep one."

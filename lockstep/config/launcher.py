@@ -28,8 +28,9 @@ class Launcher:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    # False where the launcher gave no local rank and size, and the two above assume one machine.
+    # False where the launcher left one of the two above out. They then assume one machine.
     knows_local_place: bool = True
+    knows_local_rank: bool = True
     address: str | None = None
     port: int | None = None
 
@@ -165,7 +166,8 @@ def _place(
         local_size = 1
     if local_rank is None and local_size in (1, size):
         local_rank = rank % local_size
-    knows = local_rank is not None and local_size is not None
+    knows_local_rank = local_rank is not None
+    knows = knows_local_rank and local_size is not None
     local_size = size if local_size is None else local_size
     local_rank = rank % max(local_size, 1) if local_rank is None else local_rank
     if not local_rank < local_size <= size:
@@ -182,6 +184,7 @@ def _place(
         local_rank=local_rank,
         local_size=local_size,
         knows_local_place=knows,
+        knows_local_rank=knows_local_rank,
         address=given or (LOOPBACK if knows and local_size == size else address),
         port=given_port or port,
     )

@@ -95,8 +95,8 @@ def _kind(spec: Mapping[str, Any]) -> str:
         return "options"
     if "distributed_type" in keys:
         return "accelerate"
-    # DeepSpeed's `compile` and `activation_checkpointing` are blocks, where the options are switches.
-    if any(isinstance(spec.get(key), Mapping) for key in ("compile", "activation_checkpointing")):
+    # These are blocks for DeepSpeed, and switches for the others.
+    if any(isinstance(spec.get(key), Mapping) for key in ("compile", "activation_checkpointing", "fp16")):
         return "deepspeed_config"
     known = {kind: len(keys.intersection(vocabulary)) for kind, vocabulary in VOCABULARIES.items()}
     if not any(known.values()):

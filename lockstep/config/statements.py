@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lockstep.config.files import read_document
-from lockstep.config.values import word
+from lockstep.config.values import is_auto, same
 from lockstep.errors import ConfigError
 
 
@@ -34,13 +34,16 @@ class Statements:
             self.options[option] = block
             return
         earlier = earlier if isinstance(earlier, Mapping) else read_document(earlier)
-        for key in earlier.keys() & block.keys():
-            if word(earlier[key]) != word(block[key]):
+        merged = {**block, **earlier}
+        for key in sorted(earlier.keys() & block.keys()):
+            if is_auto(earlier[key]):
+                merged[key] = block[key]
+            elif not is_auto(block[key]) and not same(earlier[key], block[key]):
                 raise ConfigError(
                     f"{option} has {key}={earlier[key]!r}, which conflicts with {block[key]!r} in {source}. "
                     "Remove one of them, or make them agree."
                 )
-        self.options[option] = {**block, **earlier}
+        self.options[option] = merged
 
     def no_effect(self, setting: str, reason: str) -> None:
         self.notes.append(f"{setting} has no effect: {reason}.")

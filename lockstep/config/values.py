@@ -31,6 +31,13 @@ def word(value: Any) -> str:
     return str(value if type(value) is str else getattr(value, "name", value)).strip().lower()
 
 
+def same(one: Any, other: Any) -> bool:
+    """Whether two spellings are of one value, as 1.0 in a file and '1' in a variable are."""
+    with contextlib.suppress(ConfigError):
+        return as_float("", one) == as_float("", other)
+    return bool(one == other) or word(one) == word(other)
+
+
 def is_auto(value: Any) -> bool:
     return isinstance(value, str) and word(value) == "auto"
 

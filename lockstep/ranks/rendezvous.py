@@ -1,6 +1,7 @@
 """How the ranks of a job find each other."""
 
 import contextlib
+import dataclasses
 import datetime
 import itertools
 import os
@@ -30,27 +31,25 @@ def _forget_parent() -> None:
 
 def job_store(place: Launcher, timeout: float) -> dist.Store:
     """A fresh namespace in the key-value store that all ranks share."""
-    if dist.is_initialized():
-        store = _adopted_store()
-    elif place.size == 1:
+    if place.size == 1 and not dist.is_initialized():
         return dist.HashStore()
-    elif place.address is None or place.port is None:
-        raise ConfigError(
-            f"{place.name} started {place.size} ranks but did not say where they meet. Set MASTER_ADDR to "
-            "rank 0's host and MASTER_PORT to a free port there, for every rank."
-        )
-    else:
-        hosts = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        if (place.address, place.port) not in _stores:
-            _stores[place.address, place.port] = _connect(place.address, place.port, hosts, timeout)
-        store = _stores[place.address, place.port]
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"lockstep/{attempt}/{next(_generations)}", store)
+    return dist.PrefixStore(f"lockstep/{attempt}/{next(_generations)}", _shared_store(place, timeout))
 
 
-def _adopted_store() -> dist.Store:
-    assert dist.group.WORLD is not None
-    return dist.group.WORLD.get_group_store()
+def _shared_store(place: Launcher, timeout: float) -> dist.Store:
+    if dist.is_initialized():
+        assert dist.group.WORLD is not None
+        return dist.group.WORLD.get_group_store()
+    if place.address is None or place.port is None:
+        raise ConfigError(
+            f"This is one of {place.size} ranks, but {place.name} did not say where they meet. Set "
+            "MASTER_ADDR to rank 0's host and MASTER_PORT to a free port there, for every rank."
+        )
+    hosts = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    if (place.address, place.port) not in _stores:
+        _stores[place.address, place.port] = _connect(place.address, place.port, hosts, timeout)
+    return _stores[place.address, place.port]
 
 
 def _connect(address: str, port: int, hosts: bool, timeout: float) -> dist.Store:
@@ -98,16 +97,30 @@ def wait_for_ranks(store: dist.Store, size: int, timeout: float) -> None:
         arrived = store.add("arrived", 0)
 
 
+def find_place(timeout: float) -> Launcher:
+    """This rank's place in the job. What the launcher leaves out is found from the ranks' host names."""
+    if dist.is_initialized():
+        return place_on_host(timeout)
+    launcher = detect_launcher()
+    return launcher if launcher.knows_local_place else _among_neighbours(launcher, timeout)
+
+
 def place_on_host(timeout: float) -> Launcher:
     """This rank's place in a process group that the caller made."""
     rank, size = dist.get_rank(), dist.get_world_size()
     with contextlib.suppress(ConfigError):
         launcher = detect_launcher()
-        if (launcher.rank, launcher.size) == (rank, size) and launcher.knows_local_place:
-            return launcher
-    store = dist.PrefixStore("lockstep/hosts", _adopted_store())
-    store.set(str(rank), socket.gethostname())
-    keys = [str(other) for other in range(size)]
+        if (launcher.rank, launcher.size) == (rank, size):
+            return launcher if launcher.knows_local_place else _among_neighbours(launcher, timeout)
+    return _among_neighbours(
+        Launcher(name="the caller", rank=rank, size=size, knows_local_rank=False), timeout
+    )
+
+
+def _among_neighbours(place: Launcher, timeout: float) -> Launcher:
+    store = dist.PrefixStore("lockstep/hosts", _shared_store(place, timeout))
+    store.set(str(place.rank), socket.gethostname())
+    keys = [str(other) for other in range(place.size)]
     try:
         store.wait(keys, datetime.timedelta(seconds=timeout))
     except dist.DistError as error:
@@ -116,9 +129,12 @@ def place_on_host(timeout: float) -> Launcher:
             f"Rank {', '.join(absent)} never arrived in create_strategy. Every rank must call it."
         ) from error
     hosts = store.multi_get(keys)
-    neighbours = [other for other in range(size) if hosts[other] == hosts[rank]]
-    return Launcher(
-        name="the caller", rank=rank, size=size, local_rank=neighbours.index(rank), local_size=len(neighbours)
+    neighbours = [other for other in range(place.size) if hosts[other] == hosts[place.rank]]
+    local_rank = place.local_rank if place.knows_local_rank else neighbours.index(place.rank)
+    # Containers on one machine each have a host name of their own.
+    local_size = max(len(neighbours), local_rank + 1)
+    return dataclasses.replace(
+        place, local_rank=local_rank, local_size=local_size, knows_local_place=True, knows_local_rank=True
     )
 
 

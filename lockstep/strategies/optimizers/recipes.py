@@ -12,7 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from lockstep.config import Block, StrategyConfig, values
-from lockstep.config.deepspeed_recipes import ADAM_SWITCHES
+from lockstep.config.deepspeed_recipes import ADAM_SWITCHES, DEEPSPEED_ONLY
 from lockstep.errors import ConfigError
 
 RIGHT_CALLS = (
@@ -45,8 +45,9 @@ def build_optimizer(
         optimizer = recipe if isinstance(recipe, Optimizer) else _from_function(model, recipe)
         if rate is not None and not _some_group_has(optimizer, "lr", rate):
             raise ConfigError(
-                f"base_learning_rate is {rate}, but the optimizer's own rate is {_settings(optimizer, 'lr')[0]}. "
-                "Leave base_learning_rate out: it is for an optimizer that prepare builds from a config."
+                f"base_learning_rate is {rate}, but the optimizer's own rate is "
+                f"{_settings(optimizer, 'lr')[0]}. Leave base_learning_rate out: it is for an optimizer that "
+                "prepare builds from a config."
             )
     else:
         optimizer = _from_trainer_config(model, recipe, rate)
@@ -64,7 +65,8 @@ def _from_function(model: torch.nn.Module, function: Any) -> Optimizer:
     optimizer = function(model)
     if not isinstance(optimizer, Optimizer):
         raise ConfigError(
-            f"The function given to prepare returned {reprlib.repr(optimizer)}, not an optimizer. {RIGHT_CALLS}"
+            f"The function given to prepare returned {reprlib.repr(optimizer)}, not an optimizer. "
+            f"{RIGHT_CALLS}"
         )
     return optimizer
 
@@ -109,6 +111,11 @@ def _as_dict(written: Any) -> dict[str, Any]:
 
 
 def _from_block(model: torch.nn.Module, block: Block, rate: float | None) -> Optimizer:
+    if block.type in DEEPSPEED_ONLY:
+        raise ConfigError(
+            f"The DeepSpeed config's optimizer.type is {block.type!r}, which Lockstep can't build: it is "
+            "DeepSpeed's own. Pass prepare an optimizer of that type, or change the block to 'AdamW'."
+        )
     arguments = _concrete_arguments(block)
     if "lr" in block.params or rate is not None:
         arguments["lr"] = _agreed_rate(

@@ -1,6 +1,8 @@
 """Building the schedule of a DeepSpeed file's `scheduler` block."""
 
 import inspect
+import logging
+import warnings
 from typing import Any
 
 import torch
@@ -8,7 +10,7 @@ from torch.optim import Optimizer
 
 from lockstep.config import Block, StrategyConfig, values
 from lockstep.config.deepspeed_recipes import DEEPSPEED_SCHEDULERS
-from lockstep.errors import ConfigError, require_extra
+from lockstep.errors import ConfigError, LockstepWarning, require_extra
 
 SPELLINGS = {
     **dict.fromkeys(["num_training_steps", "total_steps", "max_steps", "training_steps"], "total_num_steps"),
@@ -60,11 +62,20 @@ def create_scheduler(config: StrategyConfig, optimizer: Optimizer, **settings: A
         for group in optimizer.param_groups:
             # As torch's schedulers do: it is the only record of the rate that the user chose.
             group.setdefault("initial_lr", float(group["lr"]))
+    logger = logging.getLogger("DeepSpeed")
+    logger.addFilter(_is_news)
     try:
         scheduler = kind(optimizer, **arguments)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{block.type} can't be built from {arguments}: {error}") from error
+    finally:
+        logger.removeFilter(_is_news)
     return DeepSpeedSchedule(scheduler) if is_deepspeeds else scheduler
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """DeepSpeed's warm-ups complain about a call that their own constructors make."""
+    return "before it has started" not in record.getMessage()
 
 
 class DeepSpeedSchedule:
@@ -99,6 +110,9 @@ def _arguments(block: Block, kind: type, optimizer: Optimizer, settings: dict[st
     arguments = dict(block.params)
     for spelling, value in settings.items():
         key = _parameter_for(spelling, block, parameters)
+        if key is None and value and SPELLINGS.get(spelling, spelling) == "warmup_num_steps":
+            message = f"{spelling}={value} has no effect: the DeepSpeed config's schedule is {block.type}."
+            warnings.warn(message, LockstepWarning, stacklevel=4)
         if key is None or value is None:
             continue
         if key in RUN_LENGTHS:
@@ -137,5 +151,7 @@ def _parameter_for(spelling: str, block: Block, parameters: dict[str, Any]) -> s
         return key
     if key not in RUN_LENGTHS:
         raise values.unknown(f"{block.type} parameter", spelling, [*parameters, *SPELLINGS])
-    open_totals = [name for name in TORCH_TOTALS if block.params.get(name) == "auto"]
+    required = [name for name, known in parameters.items() if known.default is inspect.Parameter.empty]
+    written = dict.fromkeys(required, "auto") | block.params
+    open_totals = [name for name in TORCH_TOTALS if written.get(name) == "auto"]
     return open_totals[0] if key == "total_num_steps" and open_totals else None
