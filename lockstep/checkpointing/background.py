@@ -1,5 +1,6 @@
 """Finishing a save on another thread."""
 
+import logging
 import threading
 import weakref
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from lockstep.checkpointing.writer import Save
 from lockstep.errors import CheckpointError, LockstepError
 from lockstep.internals.python import before_executors_stop
 from lockstep.ranks.team import Team
+
+logger = logging.getLogger("lockstep")
 
 # Runs on all ranks after a commit, with a team that it may use.
 Afterwards = Callable[[Team], None]
@@ -49,6 +52,7 @@ class PendingSave:
         twin = self._team.for_background()
         if twin is None and not self._save.has_begun:
             self._save.begin(self._team)
+        self.committed.add_done_callback(self._log_failure)
         target = self._write if twin is None else lambda: self._complete(twin)
         # Not a daemon, so that the interpreter waits for it.
         thread = threading.Thread(target=target, name="lockstep-save", daemon=False)
@@ -61,6 +65,11 @@ class PendingSave:
         if not self.committed.done():
             self._complete(self._team)
         self.committed.result()
+
+    def _log_failure(self, committed: Future[str]) -> None:
+        # The call that raises it may be hours away.
+        if self._team.rank == 0 and (error := committed.exception()):
+            logger.error("A background save failed. The next save, wait or shutdown raises this: %s", error)
 
     def _write(self) -> None:
         if not self._is_written:

@@ -58,7 +58,8 @@ class ExportOptions:
         processor = given.get("processor")
         if processor is not None and not hasattr(processor, "save_pretrained"):
             raise ConfigError(
-                f"processor= takes a tokenizer or processor with save_pretrained, not a {type(processor).__name__}."
+                "processor= takes a tokenizer or processor with save_pretrained, "
+                f"not a {type(processor).__name__}."
             )
         return cls(
             processor=processor,
@@ -183,7 +184,7 @@ def tensor_extras(extra_state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 @dataclasses.dataclass
 class Export:
-    """A plan, and the means to fetch a whole tensor by key. Only the coordinator gets it, but all must ask."""
+    """A plan, and a way to fetch a whole tensor by key. Only the coordinator gets it, but all must ask."""
 
     plan: ExportPlan
     fetch: Callable[[str], torch.Tensor | None]

@@ -121,8 +121,8 @@ def _adapter_names(
     config = module.peft_config[adapter]
     keys = [*shards, *model.aliases]
     computed = ValueError(
-        f"peft computes the exported weights of a {config.peft_type.value} adapter from the trained ones. Load "
-        "strategy.full_state_dict(model) into a plain copy of the model, and call its save_pretrained"
+        f"peft computes the exported weights of a {config.peft_type.value} adapter from the trained ones. "
+        "Load strategy.full_state_dict(model) into a plain copy of the model, and call its save_pretrained"
     )
     if config.is_prompt_learning:
         table = f"prompt_encoder.{adapter}.embedding.weight"

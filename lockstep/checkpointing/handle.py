@@ -190,7 +190,8 @@ class CheckpointHandle:
                 if isinstance(self._parts.get(name), ObjectPart):
                     advice = f"If each rank has its own, pass {name}=lockstep.per_rank(...)"
                 raise CheckpointError(
-                    f"The state of {name!r} on {name_ranks(odd)} differs from rank 0's, so nothing was saved. {advice}."
+                    f"The state of {name!r} on {name_ranks(odd)} differs from rank 0's, "
+                    f"so nothing was saved. {advice}."
                 )
         return everyone[0][2]
 
@@ -217,7 +218,8 @@ def check_step(step: Any) -> int:
     except TypeError:
         pass
     raise ConfigError(
-        f"A step is a whole number from 0 up, but got {step!r}. Call handle.save(path, step) or manager.save(step)."
+        f"A step is a whole number from 0 up, but got {step!r}. Call handle.save(path, "
+        "step) or manager.save(step)."
     )
 
 

@@ -1,13 +1,15 @@
 """A series of checkpoints: saving by step, resuming from the newest good one, and stopping when asked."""
 
+import functools
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
+from lockstep.checkpointing import layout
 from lockstep.checkpointing.background import join_writer
 from lockstep.checkpointing.export import ExportOption, ExportOptions
-from lockstep.checkpointing.faults import DamagedCheckpointError, on_coordinator
+from lockstep.checkpointing.faults import DamagedCheckpointError, on_coordinator, together
 from lockstep.checkpointing.handle import CheckpointHandle, check_step
 from lockstep.checkpointing.series import Series
 from lockstep.checkpointing.signals import stop_signals
@@ -62,8 +64,8 @@ class CheckpointManager:
     def _warn_if_overshadowed(self, step: int) -> None:
         if (later := self._series.latest(after=step)) is not None:
             warnings.warn(
-                f"Step {step} is saved, but resume() would load the later {later}. If that belongs to another "
-                "run, or to one that you rolled back, remove it or save under another root.",
+                f"Step {step} is saved, but resume() would load the later {later}. If that belongs to "
+                "another run, or to one that you rolled back, remove it or save under another root.",
                 LockstepWarning,
                 stacklevel=2,
             )
@@ -77,7 +79,7 @@ class CheckpointManager:
         self._team.roll_call("resume")
         self.handle.wait()
         damage = []
-        for step in on_coordinator(self._team, "resume", self._series.steps):
+        for step in on_coordinator(self._team, "resume", self._steps_to_resume):
             folder = self._series.folder(step)
             try:
                 return self.handle.load(folder)
@@ -86,7 +88,7 @@ class CheckpointManager:
             except DamagedCheckpointError as error:
                 problem = f"Passing over the DAMAGED checkpoint of step {step}. {error}"
                 damage.append(str(error))
-                self._series.note_damage(step)
+                together(self._team, "resume", functools.partial(self._series.note_damage, step))
             warnings.warn(problem, LockstepWarning, stacklevel=2)
         if damage:
             raise CheckpointError(
@@ -94,6 +96,15 @@ class CheckpointManager:
                 "Restore one from a copy, or move them away to start from step 0."
             )
         return 0
+
+    def _steps_to_resume(self) -> list[int]:
+        steps, root = self._series.steps(), self._series.root
+        if not steps and layout.save_ids(root):
+            raise CheckpointError(
+                f"{root} is one checkpoint, not the root of a series. Load it with handle.load(path), and "
+                "give the manager the folder that holds step-* folders, or a new one."
+            )
+        return steps
 
     def latest(self) -> str | None:
         """The path of the newest complete checkpoint that is not known to be damaged. Any rank may ask."""
@@ -111,7 +122,8 @@ class CheckpointManager:
             self.handle.job.on_shutdown(stop_signals.stop_listening)
             if not stop_signals.listen():
                 warnings.warn(
-                    "should_stop() can't listen for signals off the main thread. Only request_stop() turns it true.",
+                    "should_stop() can't listen for signals off the main thread. "
+                    "Only request_stop() turns it true.",
                     LockstepWarning,
                     stacklevel=2,
                 )

@@ -98,7 +98,8 @@ def stat_files(folder: Folder, files: Sequence[FileRecord]) -> list[Entry]:
             raise DamagedCheckpointError(f"{folder.locate(file.path)} is missing.") from None
         if entry.size != file.size:
             raise DamagedCheckpointError(
-                f"{folder.locate(file.path)} is damaged: it has {entry.size} bytes, and {file.size} were saved."
+                f"{folder.locate(file.path)} is damaged: it has {entry.size} bytes, "
+                f"and {file.size} were saved."
             )
         entries.append(entry)
     return entries
@@ -108,6 +109,8 @@ class Reader:
     def __init__(self, folder: Folder, manifest: Manifest) -> None:
         self.folder = folder
         self.manifest = manifest
+        # Once the coordinator has seen every file, one that a rank can't find is no sign of damage.
+        self.is_known_whole = False
         self._span_bytes = max(1, folder.read_size // manifest.block_size) * manifest.block_size
 
     @classmethod
@@ -211,6 +214,11 @@ class Reader:
         try:
             data = memoryview(self.folder.read(span.file.path, span.start, span.stop))
         except FileNotFoundError:
+            if self.is_known_whole:
+                raise CheckpointError(
+                    f"Can't find {where}, which the coordinator has just seen. Give all ranks one path on a "
+                    "disk that they share, or a URL such as s3://bucket/run."
+                ) from None
             raise DamagedCheckpointError(f"{where} is missing.") from None
         for start in range(span.start, span.stop, block):
             if checksum(data[start - span.start :][:block]) != span.file.checksums[start // block]:

@@ -23,15 +23,17 @@ Plan = list[tuple[Part, Restoration]]
 
 
 def open_together(team: Team, call: str, folder: Folder) -> Reader:
-    """Only the coordinator reads the manifest, so that all ranks work from the same one."""
+    """Only the coordinator reads the manifest and checks the sizes, so that all ranks see the same."""
     raw = on_coordinator(team, call, lambda: read_manifest(folder))
-    return together(team, call, lambda: Reader.open(folder, raw))
+    reader = together(team, call, lambda: Reader.open(folder, raw))
+    together(team, call, lambda: None if team.rank else reader.check_sizes())
+    reader.is_known_whole = True
+    return reader
 
 
 def restore(job: LiveJob, folder: Folder, parts: Sequence[Part]) -> int:
     team = job.team
     reader = open_together(team, "load", folder)
-    together(team, "load", lambda: None if team.rank else reader.check_sizes())
     plan = together(team, "load", lambda: _prepare(reader, parts, team.device))
     together(team, "load", lambda: reader.read(request for _, step in plan for request in step.requests))
     # Objects come first: they are the ones that may refuse a state, and they can be put back. And an
@@ -57,13 +59,14 @@ def _prepare(reader: Reader, parts: Sequence[Part], device: torch.device) -> Pla
         if part.name not in reader.manifest.parts:
             held = [name for name in reader.manifest.parts if not name.startswith(".")]
             raise CheckpointError(
-                f"The checkpoint at {reader.folder} has no part {part.name!r}, and nothing was changed. It holds "
-                f"{held}. Name the parts to load with only=[...]."
+                f"The checkpoint at {reader.folder} has no part {part.name!r}, and nothing was changed. It "
+                f"holds {held}. Name the parts to load with only=[...]."
             )
         if (kind := reader.part(part.name).kind) != part.kind:
             raise CheckpointError(
-                f"The checkpoint at {reader.folder} holds {part.name!r} as {KIND_NAMES[kind]}, but the handle has "
-                f"{KIND_NAMES[part.kind]}. Nothing was changed. lockstep.read_state_dict reads any part."
+                f"The checkpoint at {reader.folder} holds {part.name!r} as {KIND_NAMES[kind]}, but the "
+                f"handle has {KIND_NAMES[part.kind]}. Nothing was changed. "
+                "lockstep.read_state_dict reads any part."
             )
     wanted = {part.name: document for part in parts if (document := part.document(reader))}
     states = reader.read_documents(wanted, device)
@@ -99,6 +102,6 @@ def _apply_or_undo(team: Team, folder: Folder, plan: Plan) -> None:
 
 def _partly_loaded(folder: Folder, error: Exception) -> CheckpointError:
     return CheckpointError(
-        f"The checkpoint at {folder} was PARTLY loaded: the live state is now a mixture. Load another checkpoint "
-        f"or start again before you train. {error}"
+        f"The checkpoint at {folder} was PARTLY loaded: the live state is now a mixture. Load another "
+        f"checkpoint or start again before you train. {error}"
     )

@@ -48,7 +48,7 @@ class Series:
             return
 
     def prune(self, team: Team, saved: int, keep: int | None) -> None:
-        """After the commit of step `saved`, remove dead saves and all older than the `keep` newest good ones."""
+        """After step `saved` is committed, remove dead saves and all before the `keep` newest good ones."""
         steps = on_coordinator(team, "save", lambda: self._remove_unfinished(saved, keep))
         if keep is None or len(steps) <= keep:
             return

@@ -30,7 +30,7 @@ class StopSignals:
             self.received = False
 
     def leave_to_parent(self) -> None:
-        """A forked loader worker must still die of SIGTERM, but not of a SIGUSR1 to its whole process group."""
+        """A forked loader worker must still die of SIGTERM, but not of a SIGUSR1 to its process group."""
         self._replaced.pop(signal.SIGUSR1, None)
         self.stop_listening()
 

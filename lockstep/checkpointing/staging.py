@@ -9,7 +9,7 @@ from lockstep.checkpointing.planning import Slice
 
 
 class Staging:
-    """One buffer for each file, kept between saves: allocating, and above all pinning, costs more than copying."""
+    """One buffer for each file, kept between saves: allocating and pinning cost more than copying."""
 
     def __init__(self) -> None:
         self._buffers: dict[int, torch.Tensor] = {}

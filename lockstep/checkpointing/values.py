@@ -137,9 +137,9 @@ class _Encoder:
                 "tensor" if value.device.type == "cpu" else "devicetensor": self._keep(value.detach(), place)
             }
         raise CheckpointError(
-            f"Can't store {self._label}{place}: it is a {kind.__module__}.{kind.__qualname__}, and checkpoints "
-            "hold no pickles. Have state_dict() return numbers, strings, bytes, tensors, NumPy arrays without "
-            "objects, and lists, tuples, sets and dicts of those."
+            f"Can't store {self._label}{place}: it is a {kind.__module__}.{kind.__qualname__}, and "
+            "checkpoints hold no pickles. Have state_dict() return numbers, strings, bytes, tensors, NumPy "
+            "arrays without objects, and lists, tuples, sets and dicts of those."
         )
 
     def _items(self, items: Any, place: str, depth: int) -> list[Any]:

@@ -51,7 +51,7 @@ def converts(source: torch.dtype, target: torch.dtype) -> bool:
 
 
 def full_state_dict(team: Team, model: LiveModel) -> dict[str, Any]:
-    """The plain model's state dict with whole CPU tensors on the coordinator, and {} elsewhere. Collective."""
+    """The plain model's state dict of whole CPU tensors on the coordinator, and {} elsewhere. Collective."""
     team.roll_call("full_state_dict")
     state: dict[str, Any] = {key: team.assemble(shard) for key, shard in model.shards().items()}
     if team.rank:
@@ -84,7 +84,8 @@ def _validated(model: LiveModel, shards: Mapping[str, Shard], state: Any) -> dic
     """`state` without its aliases, if it fits the model."""
     if not isinstance(state, Mapping):
         raise CheckpointError(
-            f"load_full_state_dict(model, state) needs a state dict on the coordinator, not {type(state).__name__}."
+            "load_full_state_dict(model, state) needs a state dict on the coordinator, "
+            f"not {type(state).__name__}."
         )
     state = dict(state)
     # Any one of a group of tied keys will do, as exports keep only one.

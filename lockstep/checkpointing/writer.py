@@ -132,8 +132,8 @@ class Save:
             stat_files(self.folder, files)
         except DamagedCheckpointError as error:
             raise CheckpointError(
-                f"The coordinator can't see every file that the ranks wrote: {error} Give all ranks one path on "
-                "a disk that they share, or a URL such as s3://bucket/run."
+                f"The coordinator can't see every file that the ranks wrote: {error} Give all ranks one path "
+                "on a disk that they share, or a URL such as s3://bucket/run."
             ) from None
         return encode_manifest(msgspec.structs.replace(self._header, files=files, parts=parts))
 
@@ -175,7 +175,7 @@ class Save:
 
 
 def tidy_up(action: Callable[[], object]) -> None:
-    """Housekeeping after a commit. The checkpoint is safe by then, so a failure is no reason to stop training."""
+    """Housekeeping after a commit. The checkpoint is safe by then, so a failure doesn't stop training."""
     try:
         action()
     except (CheckpointError, FileNotFoundError) as error:
@@ -185,7 +185,7 @@ def tidy_up(action: Callable[[], object]) -> None:
 
 
 def _gather(team: Team, report: Report) -> list[Report]:
-    """To the coordinator only: sending every report to every rank would grow with the square of their number."""
+    """To the coordinator only: every report to every rank would grow with the square of their number."""
     mine = from_bytes(msgspec.msgpack.encode(report))
     ends = list(
         itertools.accumulate((int(size) for (size,) in team.roll_call("save", [len(mine)])), initial=0)

@@ -1,0 +1,69 @@
+"""What every kind of part does: become tensors, and come back from them."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from lockstep.checkpointing import values
+from lockstep.checkpointing.dtypes import from_bytes
+from lockstep.checkpointing.manifest import PartKind
+from lockstep.checkpointing.planning import SLICE_BYTES, Item
+from lockstep.checkpointing.reader import SHARED_DOCUMENT, Reader, Request
+from lockstep.errors import CheckpointError
+from lockstep.ranks.team import Team
+from lockstep.shards import Shard
+
+
+@dataclasses.dataclass
+class Capture:
+    items: list[Item]
+    # What must be equal on all ranks.
+    fingerprint: str = ""
+
+
+@dataclasses.dataclass
+class Restoration:
+    """A load that has been checked and has changed nothing yet. `apply` follows the reads."""
+
+    apply: Callable[[], object]
+    requests: list[Request] = dataclasses.field(default_factory=list)
+    undo: Callable[[], object] | None = None
+
+
+class Part(abc.ABC):
+    kind: PartKind
+
+    def __init__(self, name: str, team: Team) -> None:
+        self.name = name
+        self.team = team
+
+    @abc.abstractmethod
+    def capture(self) -> Capture: ...
+
+    def document(self, reader: Reader) -> str | None:
+        """The name of the document that this rank needs."""
+        return SHARED_DOCUMENT
+
+    @abc.abstractmethod
+    def prepare(self, reader: Reader, state: Any) -> Restoration: ...
+
+    def _items(self, name: str, document: values.Document) -> list[Item]:
+        """The whole document, for this rank to write."""
+        tensors = {name: from_bytes(document.text())}
+        tensors |= {f"{name}/{place}": tensor for place, tensor in document.tensors.items()}
+        return [
+            Item(
+                self.name,
+                key,
+                Shard(shape=tuple(tensor.shape), data=tensor),
+                bulk=tensor.nbytes >= SLICE_BYTES,
+            )
+            for key, tensor in tensors.items()
+        ]
+
+    def _misfit(self, reader: Reader, problem: str) -> CheckpointError:
+        return CheckpointError(
+            f"The checkpoint at {reader.folder} does not fit {self.name!r}, and nothing was changed. "
+            f"{problem}"
+        )

@@ -1,0 +1,85 @@
+"""A prepared optimizer as a part."""
+
+from typing import Any
+
+import torch
+
+from lockstep.checkpointing import values
+from lockstep.checkpointing.dtypes import DTYPES
+from lockstep.checkpointing.live import LiveOptimizer
+from lockstep.checkpointing.manifest import PartKind
+from lockstep.checkpointing.parts.base import Capture, Part, Restoration
+from lockstep.checkpointing.planning import Item
+from lockstep.checkpointing.reader import SHARED_DOCUMENT, Reader, Request
+from lockstep.errors import CheckpointError, abridge
+from lockstep.ranks.team import Team
+from lockstep.shards import Shard
+
+
+class OptimizerPart(Part):
+    kind: PartKind = "optimizer"
+
+    def __init__(self, name: str, team: Team, optimizer: LiveOptimizer) -> None:
+        super().__init__(name, team)
+        self.optimizer = optimizer
+
+    def capture(self) -> Capture:
+        items = []
+        other: dict[str, dict[str, Any]] = {}
+        for parameter, entries in self.optimizer.state().items():
+            for key, value in entries.items():
+                if not isinstance(value, Shard):
+                    other.setdefault(parameter, {})[key] = value
+                elif isinstance(key, str) and "/" not in key:
+                    values.check_storable(value.data, f"{self.name}'s {key} of {parameter}")
+                    items.append(Item(self.name, f"{parameter}/{key}", value))
+                else:
+                    raise CheckpointError(
+                        f"Can't store {self.name}'s state {key!r}: name it by a string with no '/'."
+                    )
+        settings = {"algorithm": self.optimizer.algorithm, "groups": self.optimizer.groups()}
+        if self.team.rank == 0:
+            items += self._items(SHARED_DOCUMENT, values.encode(settings | {"state": other}, self.name))
+        return Capture(items, values.encode(settings, self.name).fingerprint() if self.team.size > 1 else "")
+
+    def prepare(self, reader: Reader, state: Any) -> Restoration:
+        groups = self._matched_groups(reader, state)
+        entries, requests = state["state"], []
+        for name, tensor in reader.named_tensors(self.name).items():
+            parameter, _, key = name.rpartition("/")
+            shard = entries.setdefault(parameter, {})[key] = self.optimizer.allocate(
+                parameter, DTYPES[tensor.dtype]
+            )
+            if tuple(shard.shape) != tensor.shape:
+                raise self._misfit(
+                    reader,
+                    f"Misshapen keys: {name} ({tensor.shape} given, {tuple(shard.shape)} in the model).",
+                )
+            # Memory that keeps a parameter's strides, as under channels_last, is filled through a copy.
+            out = shard.data if shard.data.is_contiguous() else torch.empty_like(shard.data).contiguous()
+            requests.append((shard, Request(tensor, out.detach(), shard.start)))
+
+        def apply() -> None:
+            for shard, request in requests:
+                if not shard.data.is_contiguous():
+                    shard.data.detach().copy_(request.out)
+            self.optimizer.install(groups, entries)
+
+        return Restoration(apply, [request for _, request in requests])
+
+    def _matched_groups(self, reader: Reader, state: Any) -> list[dict[str, Any]]:
+        advice = "Build the optimizer as it was, or load the weights alone with only=['model']."
+        if state["algorithm"] != self.optimizer.algorithm:
+            raise self._misfit(
+                reader,
+                f"It was saved from {state['algorithm']}, and this is {self.optimizer.algorithm}. {advice}",
+            )
+        saved, live = state["groups"], self.optimizer.groups()
+        if len(saved) != len(live):
+            raise self._misfit(
+                reader, f"It has {len(saved)} parameter groups, and this has {len(live)}. {advice}"
+            )
+        for index, (theirs, ours) in enumerate(zip(saved, live, strict=True)):
+            if odd := sorted(set(theirs["params"]) ^ set(ours["params"])):
+                raise self._misfit(reader, f"Parameter group {index} differs in {abridge(odd)}. {advice}")
+        return [theirs | {"params": ours["params"]} for theirs, ours in zip(saved, live, strict=True)]

@@ -1,0 +1,57 @@
+"""Folders on a local disk or behind fsspec."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import fsspec
+
+from lockstep.checkpointing.storage.folder import PARTIAL_SUFFIX, Bytes, Entry, Folder
+from lockstep.checkpointing.storage.local import LocalFolder
+from lockstep.checkpointing.storage.remote import RemoteFolder, protocols
+from lockstep.errors import CheckpointError, ConfigError, require_extra
+
+__all__ = ["PARTIAL_SUFFIX", "Bytes", "Entry", "Folder", "Location", "open_folder"]
+
+Location = str | os.PathLike[str] | Folder
+
+
+def open_folder(
+    path: Location, storage_options: Mapping[str, Any] | None = None, *, filesystem: Any = None
+) -> Folder:
+    """The folder at a path or fsspec URL, or at `path` within an fsspec `filesystem`. Nothing is touched."""
+    is_ray_checkpoint = hasattr(path, "filesystem") and hasattr(path, "path")
+    if storage_options and (is_ray_checkpoint or isinstance(path, Folder)):
+        raise ConfigError(f"A {type(path).__name__} brings its own file system. Leave storage_options out.")
+    if isinstance(path, Folder):
+        return path
+    if is_ray_checkpoint:
+        return _open_ray_checkpoint(path)
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise ConfigError(f"Expected a folder's path or an fsspec URL, but got {path!r}.")
+    location = inner = os.fspath(path)
+    if filesystem is None and "://" not in location:
+        if storage_options:
+            raise ConfigError(
+                f"storage_options are for URLs, and {location!r} is a local path. Leave them out."
+            )
+        return LocalFolder(os.path.expanduser(location))
+    if filesystem is None:
+        if location.startswith(("s3://", "s3a://")):
+            require_extra("s3fs", "s3", "An s3:// path")
+        try:
+            filesystem, inner = fsspec.core.url_to_fs(location, **(storage_options or {}))
+        except Exception as error:
+            raise CheckpointError(f"Can't open {location}: {type(error).__name__}: {error}") from error
+    if protocols(filesystem) & {"file", "local"}:
+        return LocalFolder(inner)
+    return RemoteFolder(filesystem, inner, location.rstrip("/"))
+
+
+def _open_ray_checkpoint(checkpoint: Any) -> Folder:
+    """Its pyarrow file system already has the run's endpoint and credentials."""
+    from fsspec.implementations.arrow import ArrowFSWrapper
+
+    arrow = checkpoint.filesystem
+    wrapped = getattr(getattr(arrow, "handler", None), "fs", None)
+    return open_folder(checkpoint.path, filesystem=wrapped or ArrowFSWrapper(arrow, skip_instance_cache=True))

@@ -1,0 +1,114 @@
+"""A folder on a mounted disk."""
+
+import contextlib
+import errno
+import os
+import posixpath
+from collections.abc import Iterator, Sequence
+
+from lockstep.checkpointing.storage.folder import PARTIAL_SUFFIX, Bytes, Entry, Folder
+from lockstep.errors import CheckpointError
+
+
+class LocalFolder(Folder):
+    """fsspec's local files are never flushed to the disk, so this goes to the operating system itself."""
+
+    read_size = 4 * 2**20
+    concurrency = 4
+
+    def __init__(self, path: str) -> None:
+        # A background save must not follow a later change of working directory.
+        super().__init__(os.path.abspath(path))
+
+    def child(self, name: str) -> Folder:
+        return LocalFolder(self.locate(name))
+
+    def entries(self, name: str = "") -> dict[str, Entry]:
+        found = {}
+        with contextlib.suppress(FileNotFoundError), self._explained("list", name):
+            for item in list(os.scandir(self.locate(name))):
+                with contextlib.suppress(FileNotFoundError):
+                    status = item.stat()
+                    found[item.name] = Entry(item.is_dir(), status.st_size, str(status.st_mtime_ns))
+        return found
+
+    def stat(self, name: str) -> Entry:
+        with self._explained("read", name):
+            status = os.stat(self.locate(name))
+        return Entry(os.path.isdir(self.locate(name)), status.st_size, str(status.st_mtime_ns))
+
+    def read(self, name: str, start: int, stop: int) -> Bytes:
+        with self._explained("read", name), open(self.locate(name), "rb") as file:
+            file.seek(start)
+            return file.read(stop - start)
+
+    def write(self, name: str, chunks: Sequence[Bytes]) -> None:
+        try:
+            _make_folder(os.path.dirname(self.locate(name)))
+            with open(self.locate(name), "wb") as file:
+                file.writelines(chunks)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise self._failure("write", name, error) from error
+
+    def replace(self, name: str, chunks: Sequence[Bytes]) -> None:
+        try:
+            self.write(name + PARTIAL_SUFFIX, chunks)
+            with self._explained("write", name):
+                os.replace(self.locate(name + PARTIAL_SUFFIX), self.locate(name))
+        except CheckpointError:
+            with contextlib.suppress(CheckpointError):
+                self.remove(name + PARTIAL_SUFFIX)
+            raise
+        self.flush(posixpath.dirname(name))
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError), self._explained("remove", name):
+            os.remove(self.locate(name))
+
+    def remove_if_empty(self, name: str = "") -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self.locate(name))
+
+    def flush(self, name: str = "") -> None:
+        with self._explained("flush", name):
+            _flush_folder(self.locate(name))
+
+    def link_target(self, name: str) -> str | None:
+        return os.readlink(self.locate(name)) if os.path.islink(self.locate(name)) else None
+
+    def link(self, name: str, target: str) -> None:
+        if os.path.lexists(self.locate(name)):
+            raise FileExistsError(self.locate(name))
+        with contextlib.suppress(OSError):
+            os.symlink(target, self.locate(name))
+
+    @contextlib.contextmanager
+    def _explained(self, verb: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            raise self._failure(verb, name, error) from error
+
+
+def _make_folder(path: str) -> None:
+    if not os.path.isdir(path):
+        parent = os.path.dirname(path)
+        _make_folder(parent)
+        os.makedirs(path, exist_ok=True)
+        _flush_folder(parent)
+
+
+def _flush_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems can't flush a folder, and need not.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+    finally:
+        os.close(descriptor)
