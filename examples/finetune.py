@@ -42,7 +42,7 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     add("--global-batch-size", type=positive, default=24, help="sequences in one update (default: 24)")
     add("--batch-size", type=positive, default=4, help="sequences in one micro-batch (default: 4)")
     add("--length", type=positive, default=64, help="tokens in one sequence (default: 64)")
-    add("--learning-rate", type=float, help="default: 3e-3, or 5e-5 with --model")
+    add("--learning-rate", type=float, help="default: 1e-3, or 5e-5 with --model")
     add("--mixed-precision", choices=["no", "bf16", "fp16"])
     add("--compile", action="store_true", default=None, help="compile each block")
     add("--shuffle", action=argparse.BooleanOptionalAction, default=True)
@@ -204,7 +204,7 @@ def optimizer_recipe(arguments: argparse.Namespace) -> Callable[[nn.Module], tor
             {"params": [p for p in model.parameters() if p.ndim >= 2], "weight_decay": 0.1},
             {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
         ]
-        return torch.optim.AdamW(groups, lr=arguments.learning_rate or (5e-5 if arguments.model else 3e-3))
+        return torch.optim.AdamW(groups, lr=arguments.learning_rate or (5e-5 if arguments.model else 1e-3))
 
     return build_optimizer
 

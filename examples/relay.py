@@ -19,21 +19,20 @@ from torch.utils.data import DataLoader
 import lockstep
 
 LEGS = [("ddp", 2), ("fsdp", 3), ("zero3", 2)]
-# Far above rounding, and far below what a lost optimizer state or a repeated batch would cause.
-LARGEST_DIFFERENCE = 1e-3
 
 
-def train_plain(arguments: argparse.Namespace) -> list[float]:
+def train_plain(arguments: argparse.Namespace, pieces: int) -> list[float]:
+    """Splitting each batch into `pieces` changes nothing but the rounding."""
     torch.manual_seed(0)
     model = finetune.build_model(arguments)
     optimizer = finetune.optimizer_recipe(arguments)(model)
     scheduler = finetune.build_scheduler(optimizer)
     dataset = finetune.build_dataset(arguments, finetune.load_tokenizer(arguments))
+    batches = itertools.cycle(DataLoader(dataset, arguments.global_batch_size))
     losses = []
-    for batch in itertools.islice(
-        itertools.cycle(DataLoader(dataset, arguments.global_batch_size)), arguments.steps
-    ):
-        loss = model(**batch).loss
+    for batch in itertools.islice(batches, arguments.steps):
+        rows = batch["input_ids"]
+        loss = sum(model(part, part).loss * len(part) / len(rows) for part in rows.chunk(pieces))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -57,7 +56,8 @@ def main(steps_per_leg: int) -> None:
             losses = lockstep.launch(finetune.main, ranks, arguments)[0]
             relay |= {step: (f"{strategy} x {ranks}", loss) for step, loss in losses.items()}
     with console.status("Training in plain PyTorch"):
-        plain = train_plain(arguments)
+        plain, resplit = train_plain(arguments, pieces=1), train_plain(arguments, pieces=6)
+    floor = max(abs(one - other) for one, other in zip(plain, resplit, strict=True))
 
     table = Table("update", "backend", "relay loss", "plain PyTorch", "difference")
     differences = {step: abs(loss - plain[step - 1]) for step, (_, loss) in relay.items()}
@@ -67,7 +67,8 @@ def main(steps_per_leg: int) -> None:
             table.add_row(*cells, end_section=step % steps_per_leg == 0)
     console.print(table)
     console.print(f"Largest difference in {len(relay)} updates: {max(differences.values()):.1e}")
-    if not all(difference <= LARGEST_DIFFERENCE for difference in differences.values()):
+    console.print(f"Two plain runs that only split the batch differently: {floor:.1e}")
+    if not all(difference <= max(1e-5, 10 * floor) for difference in differences.values()):
         sys.exit("The relay does not match plain PyTorch.")
 
 

@@ -54,9 +54,23 @@ def building(team: ProcessGroupTeam) -> Iterator[None]:
         try:
             deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
             groups._WORLD_GROUP = team.group
+            _use_current_collectives()
             yield
         finally:
             logger.setLevel(level)
+
+
+def _use_current_collectives() -> None:
+    """It calls two collectives by names that PyTorch has deprecated, which warns on every call."""
+    from deepspeed.comm import comm
+
+    if hasattr(dist, "all_gather_single"):
+        comm.cdb.all_gather_function = lambda output_tensor, input_tensor, **options: dist.all_gather_single(
+            output_tensor, input_tensor, **options
+        )
+        comm.cdb.reduce_scatter_function = lambda output, input, **options: dist.reduce_scatter_single(
+            output, input, **options
+        )
 
 
 def forget_process_group(team: ProcessGroupTeam) -> None:

@@ -1,0 +1,148 @@
+"""Ranks that disagree, never arrive or die get an error that names them. Nothing hangs."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import lockstep
+from tests.support import models
+from tests.support.ranks import DISTRIBUTED, SHARDED_WEIGHTS, on_ranks, running
+
+X = torch.ones(2, 5)
+# Long enough for a loaded machine to set up in, and short enough to wait for.
+TIMEOUT = 6
+
+
+def mismatch_of(call):
+    with pytest.raises(lockstep.RankMismatchError) as caught:
+        call()
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("backend", DISTRIBUTED)
+def test_ranks_in_different_calls_are_named_and_can_go_on(backend):
+    def run(s):
+        model, optimizer = s.prepare(models.mlp(), models.sgd)
+        s.backward(model(X).sum(), model)
+        is_odd = s.rank() == 1
+        errors = [
+            mismatch_of(lambda: s.broadcast_object(1) if is_odd else s.barrier()),
+            mismatch_of(lambda: s.full_state_dict(model) if is_odd else s.step(optimizer)),
+            mismatch_of(lambda: s.allreduce(torch.ones(1 + is_odd))),
+        ]
+        s.barrier()
+        return errors
+
+    for calls, step, shapes in on_ranks(backend, 3, run):
+        assert "ranks 0, 2: in barrier; rank 1: in broadcast_object" in calls
+        assert "ranks 0, 2: in step; rank 1: in full_state_dict" in step
+        assert "rank 1: in allreduce (sum) of a cpu tensor (2,)" in shapes
+
+
+def test_different_configurations_models_and_optimizers_are_told_at_set_up():
+    def run():
+        rank = int(os.environ["RANK"])
+        errors = [mismatch_of(lambda: lockstep.create_strategy(["ddp", "fsdp"][rank], seed=rank))]
+        with running("fsdp") as s:
+            errors.append(mismatch_of(lambda: s.prepare(models.mlp(outputs=3 + rank), models.sgd)))
+            errors.append(mismatch_of(lambda: s.prepare(models.mlp(), [models.sgd, models.adamw][rank])))
+            errors.append(
+                mismatch_of(
+                    lambda: s.prepare_eval(models.mlp()) if rank else s.prepare(models.mlp(), models.sgd)
+                )
+            )
+        return errors
+
+    for configs, shapes, optimizers, calls in lockstep.launch(run, 2):
+        assert "backend (rank 0: 'ddp'; rank 1: 'fsdp')" in configs
+        assert "seed (rank 0: 0; rank 1: 1)" in configs
+        assert "3.weight (rank 0: (3, 7)" in shapes
+        assert "rank 0: SGD; rank 1: AdamW" in optimizers
+        assert "rank 0: in prepare; rank 1: in prepare_eval" in calls
+
+
+def test_a_rank_that_never_arrives_is_named():
+    def run():
+        if os.environ["RANK"] == "0":
+            return mismatch_of(lambda: lockstep.create_strategy("ddp", timeout=2))
+        return None
+
+    assert "rank 1: never arrived" in lockstep.launch(run, 2)[0]
+
+
+def record_error(path, call):
+    """`launch` raises for the rank that died, so the survivor leaves its error in a file."""
+    path.write_text(mismatch_of(call))
+
+
+@pytest.mark.parametrize(
+    "backend",
+    ["ddp", "zero3", *(pytest.param(b, marks=pytest.mark.full) for b in ("fsdp", "zero1", "zero2"))],
+)
+def test_a_rank_that_died_is_named(backend, tmp_path, monkeypatch):
+    def run(s):
+        model, optimizer = s.prepare(models.mlp(), models.sgd)
+        s.barrier()
+        if s.rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        record_error(tmp_path / "error", lambda: (s.backward(model(X).sum(), model), s.step(optimizer)))
+
+    monkeypatch.setattr("lockstep.ranks.launch.GRACE_SECONDS", 60)
+    with pytest.raises(lockstep.LockstepError, match="Rank 1 ended with exit code -9"):
+        on_ranks(backend, 2, run, timeout=TIMEOUT)
+    assert "rank 1: died or frozen" in (tmp_path / "error").read_text()
+
+
+def wait_for(path):
+    deadline = time.monotonic() + 120
+    while not path.exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize(
+    "backend", ["fsdp", *(pytest.param(b, marks=pytest.mark.full) for b in DISTRIBUTED if b != "fsdp")]
+)
+def test_a_rank_inside_the_engines_collective_fails_with_the_same_diagnosis(backend):
+    def run(s):
+        model, optimizer = s.prepare(models.mlp(), models.sgd)
+        if s.rank() == 1:
+            return mismatch_of(s.barrier)
+        return mismatch_of(lambda: (s.backward(model(X).sum(), model), s.step(optimizer)))
+
+    for error in on_ranks(backend, 2, run, timeout=TIMEOUT):
+        assert "rank 1: in barrier" in error
+        assert "rank 0: in a forward pass" in error or "rank 0: in backward" in error
+
+
+def test_a_rank_that_stays_in_its_own_code_is_named(tmp_path):
+    def run(s):
+        s.barrier()
+        if s.rank() == 1:
+            return wait_for(tmp_path / "error")
+        return record_error(tmp_path / "error", lambda: s.allreduce(X))
+
+    on_ranks("ddp", 2, run, timeout=TIMEOUT)
+    assert "rank 1: in its own code, after barrier" in (tmp_path / "error").read_text()
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(models.Block(5, 0.0) for _ in range(2))
+
+    def forward(self, x, order):
+        return self.experts[order[1]](self.experts[order[0]](x))
+
+
+@pytest.mark.parametrize("backend", SHARDED_WEIGHTS)
+def test_ranks_that_call_blocks_in_different_orders_do_not_update(backend):
+    def run(s):
+        model, optimizer = s.prepare(Experts(), models.sgd)
+        s.backward(model(X, [(0, 1), (1, 0)][s.rank()]).sum(), model)
+        return mismatch_of(lambda: s.step(optimizer))
+
+    assert all("different blocks" in error for error in on_ranks(backend, 2, run))

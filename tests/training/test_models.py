@@ -1,0 +1,223 @@
+"""Models that are not one plain stack: unused parameters, batch statistics, adapters, repeated calls."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from tests.support import models
+from tests.support.parity import Job, assert_matches, distance, regression_job, train, train_plain
+from tests.support.ranks import BACKENDS, on_ranks
+
+EVERY_WAY = [*BACKENDS, "fsdp-tight", "zero3-tight"]
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.common, self.rare, self.never = nn.Linear(5, 5), nn.Linear(5, 5), nn.Linear(5, 5)
+
+    def forward(self, x, flagged):
+        return x + torch.tanh(self.common(x)) + (flagged[:, None] * self.rare(x) if flagged.any() else 0)
+
+
+class SometimesUnused(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Gated(), Gated()])
+        self.head, self.rare_head = nn.Linear(5, 3), nn.Linear(5, 3)
+
+    def forward(self, x, flagged):
+        for block in self.blocks:
+            x = block(x, flagged)
+        return self.head(x) + (flagged[:, None] * self.rare_head(x) if flagged.any() else 0)
+
+
+def build(kind, *args):
+    def builder():
+        with models.seeded(0):
+            return kind(*args)
+
+    return builder
+
+
+def unused_job(optimizer, build_model=None):
+    # Sample 2 is rank 1's in the first update, none is flagged in the second, and 24 is rank 0's in the third.
+    rows = [(x, y, torch.tensor(float(i in (2, 24)))) for i, (x, y) in enumerate(models.regression_rows(29))]
+    return regression_job(
+        build=build_model or build(SometimesUnused),
+        rows=rows,
+        loss=lambda model, batch: F.mse_loss(model(batch[0], batch[2]), batch[1]),
+        optimizer=optimizer,
+    )
+
+
+def twice(model, batch):
+    return F.mse_loss(model(batch[0]) - model(batch[0] * 0.5), batch[1])
+
+
+def in_parts(model, batch):
+    return F.mse_loss(model[3](model[2](model[1](model[0](batch[0])))), batch[1])
+
+
+def lora():
+    import peft
+
+    with models.seeded(0):
+        settings = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        return peft.get_peft_model(models.tiny_llama(), settings)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(1, 4, batch_first=True), nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head(self.lstm(x[..., None])[0][:, -1])
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Linear(1, 4), nn.Linear(4, 3)
+        layer = nn.TransformerEncoderLayer(4, 2, 6, dropout=0.0, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 2)
+
+    def forward(self, x):
+        # In place, on the view that the last block returns.
+        return self.head(self.encoder(self.embed(x[..., None])).mul(1).relu_().mean(1))
+
+
+class SharedAcrossBlocks(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(5, 7), *(models.Block(7, 0.0) for _ in range(3)), nn.Linear(7, 3))
+        self[2].up.weight = self[1].up.weight
+
+    def forward(self, x):
+        for index in (0, 1, 2, 3, 3, 4):
+            x = self[index](x)
+        return x
+
+
+class SelfCheckpointing(nn.Sequential):
+    def __init__(self, reentrant):
+        super().__init__(*models.mlp())
+        self.reentrant = reentrant
+
+    def forward(self, x):
+        x = self[0](x)
+        for block in (self[1], self[2]):
+            x = checkpoint(block, x, use_reentrant=self.reentrant)
+        return self[3](x)
+
+
+def only_the_head(model):
+    for parameter in model[0].parameters():
+        parameter.requires_grad_(False)
+    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
+
+
+JOBS = {
+    "unused in some steps and on some ranks, SGD": unused_job(models.sgd),
+    "unused in some steps and on some ranks, AdamW": unused_job(models.adamw),
+    "called twice before one backward": regression_job(loss=twice),
+    "called through its parts": regression_job(loss=in_parts),
+    "LoRA": Job(build=lora, epochs=1),
+    "LSTM": regression_job(build=build(Recurrent), epochs=1),
+    "torch's transformer": regression_job(build=build(Encoder), epochs=1),
+    "weights shared across blocks, a block called twice": regression_job(
+        build=build(SharedAcrossBlocks), epochs=1
+    ),
+    "its own checkpointing": regression_job(build=build(SelfCheckpointing, False), epochs=1),
+    "its own reentrant checkpointing": regression_job(build=build(SelfCheckpointing, True), epochs=1),
+    "an optimizer over some parameters": regression_job(optimizer=only_the_head, epochs=1),
+    "a single layer": regression_job(build=build(nn.Linear, 5, 3), epochs=1),
+}
+
+
+@pytest.mark.parametrize("backend", EVERY_WAY)
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.full)])
+def test_unusual_models_match_plain_pytorch(backend, size, subtests):
+    runs = on_ranks(backend, size, lambda s: [train(s, job) for job in JOBS.values()], global_batch_size=12)[
+        0
+    ]
+    for (name, job), run in zip(JOBS.items(), runs, strict=True):
+        with subtests.test(name):
+            assert_matches(run, job)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_unused_parameters_zero_steps_them_on_a_zero_gradient(backend):
+    job = unused_job(models.sgd)
+    run = on_ranks(backend, 2, train, job, global_batch_size=12, unused_parameters="zero")[0]
+
+    reference = copy.copy(job)
+    reference.loss = lambda model, batch: (
+        job.loss(model, batch) + 0 * sum(p.sum() for p in model.parameters())
+    )
+    assert_matches(run, reference)
+    assert distance(run.weights, train_plain(job).weights) > 1e-3
+
+
+def with_batch_norm():
+    with models.seeded(0):
+        blocks = [nn.Sequential(nn.Linear(5, 5, bias=False), nn.BatchNorm1d(5), nn.Tanh()) for _ in range(2)]
+        return nn.Sequential(*blocks, nn.Linear(5, 3))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_batch_norm_trains_as_plain_and_all_ranks_evaluate_with_the_coordinators_statistics(backend):
+    batches = [torch.utils.data.default_collate(models.regression_rows(4, seed)) for seed in range(4)]
+    probe = torch.ones(2, 5)
+
+    def run(strategy):
+        model, optimizer = strategy.prepare(with_batch_norm(), models.sgd)
+        for window in strategy.accumulate(
+            batches[strategy.rank() :: strategy.size()], steps=2 // strategy.size()
+        ):
+            for batch in window:
+                strategy.backward(models.regression_loss(model, batch), model)
+            strategy.step(optimizer)
+            strategy.zero_grad(optimizer)
+        return strategy.full_state_dict(model), model.eval()(probe).detach()
+
+    results = on_ranks(backend, 2, run, activation_checkpointing=True)
+
+    plain = with_batch_norm()
+    optimizer = models.sgd(plain)
+    for index, batch in enumerate(batches):
+        statistics = [buffer.clone() for buffer in plain.buffers()]
+        (models.regression_loss(plain, batch) / 2).backward()
+        if index % len(results):
+            for buffer, before in zip(plain.buffers(), statistics, strict=True):
+                buffer.copy_(before)
+        if index % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert distance(results[0][0], plain.state_dict()) < 1e-5
+    for _, output in results:
+        assert distance(output, plain.eval()(probe).detach()) < 1e-5
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_prepared_model_is_the_same_object_and_starts_from_the_coordinators_weights(backend):
+    def run(strategy):
+        original = models.tiny_lm(seed=strategy.rank())
+        model, _ = strategy.prepare(original, models.sgd)
+        assert model is original
+        assert isinstance(model.blocks[0], models.Block)
+        assert strategy.is_model_parallel() == (backend in ("fsdp", "zero3"))
+        with torch.no_grad():
+            output = model(torch.arange(6)[None])
+        held = sum(getattr(p, "to_local", lambda p=p: p)().numel() for p in model.parameters())
+        return output, held
+
+    plain = models.tiny_lm(seed=0)
+    whole = sum(parameter.numel() for parameter in plain.parameters())
+    for output, held in on_ranks(backend, 2, run):
+        assert torch.equal(output, plain(torch.arange(6)[None]))
+        assert held < 0.6 * whole if backend in ("fsdp", "zero3") else held == whole

@@ -1,0 +1,205 @@
+"""An optimizer keeps its algorithm on every backend, or is refused."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import lockstep
+from tests.support import models
+from tests.support.parity import assert_matches, distance, regression_job, train
+from tests.support.ranks import BACKENDS, on_ranks
+
+BATCH = torch.utils.data.default_collate(models.regression_rows(4))
+
+
+class SignMomentum(torch.optim.Optimizer):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    def direction(self, momentum):
+        return torch.tanh(10 * momentum)
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for parameter in (p for p in group["params"] if p.grad is not None):
+                momentum = self.state[parameter].setdefault("momentum", torch.zeros_like(parameter))
+                parameter.sub_(self.direction(momentum.lerp_(parameter.grad, 0.1)), alpha=group["lr"])
+
+
+class LayerNormalised(SignMomentum):
+    def direction(self, momentum):
+        return momentum / momentum.norm()
+
+
+def job_with(kind, **settings):
+    return regression_job(
+        optimizer=lambda m: kind(m.parameters(), **{"lr": 0.01} | settings), epochs=1, max_grad_norm=1.0
+    )
+
+
+def matrices_only():
+    with models.seeded(0):
+        return nn.Sequential(nn.Linear(5, 7, bias=False), nn.Tanh(), nn.Linear(7, 3, bias=False))
+
+
+NAMES = ["ASGD", "Adadelta", "Adagrad", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop"]
+ELEMENTWISE = {name: job_with(getattr(torch.optim, name)) for name in NAMES} | {
+    "AdamW with amsgrad": job_with(torch.optim.AdamW, amsgrad=True),
+    "AdamW by foreach": job_with(torch.optim.AdamW, foreach=True),
+    "SGD with dampening": job_with(torch.optim.SGD, momentum=0.9, dampening=0.5),
+    "Nesterov": job_with(torch.optim.SGD, momentum=0.9, nesterov=True),
+    "the user's own": job_with(SignMomentum),
+}
+WHOLE_MATRIX = {
+    "Adafactor": job_with(torch.optim.Adafactor),
+    "LayerNormalised": job_with(LayerNormalised),
+    # Muon rounds to bf16 inside, so only one update from equal weights can be compared.
+    "Muon": regression_job(
+        build=matrices_only,
+        optimizer=lambda m: torch.optim.Muon(m.parameters()),
+        rows=models.regression_rows(4),
+        epochs=1,
+    ),
+}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_elementwise_optimizers_keep_their_algorithm(backend, subtests):
+    runs = on_ranks(
+        backend, 2, lambda s: [train(s, job) for job in ELEMENTWISE.values()], global_batch_size=12
+    )[0]
+    for (name, job), run in zip(ELEMENTWISE.items(), runs, strict=True):
+        with subtests.test(name):
+            assert_matches(run, job)
+
+
+@pytest.mark.parametrize("backend", ["local", "ddp", "zero0"])
+def test_whole_matrix_optimizers_are_right_where_state_is_whole(backend):
+    runs = on_ranks(
+        backend, 2, lambda s: [train(s, job) for job in WHOLE_MATRIX.values()], global_batch_size=12
+    )[0]
+    for job, run in zip(WHOLE_MATRIX.values(), runs, strict=True):
+        assert_matches(run, job)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_what_cannot_be_right_is_refused_and_leaves_the_model_usable(backend):
+    def run(strategy):
+        model, other = models.mlp(), models.mlp(1)
+        with pytest.raises(lockstep.ConfigError, match="LBFGS evaluates the loss again"):
+            strategy.prepare(model, torch.optim.LBFGS(model.parameters()))
+        with pytest.raises(lockstep.ConfigError, match="not parameters of this model"):
+            strategy.prepare(model, torch.optim.SGD([*model.parameters(), *other.parameters()]))
+        with pytest.raises(lockstep.ConfigError, match="sparse"):
+            strategy.prepare(nn.Embedding(3, 2, sparse=True), models.sgd)
+        for name, job in WHOLE_MATRIX.items() if backend not in ("local", "ddp") else ():
+            with pytest.raises(lockstep.ConfigError, match=f"{name} doesn't treat each element on its own"):
+                strategy.prepare(job.build(), job.optimizer)
+
+        second = torch.optim.SGD(model[3].parameters())
+        model, optimizer = strategy.prepare(model, torch.optim.SGD(model[:3].parameters()))
+        with pytest.raises(lockstep.ConfigError, match="already prepared"):
+            strategy.prepare(model, second)
+        with pytest.raises(lockstep.ConfigError, match="one optimizer"):
+            strategy.step(second)
+        with pytest.raises(lockstep.LockstepError, match="was not given to prepare"):
+            second.step()
+        with pytest.raises(lockstep.LockstepError, match=r"Call strategy\.step"):
+            optimizer.step()
+        assert distance(model(BATCH[0]).detach(), models.mlp()(BATCH[0]).detach()) == 0
+        with pytest.raises(lockstep.LockstepError, match=r"strategy\.backward\(loss, model\)"):
+            models.regression_loss(model, BATCH).backward()
+        optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+        with pytest.raises(lockstep.LockstepError, match="added to the optimizer after prepare"):
+            strategy.step(optimizer)
+
+    on_ranks(backend, 2, run)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_optimizer_built_earlier_keeps_its_identity_state_and_scheduler(backend):
+    def start():
+        model = models.mlp()
+        optimizer = models.adamw(model)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.5)
+        models.regression_loss(model, BATCH).backward()
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        return model, optimizer, scheduler
+
+    def run(strategy):
+        model, given, scheduler = start()
+        model, optimizer = strategy.prepare(model, given)
+        assert optimizer is given
+        assert all(group["fused"] for group in optimizer.param_groups)
+        for _ in range(2):
+            strategy.step(optimizer, lambda: strategy.backward(models.regression_loss(model, BATCH), model))
+            optimizer.zero_grad()
+            scheduler.step()
+        return strategy.full_state_dict(model)
+
+    model, optimizer, scheduler = start()
+    for _ in range(2):
+        models.regression_loss(model, BATCH).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+    assert distance(on_ranks(backend, 2, run)[0], model.state_dict()) < 1e-5
+
+
+def test_the_users_choice_of_kernel_stands():
+    with lockstep.create_strategy("local") as strategy:
+        _, optimizer = strategy.prepare(
+            models.mlp(), lambda m: torch.optim.AdamW(m.parameters(), foreach=False)
+        )
+    assert not optimizer.param_groups[0]["fused"]
+
+
+def with_gradient_penalty(model, batch):
+    x = batch[0].clone().requires_grad_()
+    (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    return models.regression_loss(model, batch) + slope.square().mean()
+
+
+def against_a_perturbed_input(model, batch):
+    x = batch[0].clone().requires_grad_()
+    (slope,) = torch.autograd.grad(model(x).sum(), x)
+    return models.regression_loss(model, (batch[0] + 0.1 * slope, batch[1]))
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "fsdp-tight", "zero3-tight"])
+def test_gradients_of_inputs_are_right_and_double_backward_is_right_or_refused(backend):
+    first_order, second_order = (
+        regression_job(loss=f, epochs=1) for f in (against_a_perturbed_input, with_gradient_penalty)
+    )
+
+    def run(strategy):
+        perturbed = train(strategy, first_order)
+        if not strategy.is_model_parallel():
+            return perturbed, train(strategy, second_order)
+        with pytest.raises(lockstep.LockstepError, match="Double backward"):
+            train(strategy, second_order)
+        return perturbed, None
+
+    perturbed, penalised = on_ranks(backend, 2, run, global_batch_size=12)[0]
+    assert_matches(perturbed, first_order)
+    if penalised:
+        assert_matches(penalised, second_order)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", ["DeepSpeedCPUAdam", "FusedAdam"])
+def test_deepspeeds_own_adam_classes_compute_adamw(backend, name):
+    from deepspeed.ops import adam
+
+    reference = job_with(torch.optim.AdamW, weight_decay=0.1)
+    job = copy.copy(reference)
+    job.optimizer = lambda m: getattr(adam, name)(m.parameters(), lr=0.01, weight_decay=0.1)
+    # One rank compiles the kernel first.
+    lockstep.launch(lambda: bool(job.optimizer(models.mlp())), 1)
+    assert_matches(on_ranks(backend, 3, train, job, global_batch_size=12)[0], reference)
