@@ -1,0 +1,140 @@
+"""Ludwig's strategy interface, over a Lockstep strategy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from ludwig.distributed.base import DistributedStrategy as LudwigStrategy
+from ludwig.modules.optimization_modules import create_clipper, create_optimizer
+
+from lockstep.config import StrategyConfig, load_config
+from lockstep.config.load import Spec
+from lockstep.config.options import OPTIONS
+from lockstep.errors import ConfigError
+from lockstep.integrations.ludwig.checkpoint import LockstepCheckpoint
+from lockstep.strategies import current
+from lockstep.strategies.base import DistributedStrategy
+from lockstep.strategies.registry import create_strategy
+
+# Options whose work Ludwig's loop does itself, and what to write in their place.
+LUDWIGS_OWN = {
+    "global_batch_size": "Set trainer.effective_batch_size",
+    "gradient_accumulation_steps": "Set trainer.gradient_accumulation_steps",
+    "max_grad_norm": "Set trainer.gradient_clipping.clipglobalnorm",
+    "seed": "Pass train(random_seed=...)",
+    "sequence_parallel_size": "Ludwig gives each rank whole samples. Use data parallelism",
+}
+
+_started: list[DistributedStrategy] = []
+
+
+def resolve(strategy: Spec = "accelerate", **options: Any) -> StrategyConfig:
+    config = load_config(strategy, **options)
+    for option, advice in LUDWIGS_OWN.items():
+        if getattr(config, option) != OPTIONS[option].default:
+            raise ConfigError(
+                f"Under Ludwig the strategy can't have {option}={getattr(config, option)}. {advice} instead, "
+                'and leave the option out ("auto" in a DeepSpeed file).'
+            )
+    return config
+
+
+def _running(config: StrategyConfig) -> DistributedStrategy:
+    """Ludwig starts a strategy for each model and never shuts one down, so they share one."""
+    if _started and _started[0] in current.live:
+        if _started[0].config == config:
+            return _started[0]
+        _started[0].shutdown()
+    _started[:] = [create_strategy(config)]
+    return _started[0]
+
+
+def _passed_on(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(self.strategy, name)(*args, **kwargs)
+
+
+class LockstepStrategy(LudwigStrategy):
+    def __init__(self, strategy: Spec = "accelerate", **options: Any) -> None:
+        self.strategy = _running(resolve(strategy, **options))
+        self._max_grad_norm: float | None = None
+
+    def prepare(self, model: Any, trainer_config: Any, base_learning_rate: float) -> tuple[Any, Any]:
+        self._check(trainer_config)
+        if not self.strategy.allow_clip_gradients():
+            # Ludwig's first clip uses up its iterator of parameters, so there too only one applies.
+            clipping = create_clipper(trainer_config.gradient_clipping)
+            self._max_grad_norm = clipping.clipglobalnorm or clipping.clipnorm or None
+        return self.strategy.prepare(
+            model, create_optimizer(model, trainer_config.optimizer, base_learning_rate)
+        )
+
+    def _check(self, trainer: Any) -> None:
+        if trainer.compile:
+            raise ConfigError(
+                "trainer.compile wraps the whole model. Give the strategy compile: true instead."
+            )
+        if trainer.use_mixed_precision and self.strategy.config.mixed_precision == "no":
+            raise ConfigError(
+                "trainer.use_mixed_precision would have no effect. Give the strategy mixed_precision: bf16 or fp16."
+            )
+        if create_clipper(trainer.gradient_clipping).clipvalue and not self.strategy.allow_clip_gradients():
+            raise ConfigError(
+                "trainer.gradient_clipping.clipvalue needs whole, unscaled gradients. Clip by clipglobalnorm, "
+                "or use the strategy 'ddp' without fp16."
+            )
+        if (
+            trainer.regularization_type
+            and trainer.regularization_lambda
+            and self.strategy.is_model_parallel()
+        ):
+            raise ConfigError(
+                "trainer.regularization_lambda reads the weights outside the forward pass, where they are "
+                "sharded. Use the optimizer's weight_decay, or the strategy 'ddp', 'zero1' or 'zero2'."
+            )
+
+    def backward(self, loss: torch.Tensor, model: Any) -> None:
+        # Ludwig has divided the loss by its accumulation steps.
+        self.strategy.backward(loss, model, share=1)
+
+    def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        self.strategy.step(optimizer, *args, max_grad_norm=self._max_grad_norm, **kwargs)
+
+    def allreduce(self, t: torch.Tensor) -> torch.Tensor:
+        # One caller uses the result, and another the argument.
+        return t.copy_(self.strategy.allreduce(t))
+
+    def create_checkpoint_handle(
+        self, dist_model: Any, model: Any, optimizer: Any = None, scheduler: Any = None
+    ) -> LockstepCheckpoint:
+        return LockstepCheckpoint(self, dist_model, optimizer, scheduler)
+
+    def prepare_before_load(self) -> bool:
+        """To Ludwig this means a second `prepare` of the same model, which a load doesn't need."""
+        return False
+
+    allow_clip_gradients = _passed_on("allow_clip_gradients")
+    allow_mixed_precision = _passed_on("allow_mixed_precision")
+    barrier = _passed_on("barrier")
+    broadcast = _passed_on("broadcast")
+    broadcast_object = _passed_on("broadcast_object")
+    local_rank = _passed_on("local_rank")
+    local_size = _passed_on("local_size")
+    prepare_model_update = _passed_on("prepare_model_update")
+    prepare_optimizer_update = _passed_on("prepare_optimizer_update")
+    rank = _passed_on("rank")
+    set_batch_size = _passed_on("set_batch_size")
+    shutdown = _passed_on("shutdown")
+    size = _passed_on("size")
+    sync_model = _passed_on("sync_model")
+    sync_optimizer = _passed_on("sync_optimizer")
+    to_device = _passed_on("to_device")
+    wait_optimizer_synced = _passed_on("wait_optimizer_synced")
+    zero_grad = _passed_on("zero_grad")
+
+    # Ludwig calls these on the class too.
+    extract_model_for_serialization = staticmethod(DistributedStrategy.extract_model_for_serialization)
+    gather_all_tensors_fn = staticmethod(DistributedStrategy.gather_all_tensors_fn)
+    get_ray_trainer_backend = staticmethod(DistributedStrategy.get_ray_trainer_backend)
+    get_trainer_cls = staticmethod(DistributedStrategy.get_trainer_cls)
+    is_available = staticmethod(DistributedStrategy.is_available)
+    is_model_parallel = staticmethod(DistributedStrategy.is_model_parallel)

@@ -1,0 +1,13 @@
+"""Every use of Ludwig's private names."""
+
+from typing import Any
+
+from ludwig.trainers.trainer import Trainer
+
+
+class AgreeingTrainer(Trainer):
+    """Ludwig's own check for NaN weights stops each machine's first rank, and lets the others go on."""
+
+    def _has_nan_or_inf_weights(self, model: Any) -> bool:
+        found = bool(super()._has_nan_or_inf_weights(model))
+        return self.distributed.broadcast_object(found, name="NaN weights")
