@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from lockstep.data.origins import whole_tensor
 from lockstep.errors import ConfigError
 
 IGNORED_LABEL = -100
@@ -36,6 +37,8 @@ def rebuild(node: Any, members: dict[Any, Any]) -> Any:
         return twin
     if isinstance(node, MutableMapping):
         filled = copy.copy(node)
+        for key in [key for key in filled if key not in members]:
+            del filled[key]
         for key, member in members.items():
             filled[key] = member
         return filled
@@ -128,6 +131,7 @@ def count_tokens(batch: Any) -> int:
 
     These are the `labels` after the first position that are not -100, or all such `shift_labels`. A batch
     without labels counts its unmasked `input_ids` after the first, and so does a bare tensor of ids.
+    Under sequence parallelism a slice counts as its whole sequence, which is what the loss covers.
 
     >>> count_tokens({"labels": torch.tensor([[5, 6, 7, -100]])})
     2
@@ -135,12 +139,11 @@ def count_tokens(batch: Any) -> int:
     fields = {"labels": batch} if isinstance(batch, torch.Tensor) else children(batch) or {}
     if hasattr(batch, "_asdict"):
         fields = batch._asdict()
-    found = {name: value for name, value in fields.items() if value is not None}
-    if "shift_labels" in found:
-        return int((torch.as_tensor(found["shift_labels"]) != IGNORED_LABEL).sum())
-    for name, ignored in [("labels", IGNORED_LABEL), ("attention_mask", 0), ("input_ids", IGNORED_LABEL)]:
-        if name in found:
-            return int((torch.as_tensor(found[name])[..., 1:] != ignored).sum())
+    for name in ("shift_labels", "labels", "attention_mask", "input_ids"):
+        if fields.get(name) is not None:
+            tokens = whole_tensor(torch.as_tensor(fields[name]))
+            predicted = tokens if name == "shift_labels" else tokens[..., 1:]
+            return int((predicted != (0 if name == "attention_mask" else IGNORED_LABEL)).sum())
     raise ConfigError(
         f"count_tokens found no 'labels' or 'input_ids' in a batch of type {type(batch).__name__}. Pass a "
         "weight of your own, such as `lambda batch: (batch[1] != -100).sum()`."

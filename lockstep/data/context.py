@@ -2,9 +2,21 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from lockstep.ranks.team import Team
+from lockstep.data.comparing import are_alike
+from lockstep.errors import RankMismatchError
+from lockstep.ranks.team import Team, name_ranks
+
+DIFFERENT_RESULTS = (
+    "gave different values for a metric, as they would for their own slices. Pass values of the whole "
+    "sequence: lockstep.sequence.gather(x) joins slices, and lockstep.sequence.total(x) adds up their sums."
+)
+DIFFERENT_DATA = (
+    "hold different batches. Split data by strategy.data_parallel_rank(), not by rank(), and pass `seed` to "
+    "create_strategy if loading or collating draws random numbers."
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -30,13 +42,30 @@ class DataContext:
     # Loops nest, as when an evaluation runs inside a window.
     _turns: list[Turn] = dataclasses.field(default_factory=list)
 
+    @property
+    def sequence_size(self) -> int:
+        return self.team.size // self.size
+
+    @property
+    def sequence_rank(self) -> int:
+        return self.team.rank % self.sequence_size
+
     @contextlib.contextmanager
     def during(self, turn: Turn) -> Iterator[None]:
         self._turns.append(turn)
         try:
             yield
         finally:
-            self._turns.remove(turn)
+            if turn in self._turns:
+                self._turns.remove(turn)
+
+    @contextlib.contextmanager
+    def taking_over_turns(self) -> Iterator[list[Turn]]:
+        """Collects the turns that begin inside, and ends them: their batches are handed out anew."""
+        before, begun = list(self._turns), []  # type: ignore[var-annotated]
+        yield begun
+        begun += [turn for turn in self._turns if turn not in before]
+        self._turns = [turn for turn in self._turns if turn in before]
 
     def is_filler(self) -> bool:
         return bool(self._turns) and self._turns[-1].is_filler
@@ -45,6 +74,10 @@ class DataContext:
         """The turn of the innermost window that is being iterated."""
         return next((turn for turn in reversed(self._turns) if turn.share is not None), None)
 
-    def for_each_data_rank(self, values: list) -> list:
-        """Of one value for each rank, one for each data-parallel rank."""
-        return values[:: self.team.size // self.size]
+    def for_each_data_rank(self, values: Sequence[Any], complaint: str = DIFFERENT_RESULTS) -> list[Any]:
+        """Of one value for each rank, one for each data-parallel rank. Dropping the others must lose nothing."""
+        for first in range(0, len(values), self.sequence_size):
+            group = range(first, first + self.sequence_size)
+            if not all(are_alike(values[first], values[rank]) for rank in group[1:]):
+                raise RankMismatchError(f"The {name_ranks(group)} share each sequence, but {complaint}")
+        return list(values[:: self.sequence_size])

@@ -50,7 +50,11 @@ def _is_record(parts: list[Any]) -> bool:
         return False
     if isinstance(parts[0], tuple):
         return not any(isinstance(member, str | bytes) for member in parts[0])
-    return any(isinstance(member, torch.Tensor | np.ndarray) and member.ndim for member in parts[0])
+    # Columns are equally long. Ragged arrays, such as generated sequences, are rows.
+    lengths = [
+        {len(m) for m in part if isinstance(m, torch.Tensor | np.ndarray) and m.ndim} for part in parts
+    ]
+    return all(len(found) == 1 for found in lengths)
 
 
 def weighted_mean(value: Any, weight: Any, context: DataContext) -> torch.Tensor:

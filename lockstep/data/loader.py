@@ -1,6 +1,7 @@
 """A loader whose micro-batches are dealt to the ranks, and whose position can be saved."""
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from lockstep.data.context import DataContext
+from lockstep.data.context import DIFFERENT_DATA, DataContext
 from lockstep.data.dealing import Hand, deal_round
 from lockstep.data.passes import Draw, Pass
+from lockstep.data.slices import slice_batch
 from lockstep.data.sources import IndexedSource, Source, StreamSource, sampler_chain
 from lockstep.errors import CheckpointError, ConfigError, LockstepWarning
 from lockstep.randomness import derive_seed
@@ -20,11 +22,11 @@ class PreparedLoader:
     """What `prepare_loader` returns. Iterate it to evaluate, or pass it to `accumulate` to train."""
 
     def __init__(self, loader: DataLoader, context: DataContext, *, seed: int | None, sharded: bool | None):
+        self._source = _choose_source(loader, context, sharded)
         self.context = context
         self.dataset = loader.dataset
         self.sampler = loader.sampler
         self.batch_size: int | None = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-        self._source = _choose_source(loader, context, sharded)
         length = None
         with contextlib.suppress(TypeError):
             length = len(self._source)
@@ -34,7 +36,10 @@ class PreparedLoader:
         context.team.require_equal("prepare_loader", "loaders", facts)
         seeds, lengths = zip(*context.team.allgather_object((_order_seed(loader, seed), length)), strict=True)
         self._seed: int = seeds[0]
-        self._lengths = context.for_each_data_rank(list(lengths)) if self._source.is_own else [length]
+        self._lengths = (
+            context.for_each_data_rank(lengths, DIFFERENT_DATA) if self._source.is_own else [length]
+        )
+        self._loads = 0
         self._move_to(0)
 
     @property
@@ -59,7 +64,12 @@ class PreparedLoader:
     def __iter__(self) -> Iterator[Any]:
         if not self._was_just_loaded:
             self._move_to(self._epoch)
-        for hand in self.hands(self.context.size, lambda draw: deal_round(draw, self.context)):
+        rounds = itertools.count()
+
+        def deal(draw: Draw) -> Hand:
+            return deal_round(draw, self.context, is_first=next(rounds) == 0)
+
+        for hand in self.hands(self.context.size, deal):
             with self.context.during(hand.turns[0]):
                 yield hand.batches[0]
 
@@ -81,6 +91,7 @@ class PreparedLoader:
                 current = window_size, started
             self._paused = None
             hand = deal(current[1].draw())
+            hand.batches = slice_batch(hand.batches, self.context.sequence_rank, self.context.sequence_size)
             if hand.is_last:
                 self._move_to(epoch + 1)
             else:
@@ -118,8 +129,8 @@ class PreparedLoader:
             )
         if is_mid_epoch and state["samples"] != self._count_samples():
             warnings.warn(
-                f"The loader was saved in the middle of an epoch over {state['samples']} samples, and now has "
-                f"{self._count_samples()}. The rest of this epoch may repeat or miss some.",
+                f"The loader was saved in the middle of an epoch over {state['samples']} samples, and now "
+                f"has {self._count_samples()}. The rest of this epoch may repeat or miss some.",
                 LockstepWarning,
                 stacklevel=2,
             )
@@ -130,8 +141,6 @@ class PreparedLoader:
         self._replay = state["ranks"] == self.context.size
         self._was_just_loaded = True
         self._loads += 1
-
-    _loads = 0
 
     def _move_to(self, epoch: int) -> None:
         self._epoch = epoch
@@ -163,7 +172,8 @@ def _choose_source(loader: DataLoader, context: DataContext, sharded: bool | Non
     if not isinstance(loader, DataLoader):
         raise ConfigError(
             f"prepare_loader takes a torch DataLoader, not a {type(loader).__name__}. Call it as "
-            "prepare_loader(DataLoader(dataset, batch_size=...)), or pass this rank's own iterable to accumulate."
+            "prepare_loader(DataLoader(dataset, batch_size=...)), or pass this rank's own iterable to "
+            "accumulate."
         )
     if not loader.in_order and not sharded:
         raise ConfigError("A DataLoader with in_order=False can't be dealt to ranks. Leave in_order at True.")
@@ -179,9 +189,9 @@ def _choose_source(loader: DataLoader, context: DataContext, sharded: bool | Non
         return IndexedSource(loader, context)
     if sharded is None and context.size > 1:
         raise ConfigError(
-            "An iterable dataset (or a loader with its own __iter__) on several ranks must say how it is split. "
-            "Call prepare_loader(loader, sharded=True) if each rank already reads only its own part, or "
-            "sharded=False if every rank reads the same whole stream."
+            "An iterable dataset (or a loader with its own __iter__) on several ranks must say how it is "
+            "split. Call prepare_loader(loader, sharded=True) if each rank already reads only its own part, "
+            "or sharded=False if every rank reads the same whole stream."
         )
     return StreamSource(loader, context, is_own=False)
 

@@ -35,6 +35,13 @@ class Draw:
     digest: int = 0
 
 
+@dataclasses.dataclass
+class Filler:
+    """In a rank's own stream, a batch that only stands in for a missing one."""
+
+    batch: Any
+
+
 class Pass(abc.ABC):
     @abc.abstractmethod
     def draw(self) -> Draw:
@@ -114,12 +121,13 @@ class OwnStreamPass(Pass):
 
     def draw(self) -> Draw:
         rank, size = self._context.rank, self._context.size
-        mine = self._stream.take(len(range((rank - self._turn) % size, self._window_size, size)))
+        taken = self._stream.take(len(range((rank - self._turn) % size, self._window_size, size)))
         self._turn = (self._turn + self._window_size) % size
-        if mine:
-            self._spare = mine[-1]
-        had_no_turn = not mine and self._window_size < size
-        has_more = self._stream.has_more() if self._looks_ahead or had_no_turn else bool(mine)
+        if taken:
+            self._spare = taken[-1].batch if isinstance(taken[-1], Filler) else taken[-1]
+        had_no_turn = not taken and self._window_size < size
+        has_more = self._stream.has_more() if self._looks_ahead or had_no_turn else bool(taken)
+        mine = [batch for batch in taken if not isinstance(batch, Filler)]
         return Draw(batches=mine, spare=self._spare, has_more=has_more)
 
 

@@ -1,16 +1,17 @@
 """Accumulation windows: the micro-batches of one update."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from lockstep.data.batches import map_tensors
-from lockstep.data.context import DataContext
+from lockstep.data.context import DIFFERENT_DATA, DataContext
 from lockstep.data.dealing import Hand, Weight, deal_window
 from lockstep.data.loader import PreparedLoader, count_windows, is_already_sharded
-from lockstep.data.passes import OwnStreamPass, Peekable
+from lockstep.data.passes import Filler, OwnStreamPass, Peekable
 from lockstep.errors import ConfigError
 
 
@@ -44,7 +45,7 @@ class Windows:
         self._running: Iterator[Window] | None = None
         if not isinstance(batches, PreparedLoader):
             lengths = context.team.exchange("accumulate, at its start", _length(batches))
-            self._lengths = context.for_each_data_rank(lengths)
+            self._lengths = context.for_each_data_rank(lengths, DIFFERENT_DATA)
 
     def __len__(self) -> int:
         if isinstance(self._batches, PreparedLoader):
@@ -68,13 +69,25 @@ class Windows:
             yield from self._batches.hands(self._window_size, self._deal)
             return
         # Nothing is read ahead: the next batch may depend on this update, as a policy's rollouts do.
-        own = OwnStreamPass(Peekable(self._batches), self._window_size, self._context, looks_ahead=False)
+        stream = Peekable(_marking_filler(self._batches, self._context))
+        own = OwnStreamPass(stream, self._window_size, self._context, looks_ahead=False)
         while True:
             hand = self._deal(own.draw())
             if hand.batches:
                 yield hand
             if hand.is_last:
                 return
+
+
+def _marking_filler(batches: Iterable[Any], context: DataContext) -> Iterator[Any]:
+    """Filler stays filler when a prepared loader is wrapped, as in `tqdm(loader)` or `zip(one, other)`."""
+    iterator = iter(batches)
+    while True:
+        with context.taking_over_turns() as turns:
+            taken = list(itertools.islice(iterator, 1))
+        if not taken:
+            return
+        yield Filler(taken[0]) if any(turn.is_filler for turn in turns) else taken[0]
 
 
 def check_batches(batches: Any, context: DataContext) -> None:

@@ -1,0 +1,115 @@
+"""A resumed loader hands out exactly what an unbroken run would."""
+
+import pytest
+from torch.utils.data import DataLoader
+
+from lockstep import CheckpointError, LockstepWarning
+from tests.data.test_loaders import Counting, Numbers, real_batches
+from tests.support import models
+from tests.support.ranks import on_ranks, running
+
+
+def handle_for(strategy, **loaders):
+    model, optimizer = strategy.prepare(models.mlp(), models.sgd)
+    return strategy.create_checkpoint_handle(model, optimizer=optimizer, **loaders)
+
+
+def samples(strategy, window):
+    return [number for batch in real_batches(strategy, window) for number in batch]
+
+
+def three_epochs(strategy, plain, path, *, save_at=None, sharded=False):
+    loader = strategy.prepare_loader(plain, sharded=sharded)
+    handle = handle_for(strategy, loader=loader)
+    step = 0 if save_at else handle.load(path)
+    windows = []
+    for _ in range(loader.epoch, 3):
+        for window in strategy.accumulate(loader):
+            windows.append(samples(strategy, window))
+            step += 1
+            if step == save_at:
+                handle.save(path, step)
+    return windows
+
+
+class Buckets:
+    def __init__(self):
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch):
+        self.batches = [[(start + epoch) % 19, (start + epoch + 1) % 19] for start in range(0, 18, 2)]
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
+LOADERS = {
+    "shuffled": lambda: DataLoader(range(19), batch_size=2, shuffle=True),
+    "prefetched": lambda: DataLoader(range(19), batch_size=2, shuffle=True, num_workers=1),
+    "buckets": lambda: DataLoader(range(19), batch_sampler=Buckets()),
+    "stream": lambda: DataLoader(Counting(19), batch_size=2),
+}
+OPTIONS = {"global_batch_size": 8, "micro_batch_size": 2}
+
+
+def test_a_resume_in_a_later_epoch_at_another_world_size_sees_the_rest(tmp_path):
+    def run(strategy, steps):
+        return {
+            (name, step): three_epochs(strategy, build(), tmp_path / f"{name}{step}", save_at=steps and step)
+            for name, build in LOADERS.items()
+            for step in ([4, 6] if name == "shuffled" else [4])
+        }
+
+    unbroken = on_ranks("ddp", 2, run, True, seed=0, **OPTIONS)[0]
+    for backend, size in [("fsdp", 3), ("local", 1)]:
+        for (name, step), windows in on_ranks(backend, size, run, None, **OPTIONS)[0].items():
+            assert windows == unbroken[name, step][step:], name
+
+
+def test_a_resume_loads_no_skipped_sample_and_may_change_the_batch_size(tmp_path):
+    def run(strategy, batch_size, save_at):
+        dataset = Numbers(19)
+        plain = DataLoader(dataset, batch_size=batch_size, shuffle=True)
+        return three_epochs(strategy, plain, tmp_path / "c", save_at=save_at), dataset.loaded
+
+    unbroken, _ = on_ranks("local", 1, run, 4, 7, global_batch_size=8, seed=0)[0]
+    (windows, first), (_, second) = on_ranks("ddp", 2, run, 2, None, global_batch_size=8, seed=0)
+    assert windows == unbroken[7:]
+    assert sorted(first + second) == sorted(unbroken[7] + unbroken[8])
+
+
+def test_streams_of_their_own_resume_on_as_many_ranks_and_are_refused_on_others(tmp_path):
+    def run(strategy, save_at):
+        plain = DataLoader(Counting(*[(0, 9), (100, 103)][strategy.rank()]), batch_size=2)
+        return three_epochs(strategy, plain, tmp_path / "c", save_at=save_at, sharded=True)
+
+    unbroken = on_ranks("ddp", 2, run, 7)[0]
+    assert on_ranks("ddp", 2, run, None)[0] == unbroken[7:]
+    with pytest.raises(CheckpointError, match="2 separate streams"):
+        on_ranks("local", 1, run, None)
+
+
+def test_plain_iteration_continues_once_after_a_load_and_a_changed_dataset_is_reported(tmp_path):
+    with running("local") as strategy:
+        loader = strategy.prepare_loader(DataLoader(range(4), batch_size=None))
+        handle = handle_for(strategy, loader=loader)
+        next(iter(loader))
+        handle.save(tmp_path / "c")
+        handle.load(tmp_path / "c")
+        assert [list(loader), list(loader)] == [[1, 2, 3], [0, 1, 2, 3]]
+        longer = strategy.prepare_loader(DataLoader(range(5), batch_size=None))
+        with pytest.warns(LockstepWarning, match="repeat or miss"):
+            handle_for(strategy, loader=longer).load(tmp_path / "c")
+
+
+def test_a_load_inside_the_loop_rolls_the_loader_back(tmp_path):
+    with running("local") as strategy:
+        loader = strategy.prepare_loader(DataLoader(range(4)))
+        handle, seen = handle_for(strategy, loader=loader), []
+        for window in strategy.accumulate(loader):
+            seen += samples(strategy, window)
+            if len(seen) == 2:
+                handle.save(tmp_path / "c")
+            if len(seen) == 4:
+                handle.load(tmp_path / "c")
+        assert seen == [0, 1, 2, 3, 2, 3]
