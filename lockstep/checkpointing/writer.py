@@ -41,7 +41,7 @@ class Save:
         self._kinds = kinds
         self._rank = rank
         self._files = plan_files(items)
-        self._report = Report(declare(items, rank), [])
+        self.report = Report(declare(items, rank), [])
         self._paths = [layout.data_file(header.id, rank, index) for index in range(len(self._files))]
         self._failure: Exception | None = None
         self._made_folder = False
@@ -77,7 +77,7 @@ class Save:
 
         def write(path: str, chunks: Sequence[Bytes]) -> None:
             self.folder.write(path, chunks)
-            self._report.files.append((describe_file(path, chunks), []))
+            self.report.files.append((describe_file(path, chunks), []))
 
         listing = f"{layout.data_folder(self._header.id)}/{layout.EXPORT_LIST}"
         try:
@@ -92,10 +92,10 @@ class Save:
         """Write this rank's files. A failure is kept for `commit`, where all ranks learn of it."""
         try:
             jobs = list(zip(self._paths, self._files, strict=True))
-            self._report.files += map_in_threads(
+            self.report.files += map_in_threads(
                 lambda job: self._write_file(*job), jobs, self.folder.concurrency
             )
-            for parent in {file.path.rpartition("/")[0] for file, _ in self._report.files}:
+            for parent in {file.path.rpartition("/")[0] for file, _ in self.report.files}:
                 self.folder.flush(parent)
         except Exception as error:
             self._failure = error
@@ -114,7 +114,7 @@ class Save:
     def commit(self, team: Team) -> None:
         try:
             raise_together(team, "save", self._failure)
-            reports = _gather(team, self._report)
+            reports = _gather(team, self.report)
             manifest = together(
                 team, "save", lambda: self._build_manifest(reports) if team.rank == 0 else b""
             )

@@ -30,6 +30,8 @@ class LocalFolder(Folder):
                 with contextlib.suppress(FileNotFoundError):
                     status = item.stat()
                     found[item.name] = Entry(item.is_dir(), status.st_size, str(status.st_mtime_ns))
+        if not found:
+            _require_no_dead_link(self.locate(name))
         return found
 
     def stat(self, name: str) -> Entry:
@@ -92,6 +94,14 @@ class LocalFolder(Folder):
             raise
         except OSError as error:
             raise self._failure(verb, name, error) from error
+
+
+def _require_no_dead_link(path: str) -> None:
+    """A link to a disk that is not mounted must not pass for a run that has yet to save."""
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    if os.path.islink(path) and not os.path.exists(path):
+        raise CheckpointError(f"{path} is a link to nothing: {os.readlink(path)} is missing. Is it mounted?")
 
 
 def _make_folder(path: str) -> None:
