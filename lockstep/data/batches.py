@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from lockstep.data.origins import whole_tensor
+from lockstep.data.origins import is_as_added, whole_tensor
 from lockstep.errors import ConfigError
 
 IGNORED_LABEL = -100
@@ -140,8 +140,8 @@ def count_tokens(batch: Any) -> int:
     if hasattr(batch, "_asdict"):
         fields = batch._asdict()
     for name in ("shift_labels", "labels", "attention_mask", "input_ids"):
-        if fields.get(name) is not None:
-            tokens = whole_tensor(torch.as_tensor(fields[name]))
+        if fields.get(name) is not None and not ("labels" in fields and is_as_added(fields[name])):
+            tokens = whole_tensor(torch.as_tensor(fields[name]), beside=fields.get("input_ids"))
             predicted = tokens if name == "shift_labels" else tokens[..., 1:]
             return int((predicted != (0 if name == "attention_mask" else IGNORED_LABEL)).sum())
     raise ConfigError(

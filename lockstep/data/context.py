@@ -75,7 +75,7 @@ class DataContext:
         return next((turn for turn in reversed(self._turns) if turn.share is not None), None)
 
     def for_each_data_rank(self, values: Sequence[Any], complaint: str = DIFFERENT_RESULTS) -> list[Any]:
-        """Of one value for each rank, one for each data-parallel rank. Dropping the others must lose nothing."""
+        """Of one value for each rank, one for each data-parallel rank. The others must be the same."""
         for first in range(0, len(values), self.sequence_size):
             group = range(first, first + self.sequence_size)
             if not all(are_alike(values[first], values[rank]) for rank in group[1:]):

@@ -74,7 +74,9 @@ def _synchronise_through(metric: Metric, context: DataContext) -> None:
             merged = _interleave(parts) if isinstance(parts[0], list) else _stack(parts, reduce)
             setattr(metric, name, reduce(merged) if reduce is not None and len(merged) else merged)
 
-    metric.distributed_available_fn = Hook(lambda: context.size > 1, copied_as=internals.default_availability)
+    metric.distributed_available_fn = Hook(
+        lambda: context.team.size > 1, copied_as=internals.default_availability
+    )
     internals.replace_sync(metric, merge_states)
 
 

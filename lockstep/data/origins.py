@@ -1,6 +1,7 @@
 """Telling a slice of a sequence from a whole one. The mark is on the tensor, so it survives any repacking."""
 
 import dataclasses
+from typing import Any
 
 import torch
 
@@ -31,14 +32,14 @@ def is_as_added(value: torch.Tensor) -> bool:
     return origin is not None and origin.is_added and origin.version == version(value)
 
 
-def whole_tensor(tensor: torch.Tensor) -> torch.Tensor:
+def whole_tensor(tensor: torch.Tensor, *, beside: Any = None) -> torch.Tensor:
+    """`beside` is its batch's `input_ids`. Where those are a slice, so is a tensor of their shape."""
     origin = origin_of(tensor)
-    if origin is None:
-        return tensor
-    if origin.version != version(tensor):
+    is_replaced = origin is None and origin_of(beside) is not None and tensor.shape == beside.shape
+    if is_replaced or (origin is not None and origin.version != version(tensor)):
         raise ConfigError(
-            "This slice of a sequence was changed in place, so the whole that it was cut from is out of "
+            "A slice of a sequence was changed or replaced, so the whole that it was cut from is out of "
             "date. Make the change in the loader's collate_fn, or join the slices with "
             "lockstep.sequence.gather."
         )
-    return origin.whole
+    return tensor if origin is None else origin.whole

@@ -58,6 +58,8 @@ def whole_batch(node: Any) -> Any:
     for key, member in members.items() if isinstance(node, Mapping) else ():
         if (origin := origin_of(member)) and origin.is_added:
             del restored[key]
+        elif key in TOKEN_FIELDS and isinstance(member, torch.Tensor):
+            restored[key] = whole_tensor(member, beside=members.get("input_ids"))
     return rebuild(node, restored)
 
 

@@ -1,16 +1,24 @@
 """The strategy behind "ddp", "fsdp" and the ZeRO stages."""
 
+import contextlib
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch import nn
 
 from lockstep.config import StrategyConfig, load_config
+from lockstep.data.context import DataContext
 from lockstep.errors import ConfigError, require_extra
 from lockstep.ranks.process_group import ProcessGroupTeam
 from lockstep.ranks.team import Team
+from lockstep.sequence import group as sequence
+from lockstep.sequence.adapter import SequenceAdapter
 from lockstep.strategies.backends.base import Backend
 from lockstep.strategies.base import DistributedStrategy
+from lockstep.strategies.training import Models
 
 # Each backend's module and class, imported on use, and the extra that it needs.
 BACKENDS = {
@@ -56,7 +64,10 @@ class AccelerateStrategy(DistributedStrategy):
             )
         if extra := BACKENDS[config.backend][2]:
             require_extra(extra, extra, f"The strategy 'zero{config.zero_stage}'")
+        self._sequence: sequence.SequenceGroup | None = None
         super().__init__(config)
+        sequence.live.append(self._sequence)
+        self._cleanup.callback(sequence.forget, self._sequence)
 
     @classmethod
     def is_available(cls) -> bool:
@@ -72,10 +83,35 @@ class AccelerateStrategy(DistributedStrategy):
         assert isinstance(team, ProcessGroupTeam)
         if self.config.sequence_parallel_size == 1:
             return team.group, None
-        raise ConfigError("sequence_parallel_size above 1 is not available.")
+        self._sequence = sequence.SequenceGroup(team, self.config.sequence_parallel_size)
+        return self._sequence.data_parallel_group, self._sequence.tensor_group
+
+    def create_data_context(self, team: Team) -> DataContext:
+        sharing = self.config.sequence_parallel_size
+        return DataContext(team=team, rank=team.rank // sharing, size=team.size // sharing)
 
     def create_backend(self, team: Team) -> Backend:
         module, name, _ = BACKENDS[self.config.backend]
-        return getattr(importlib.import_module(f"lockstep.strategies.backends.{module}"), name)(
-            team, self.config
-        )
+        kind = getattr(importlib.import_module(f"lockstep.strategies.backends.{module}"), name)
+        backend = kind(team, self.config)
+        if self._sequence:
+            backend.adapters.append(SequenceAdapter(self._sequence))
+        return backend
+
+    def backward(
+        self,
+        loss: torch.Tensor,
+        model: Models = None,
+        *,
+        share: float | None = None,
+        retain_graph: bool = False,
+    ) -> None:
+        self.team  # noqa: B018  (raises after shutdown)
+        if self._sequence and isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            self._sequence.require_same_loss(loss)
+        super().backward(loss, model, share=share, retain_graph=retain_graph)
+
+    @contextlib.contextmanager
+    def gathered(self, model: nn.Module) -> Iterator[None]:
+        with super().gathered(model), sequence.unsplit():
+            yield

@@ -1,0 +1,113 @@
+"""transformers' private names and unwritten rules around attention."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+
+# Before the name of an attention implementation: that one, between two all-to-all exchanges.
+PREFIX = "lockstep_"
+
+
+def plain_name(config: Any) -> str:
+    return (config._attn_implementation or "eager").removeprefix(PREFIX)
+
+
+def has_mask_function(config: Any) -> bool:
+    return plain_name(config) in AttentionMaskInterface()
+
+
+@contextlib.contextmanager
+def redirected(config: Any) -> Iterator[None]:
+    """Only for one pass: other models may share the config, and it is saved with the model."""
+    before = config._attn_implementation_internal
+    config._attn_implementation_internal = PREFIX + plain_name(config)
+    try:
+        yield
+    finally:
+        config._attn_implementation_internal = before
+
+
+class RedirectedConfig:
+    """A layer's view of the config, which also holds while it is recomputed. A copy is the plain config."""
+
+    def __init__(self, config: Any, prefix: str = PREFIX) -> None:
+        self._config = config
+        self._prefix = prefix
+
+    @property
+    def _attn_implementation(self) -> str:
+        return self._prefix + plain_name(self._config)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._config, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _first, ([self._config],)
+
+
+def _first(values: list[Any]) -> Any:
+    return values[0]
+
+
+class LayerView:
+    """An attention layer as its attention function must see it: with the plain name, and fewer heads."""
+
+    def __init__(self, layer: nn.Module, **changed: Any) -> None:
+        vars(self).update(changed, _layer=layer, config=RedirectedConfig(layer.config, prefix=""))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+
+def attention_layers(model: nn.Module) -> list[Any]:
+    """The modules that look their attention function up by the name in their config."""
+    return [
+        module
+        for module in model.modules()
+        if hasattr(module, "config") and "ALL_ATTENTION_FUNCTIONS" in _forward_of(module).__code__.co_names
+    ]
+
+
+def attention_function(layer: nn.Module, name: str) -> Callable[..., Any]:
+    # Eager attention is not registered: each model's file has its own.
+    if name == "eager":
+        return _forward_of(layer).__globals__["eager_attention_forward"]
+    return AttentionInterface()[name]
+
+
+def is_stock(model: nn.Module) -> bool:
+    """Whether the forward pass and the loss are those that transformers ships."""
+    home = _forward_of(model).__globals__["__name__"]
+    return home.startswith("transformers.models.") and not hasattr(model, "_loss_function")
+
+
+def would_cache(decoder: Any, use_cache: bool | None) -> bool:
+    """Whether a plain pass would fill a cache. transformers then doesn't look for packed documents."""
+    is_checkpointed = getattr(decoder, "gradient_checkpointing", False) and decoder.training
+    wanted = getattr(decoder.config, "use_cache", False) if use_cache is None else use_cache
+    return bool(wanted) and not (is_checkpointed and torch.is_grad_enabled())
+
+
+def with_cache(output: Any, cache: object) -> Any:
+    # Built anew, so that the cache has its usual place in the tuple.
+    return type(output)(**output, cache=cache)
+
+
+def within_documents(mask_function: Callable[..., Any], positions: torch.Tensor) -> Any:
+    """The mask function for packed documents, as transformers builds it, or None if none are packed."""
+    documents = masking_utils.find_packed_sequence_indices(positions)
+    if documents is None:
+        return None
+    return masking_utils.and_masks(
+        masking_utils.remap_positions_for_packed_sequence(mask_function, positions),
+        masking_utils.packed_sequence_mask_function(documents),
+    )
+
+
+def _forward_of(module: nn.Module) -> Any:
+    return inspect.unwrap(type(module).forward)
