@@ -21,6 +21,13 @@ from lockstep.randomness import derive_seed
 class PreparedLoader:
     """What `prepare_loader` returns. Iterate it to evaluate, or pass it to `accumulate` to train."""
 
+    _epoch: int
+    _position: list[int]
+    _bookmark: int | None
+    # The pass that has come up to the position, and its window size.
+    _paused: tuple[int, Pass] | None
+    _replay: bool
+
     def __init__(self, loader: DataLoader, context: DataContext, *, seed: int | None, sharded: bool | None):
         self._source = _choose_source(loader, context, sharded)
         self.context = context
@@ -89,14 +96,17 @@ class PreparedLoader:
                     replay=self._replay,
                 )
                 current = window_size, started
+                self._warn_of_another_order(started)
             self._paused = None
-            hand = deal(current[1].draw())
+            draw = current[1].draw()
+            hand = deal(draw)
             hand.batches = slice_batch(hand.batches, self.context.sequence_rank, self.context.sequence_size)
             if hand.is_last:
                 self._move_to(epoch + 1)
             else:
                 position = [done + more for done, more in zip(position, hand.advance, strict=True)]
                 self._epoch, self._position, self._paused = epoch, position, current
+                self._bookmark = draw.bookmark
             loads = self._loads
             if hand.batches:
                 yield hand
@@ -114,6 +124,7 @@ class PreparedLoader:
             "epoch": self._epoch,
             "position": list(self._position),
             "unit": self._source.unit,
+            "bookmark": self._bookmark,
             "seed": self._seed,
             "ranks": self.context.size,
             "samples": self._count_samples(),
@@ -137,6 +148,7 @@ class PreparedLoader:
         self._move_to(state["epoch"])
         if is_mid_epoch:
             self._position = list(state["position"])
+            self._bookmark = state["bookmark"] if state["samples"] == self._count_samples() else None
         self._seed = state["seed"]
         self._replay = state["ranks"] == self.context.size
         self._was_just_loaded = True
@@ -145,9 +157,20 @@ class PreparedLoader:
     def _move_to(self, epoch: int) -> None:
         self._epoch = epoch
         self._position = [0] * len(self._lengths)
-        self._paused: tuple[int, Pass] | None = None
+        self._paused = None
+        self._bookmark = None
         self._replay = True
         self._was_just_loaded = False
+
+    def _warn_of_another_order(self, started: Pass) -> None:
+        if self._bookmark is not None and self._bookmark != started.bookmark:
+            warnings.warn(
+                "The loader continues in the middle of an epoch, but its order is not the one it had, so the "
+                "rest of this epoch may repeat or miss samples. A sampler or stream with a random generator "
+                "of its own must seed it in a set_epoch(epoch) method.",
+                LockstepWarning,
+                stacklevel=2,
+            )
 
     def _count_samples(self) -> int | None:
         is_indexed = isinstance(self._source, IndexedSource) and hasattr(self.dataset, "__len__")

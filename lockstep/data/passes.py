@@ -33,6 +33,8 @@ class Draw:
     rounds: int | None = None
     advance: int = 0
     digest: int = 0
+    # A hash of the window's end, by which a resume knows that it has found the same order again.
+    bookmark: int | None = None
 
 
 @dataclasses.dataclass
@@ -43,6 +45,9 @@ class Filler:
 
 
 class Pass(abc.ABC):
+    # That of the last window before this pass's start.
+    bookmark: int | None = None
+
     @abc.abstractmethod
     def draw(self) -> Draw:
         """The next window. Past the end it is empty."""
@@ -80,7 +85,10 @@ class Peekable:
 class SharedStreamPass(Pass):
     """Every rank reads the same stream, and keeps the batches of its own turn."""
 
-    def __init__(self, stream: Peekable, window_size: int, context: DataContext) -> None:
+    def __init__(
+        self, stream: Peekable, window_size: int, context: DataContext, *, skipped: list[Any]
+    ) -> None:
+        self.bookmark = _digest(skipped[-1:])
         self._stream = stream
         self._window_size = window_size
         self._context = context
@@ -95,6 +103,7 @@ class SharedStreamPass(Pass):
             rounds=len(window[:: self._context.size]),
             advance=len(window),
             digest=_digest(window),
+            bookmark=_digest(window[-1:]),
         )
 
 

@@ -53,8 +53,7 @@ class StreamSource(Source):
             _announce_epoch(part, epoch)
         stream = Peekable(self._reader, PrivateStream(seed))
         if not self.is_own:
-            stream.skip(position[0])
-            return SharedStreamPass(stream, window_size, self.context)
+            return SharedStreamPass(stream, window_size, self.context, skipped=stream.skip(position[0]))
         skipped = stream.skip(position[self.context.rank])
         spare = skipped[0] if skipped else NOTHING
         return OwnStreamPass(
@@ -120,8 +119,8 @@ class IndexedSource(Source):
         mine = before[self.context.rank :: self.context.size] if replay else []
         plans, ahead = itertools.tee(self._plan(order, window_size, position[0], mine[-1:]))
         self._requests.items = (self._request(seed, *load) for _, loads in ahead for load in loads)
-        self._reader.generator.manual_seed(derive_seed(seed, self.context.rank))  # type: ignore[union-attr]
-        return IndexedPass(plans, iter(self._reader))
+        self._reader.generator.manual_seed(derive_seed(seed, self.context.rank))
+        return IndexedPass(plans, iter(self._reader), self._bookmark(before))
 
     def _batches_around(self, cut: int) -> Iterator[list[Any]]:
         samples = iter(self._sampler.sampler)
@@ -150,18 +149,24 @@ class IndexedSource(Source):
                     has_more=order.has_more(),
                     rounds=len(window[::size]),
                     advance=starts[-1] - position,
-                    digest=zlib.crc32(repr(_plain_indices(window)).encode()),
+                    digest=_digest(window),
+                    bookmark=self._bookmark(window),
                 ),
                 loads,
             )
             position = starts[-1]
+
+    def _bookmark(self, batches: list[Any]) -> int:
+        # One sample, since the batch size may change.
+        return _digest(batches[-1][-1] if batches and self.counts_samples else batches[-1:])
 
     def _request(self, seed: int, position: int, indices: Any) -> Any:
         return _SeedsItsWorker(derive_seed(seed, position), indices) if self.loader.num_workers else indices
 
 
 class IndexedPass(Pass):
-    def __init__(self, plans: Iterator[tuple[Draw, list]], loaded: Iterator[Any]) -> None:
+    def __init__(self, plans: Iterator[tuple[Draw, list]], loaded: Iterator[Any], bookmark: int) -> None:
+        self.bookmark = bookmark
         self._plans = plans
         self._loaded = loaded
         self._spare = NOTHING
@@ -207,6 +212,10 @@ def sampler_chain(sampler: Any) -> Iterator[Any]:
     while sampler is not None:
         yield sampler
         sampler = getattr(sampler, "sampler", None)
+
+
+def _digest(indices: Any) -> int:
+    return zlib.crc32(repr(_plain_indices(indices)).encode())
 
 
 def _plain_indices(node: Any) -> Any:

@@ -17,8 +17,8 @@ from lockstep.sequence.ulysses import require_divisible
 FAMILIES = frozenset(
     """
     apertus arcee cohere cohere2 deepseek_v3 ernie4_5 exaone4 gemma gemma2 gemma3_text glm glm4 glm4_moe
-    gpt2 gpt_bigcode gpt_neox gpt_oss granite granitemoe helium llama ministral mistral mixtral nemotron
-    olmo olmo2 olmo3 olmoe phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe seed_oss smollm3 stablelm starcoder2
+    gpt2 gpt_bigcode gpt_neox gpt_oss granite granitemoe helium llama ministral mistral mixtral olmo olmo2
+    olmo3 olmoe phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe seed_oss smollm3 starcoder2
     """.split()  # noqa: SIM905
 )
 CAUSAL_HEADS = ("ForCausalLM", "LMHeadModel")
@@ -30,7 +30,7 @@ def check_model(model: Any, size: int, *, is_vouched: bool) -> None:
         f"set `model.{VOUCHER} = True` before prepare, and compare a few updates with those of one process"
     )
     is_causal_lm = any(kind.__name__.endswith(CAUSAL_HEADS) for kind in type(model).__mro__)
-    if not is_causal_lm and model.base_model is not model:
+    if (not is_causal_lm and model.base_model is not model) or getattr(config, "add_cross_attention", False):
         raise _refusal(model, "it is not a causal language model. Leave out sequence_parallel_size.")
     if not internals.attention_layers(model) or not internals.has_mask_function(config):
         raise _refusal(

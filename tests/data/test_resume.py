@@ -1,12 +1,14 @@
 """A resumed loader hands out exactly what an unbroken run would."""
 
 import pytest
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from lockstep import CheckpointError, LockstepWarning
 from tests.data.test_loaders import Counting, Numbers, real_batches
 from tests.support import models
 from tests.support.ranks import on_ranks, running
+
+pytestmark = pytest.mark.filterwarnings("error::lockstep.LockstepWarning")
 
 
 def handle_for(strategy, **loaders):
@@ -100,6 +102,30 @@ def test_plain_iteration_continues_once_after_a_load_and_a_changed_dataset_is_re
         longer = strategy.prepare_loader(DataLoader(range(5), batch_size=None))
         with pytest.warns(LockstepWarning, match="repeat or miss"):
             handle_for(strategy, loader=longer).load(tmp_path / "c")
+
+
+class Drifting:
+    """Its order depends on how often this object has been iterated."""
+
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(range(self.passes, self.passes + 4))
+
+
+class DriftingStream(Drifting, IterableDataset):
+    pass
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: DataLoader(range(9), sampler=Drifting()), lambda: DataLoader(DriftingStream())]
+)
+def test_an_order_that_a_resume_can_t_repeat_is_reported(build, tmp_path):
+    with running("local") as strategy:
+        three_epochs(strategy, build(), tmp_path / "c", save_at=6)
+        with pytest.warns(LockstepWarning, match="not the one it had"):
+            three_epochs(strategy, build(), tmp_path / "c")
 
 
 def test_a_load_inside_the_loop_rolls_the_loader_back(tmp_path):

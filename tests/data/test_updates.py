@@ -91,7 +91,9 @@ def train_on(strategy, job, batches):
     return Run(strategy.full_state_dict(model), [r.loss for r in results], [r.grad_norm for r in results])
 
 
-@pytest.mark.parametrize("backend", DISTRIBUTED)
+@pytest.mark.parametrize(
+    "backend", [pytest.param(b, marks=pytest.mark.full if "zero" in b else []) for b in DISTRIBUTED]
+)
 def test_streams_of_unequal_length_and_wrapped_loaders_match(backend):
     rows = models.token_rows(14)
     batches = [default_collate(rows[start : start + 2]) for start in range(0, 14, 2)]

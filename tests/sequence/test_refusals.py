@@ -39,6 +39,13 @@ def test_a_model_that_it_can_t_serve_is_refused_with_the_cause():
         (torch.nn.Sequential(jobs.llama()), "one slice of each sequence"),
     ]
 
+    drops_keywords = jobs.llama()
+    layer = drops_keywords.model.layers[1].self_attn
+    layer.register_forward_pre_hook(lambda _, args, kwargs: (args, without_keyword(kwargs)), with_kwargs=True)
+
+    def without_keyword(kwargs):
+        return {name: value for name, value in kwargs.items() if not name.startswith("lockstep")}
+
     def vouched():
         with models.seeded(0):
             model = OwnForward(jobs.llama().config)
@@ -50,6 +57,9 @@ def test_a_model_that_it_can_t_serve_is_refused_with_the_cause():
             with pytest.raises(ConfigError, match=cause):
                 strategy.prepare(model, models.sgd)
         compare(strategy, vouched)
+        drops_keywords.supports_sequence_parallel = True
+        with pytest.raises(ConfigError, match="keyword arguments"):
+            strategy.prepare_eval(drops_keywords)(torch.ones(1, 4, dtype=torch.long))
 
     jobs.on_shared("ddp", 2, check)
 

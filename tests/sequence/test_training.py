@@ -18,12 +18,12 @@ JOBS = {
     "padding, at a length that doesn't divide": jobs.job(),
     "packed documents": jobs.job(rows=jobs.packed_rows(7)),
     "a slice and a batch without labels": jobs.job(rows=jobs.prompt_rows(7)),
+    "GPT-2, with its cache left on": jobs.job(build=models.tiny_gpt2, rows=models.token_rows(3, length=8)),
     "LoRA": jobs.job(build=jobs.lora_llama, optimizer=models.adamw),
 }
 LAYOUTS = [
     ("ddp", 4, 2),
     ("fsdp", 2, 2),
-    ("zero2", 2, 2),
     ("zero3", 2, 2),
     *[pytest.param(b, 4, 2, marks=full) for b in [*DISTRIBUTED[1:], "fsdp-tight", "zero3-tight"]],
     *[pytest.param(b, 4, 4, marks=full) for b in ["ddp", "fsdp", "zero1", "zero3"]],
