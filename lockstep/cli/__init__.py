@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import lockstep
-from lockstep.cli import checkpoint, config, env
+from lockstep.cli import check, checkpoint, config, env
 from lockstep.errors import LockstepError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.command("config")(config.show_config)
 app.command("env")(env.show_environment)
+app.command("check")(check.check)
 app.add_typer(checkpoint.app, name="checkpoint")
 
 
