@@ -17,6 +17,7 @@ from lockstep.checkpointing.export_recipe import Recipe, read_tree, recipe_for
 from lockstep.checkpointing.faults import on_coordinator, together
 from lockstep.checkpointing.live import LiveModel
 from lockstep.checkpointing.manifest import is_inside
+from lockstep.checkpointing.plain_names import plain_model
 from lockstep.checkpointing.storage import Bytes, Folder, Location, open_folder
 from lockstep.checkpointing.tensor_files import lay_out
 from lockstep.errors import CheckpointError, ConfigError, LockstepWarning, abridge, suggest
@@ -214,8 +215,11 @@ class Export:
         """Collective. The index and configs come last, so that a cut-off export does not look whole."""
         for name, outputs in self.plan.weights.items():
             self._write_weights(team, write_file, name, outputs)
-        texts = self.plan.texts.items()
-        on_coordinator(team, self.call, lambda: [write_file(name, [content]) for name, content in texts])
+        on_coordinator(team, self.call, lambda: self._write_texts(write_file))
+
+    def _write_texts(self, write_file: WriteFile) -> None:
+        for name, content in self.plan.texts.items():
+            write_file(name, [content])
 
     def _write_weights(self, team: Team, write_file: WriteFile, name: str, outputs: list[Output]) -> None:
         tensors = {}
@@ -253,4 +257,4 @@ def export_model(
     given = {"processor": processor, "dtype": dtype, "max_shard_size": max_shard_size}
     folder, options = together(team, "export", lambda: (open_folder(directory), ExportOptions.parse(given)))
     assert options is not None
-    Export.of_live_model(team, "export", model, options).write_to(team, folder)
+    Export.of_live_model(team, "export", plain_model(model), options).write_to(team, folder)

@@ -25,7 +25,7 @@ MAX_VALUE_NESTING = 64
 # A level of a value takes up to four of JSON.
 MAX_DOCUMENT_NESTING = 4 * MAX_VALUE_NESTING + 8
 
-_COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
+_COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _COLLECTION_TAGS = {kind: tag for tag, kind in _COLLECTIONS.items()}
 _FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, dict, set)}
 

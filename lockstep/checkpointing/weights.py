@@ -7,6 +7,7 @@ import torch
 
 from lockstep.checkpointing.faults import together
 from lockstep.checkpointing.live import LiveModel
+from lockstep.checkpointing.plain_names import plain_model, plain_name
 from lockstep.errors import CheckpointError, abridge
 from lockstep.ranks.team import Team
 from lockstep.shards import Shard
@@ -19,7 +20,7 @@ def state_dict_keys(model: LiveModel, keys: Collection[str]) -> list[str]:
         order += [name for name, _ in module.named_parameters(path, recurse=False, remove_duplicate=False)]
         order += [name for name, _ in module.named_buffers(path, recurse=False, remove_duplicate=False)]
         order.append(f"{path}._extra_state".removeprefix("."))
-    places = {key: place for place, key in enumerate(order)}
+    places = {plain_name(key): place for place, key in enumerate(order)}
     return sorted(keys, key=lambda key: places.get(key, len(places)))
 
 
@@ -53,6 +54,7 @@ def converts(source: torch.dtype, target: torch.dtype) -> bool:
 def full_state_dict(team: Team, model: LiveModel) -> dict[str, Any]:
     """The plain model's state dict of whole CPU tensors on the coordinator, and {} elsewhere. Collective."""
     team.roll_call("full_state_dict")
+    model = plain_model(model)
     state: dict[str, Any] = {key: team.assemble(shard) for key, shard in model.shards().items()}
     if team.rank:
         return {}
@@ -64,6 +66,7 @@ def full_state_dict(team: Team, model: LiveModel) -> dict[str, Any]:
 def load_full_state_dict(team: Team, model: LiveModel, state: Mapping[str, Any] | None) -> None:
     """Give every rank its part of the coordinator's `state`, or change nothing. Collective."""
     team.roll_call("load_full_state_dict")
+    model = plain_model(model)
     shards = model.shards()
     given = together(
         team, "load_full_state_dict", lambda: {} if team.rank else _validated(model, shards, state)
@@ -87,7 +90,7 @@ def _validated(model: LiveModel, shards: Mapping[str, Shard], state: Any) -> dic
             "load_full_state_dict(model, state) needs a state dict on the coordinator, "
             f"not {type(state).__name__}."
         )
-    state = dict(state)
+    state = {plain_name(str(key)): value for key, value in state.items()}
     # Any one of a group of tied keys will do, as exports keep only one.
     for alias, key in model.aliases.items():
         if alias in state:

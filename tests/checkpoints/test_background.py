@@ -49,6 +49,19 @@ def test_training_goes_on_and_the_checkpoint_holds_the_state_as_of_the_call(back
     assert counted_step(tmp_path) == 1
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["local", "fsdp"])
+def test_a_save_from_a_gpu_holds_the_state_as_of_the_call(backend, tmp_path):
+    def run(strategy):
+        job = Counting(strategy, width=4096)
+        job.handle.save(tmp_path, job.advance(), wait=False)
+        job.advance()
+        job.assert_at(job.handle.load(tmp_path))
+
+    on_ranks(backend, 1, run, device="cuda")
+    assert counted_step(tmp_path) == 1
+
+
 @pytest.mark.parametrize("call", ["save", "wait", "load", "shutdown"])
 def test_an_error_is_logged_at_once_and_raised_by_the_next_call(strategy, tmp_path, call, caplog):
     job = Counting(strategy)

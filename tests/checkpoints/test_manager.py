@@ -5,6 +5,7 @@ import shutil
 import signal
 
 import pytest
+from torch.utils.data import DataLoader
 
 import lockstep
 from lockstep import CheckpointError, CheckpointManager, ConfigError, LockstepWarning
@@ -187,6 +188,16 @@ def test_a_signal_to_one_rank_stops_all_at_the_same_step(tmp_path, number, recei
 
     assert on_ranks("ddp", 2, run) == [3, 3]
     assert counted_step(at(tmp_path, 3)) == 3
+
+
+def test_loader_workers_outlive_a_sigusr1(job, tmp_path):
+    def signal_self(batch):
+        os.kill(os.getpid(), signal.SIGUSR1)
+        return batch
+
+    CheckpointManager(job.handle, tmp_path).should_stop()
+    loader = DataLoader(range(2), num_workers=1, collate_fn=signal_self, multiprocessing_context="fork")
+    assert list(loader) == [[0], [1]]
 
 
 def test_a_stop_can_be_requested_without_a_signal(job, tmp_path):

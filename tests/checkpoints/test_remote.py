@@ -2,6 +2,9 @@
 
 import json
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -168,6 +171,25 @@ def test_an_export_too_large_for_one_request_goes_up_in_parts(strategy, server, 
     strategy.export(model, root)
     assert [method for method, _, _ in server.set_faults()].count("PUT") > 1
     assert torch.equal(load(server.filesystem().cat(f"{root}/model.safetensors"))["weight"], model.weight)
+
+
+EXITS_AT_ONCE = """
+import sys, lockstep
+from tests.checkpoints.jobs import Counting
+
+job = Counting(lockstep.create_strategy("ddp", device="cpu"))
+options = {"endpoint_url": sys.argv[2]}
+lockstep.CheckpointManager(job.handle, sys.argv[1], storage_options=options).save(job.advance())
+"""
+
+
+@pytest.mark.full
+def test_a_process_that_exits_normally_finishes_its_upload(server, root):
+    # By name, as looking one up takes a thread pool, and those stop when the interpreter exits.
+    words = [sys.executable, "-c", EXITS_AT_ONCE, root, f"http://localhost:{server.port}"]
+    ending = subprocess.run(words, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert ending.returncode == 0, ending.stderr
+    assert counted_step(f"{root}/step-00000001", storage_options=server.storage_options) == 1
 
 
 @pytest.mark.parametrize("url", ["file://{}", "memory://{}", "dir://run::file://{}"])

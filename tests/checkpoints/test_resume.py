@@ -63,3 +63,14 @@ def test_a_resume_with_the_same_configuration_is_bit_exact_with_dropout(backend,
         assert identical(resumed.weights, unbroken.weights)
 
     on_ranks(backend, 2, run, global_batch_size=12, mixed_precision=precision, seed=3)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ["fsdp", "zero2", "zero3"])
+def test_offloading_can_be_turned_on_and_off_at_a_resume(backend, tmp_path):
+    legs = [
+        on_ranks(backend, 2, leg, tmp_path, 2, global_batch_size=12, offload_optimizer=offload)[0]
+        for offload in (False, True, False)
+    ]
+    for name, job in JOBS.items():
+        assert_matches(functools.reduce(joined, [runs[name] for runs in legs]), job)

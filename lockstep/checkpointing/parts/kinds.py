@@ -11,6 +11,7 @@ from lockstep.checkpointing.parts.base import Part
 from lockstep.checkpointing.parts.model import ModelPart
 from lockstep.checkpointing.parts.objects import ObjectPart, PerRankPart
 from lockstep.checkpointing.parts.optimizer import OptimizerPart
+from lockstep.checkpointing.plain_names import plain_model, plain_optimizer
 from lockstep.errors import ConfigError
 
 
@@ -45,9 +46,9 @@ def classify(job: LiveJob, objects: Mapping[str, object]) -> dict[str, Part]:
             )
         inner: Any = target.target if isinstance(target, PerRank) else target
         if name in models:
-            parts[name] = ModelPart(name, job.team, models[name])
+            parts[name] = ModelPart(name, job.team, plain_model(models[name]))
         elif (optimizer := job.live_optimizer(target)) is not None:
-            parts[name] = OptimizerPart(name, job.team, optimizer)
+            parts[name] = OptimizerPart(name, job.team, plain_optimizer(optimizer))
         else:
             _check_ordinary(job, name, inner, managed)
             parts[name] = (ObjectPart if inner is target else PerRankPart)(name, job.team, inner)

@@ -1,0 +1,20 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "checkpoints.py"
+
+
+@pytest.mark.full
+@pytest.mark.skipif(sys.platform != "linux", reason="The benchmark empties the page cache as Linux does.")
+def test_the_benchmark_reports_a_ratio_for_each_target_and_leaves_no_files(tmp_path):
+    options = ["--sizes", "0.1", "--rounds", "1", "--peers", "dcp", "--json", "out.json"]
+    ending = subprocess.run([sys.executable, SCRIPT, *options], capture_output=True, text=True, cwd=tmp_path)
+    assert ending.returncode == 0, ending.stderr
+    [result] = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert len(result["ratios"]) == 6
+    assert all(f"| {name} |" in ending.stdout for name in result["ratios"])
+    assert [path.name for path in tmp_path.iterdir()] == ["out.json"]
