@@ -100,7 +100,9 @@ def lint(session: nox.Session) -> None:
 def ludwig(session: nox.Session) -> None:
     """Train with the real Ludwig."""
     install(session, "deepspeed", "test", "ludwig")
-    session.run("pytest", "-m", "ludwig", "tests/integrations/ludwig", *session.posargs)
+    session.run(
+        "pytest", "-m", "ludwig", "tests/integrations/ludwig", *session.posargs, env={"HF_HUB_OFFLINE": "1"}
+    )
 
 
 @nox.session(reuse_venv=False)

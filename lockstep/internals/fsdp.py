@@ -24,13 +24,31 @@ class Group:
         self._group.wait_for_unshard()
 
     def reshard(self) -> None:
-        # The user may have frozen a parameter while the model held its gathered twin.
-        for member in self._group.fsdp_params if self._group.is_unsharded else ():
-            member.sharded_param.requires_grad = member._unsharded_param.requires_grad
         self._group._to_sharded()
 
+    def keep_freezes(self) -> None:
+        """FSDP would forget a `requires_grad_` that was called while the model held the gathered twins."""
+        to_sharded = self._group._to_sharded
+
+        def remembering() -> None:
+            for member in self._group.fsdp_params if self._group.is_unsharded else ():
+                if member.sharded_param.requires_grad != member._unsharded_param.requires_grad:
+                    member.sharded_param.requires_grad_(member._unsharded_param.requires_grad)
+            to_sharded()
+
+        self._group._to_sharded = remembering
+
     def twins(self) -> dict[int, tuple[Any, Any]]:
-        """Each sharded parameter by id, with its gathered twin, which exists after the first `gather`."""
+        """Each sharded parameter by id, with the twin that FSDP would make at its first gather."""
+        size = self._group._all_gather_process_group.size()
+        for member in self._group.fsdp_params:
+            if not hasattr(member, "_unsharded_param"):
+                dtype = member.param_dtype or member.orig_dtype
+                member.init_all_gather_outputs(
+                    [member._sharded_param_data.numel()], [dtype], size, self._group.device
+                )
+                member.init_unsharded_param()
+                member.free_unsharded_param()
         return {id(p.sharded_param): (p.sharded_param, p._unsharded_param) for p in self._group.fsdp_params}
 
     def before_post_backward(self, callback: Callable[["Group"], None]) -> None:

@@ -77,3 +77,24 @@ def fix_bucket_order(ddp: Any) -> None:
     """
     ddp.reducer._push_all_rebuilt_params()
     ddp.reducer._rebuild_buckets()
+
+
+def wrapper_like(kind: Any, layout: torch.Tensor, device: torch.device) -> Any:
+    """A tensor of the subclass `kind` that has no memory."""
+    return torch.Tensor._make_wrapper_subclass(
+        kind, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device
+    )
+
+
+def is_view_operation(operation: Any) -> bool:
+    return operation.is_view
+
+
+def first_argument_is_written(operation: Any) -> bool:
+    alias = operation._schema.arguments[0].alias_info
+    return alias is not None and alias.is_write
+
+
+def outside_subclasses() -> Any:
+    """A context in which `__torch_function__` is not called again."""
+    return torch._C.DisableTorchFunctionSubclass()

@@ -1,6 +1,7 @@
 """Running a function on several local ranks."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import socket
@@ -108,6 +109,8 @@ def _receive(rank: int, process: Any, pipe: Connection) -> tuple[bool, Any]:
 
 
 def _run_rank(job: Any, rank: int, size: int, port: int, pipe: Connection) -> None:
+    # The parent's garbage may hold process groups, whose destructors wait for threads that a fork lacks.
+    gc.freeze()
     threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
     os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
     os.environ.update(

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from lockstep.config.launcher import Launcher, detect_launcher
+from lockstep.config.launcher import Launcher
 from lockstep.errors import ConfigError
 from lockstep.ranks.devices import choose_device, choose_transport
-from lockstep.ranks.rendezvous import job_store, loopback_if_alone, place_on_host, wait_for_ranks
+from lockstep.ranks.rendezvous import find_place, job_store, loopback_if_alone, wait_for_ranks
 from lockstep.ranks.team import Team, different_calls
 from lockstep.ranks.watchdog import Watchdog
 
@@ -54,7 +54,7 @@ class ProcessGroupTeam(Team):
     ) -> "ProcessGroupTeam":
         """Join the job that started this process, adopting the caller's process group if there is one."""
         adopted = dist.is_initialized()
-        place = place_on_host(timeout) if adopted else detect_launcher()
+        place = find_place(timeout)
         chosen = choose_device(device, place.local_rank)
         team = cls(place, chosen, choose_transport(transport, chosen, place.local_size), timeout)
         try:

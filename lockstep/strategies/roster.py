@@ -66,11 +66,13 @@ class Roster:
         plan = self._agreed_plan(module, optimizer, offload)
         model = PreparedModel(plan, self.backend)
         self.models.append(model)
-        self._taken.update(id(slot.parameter) for slot in model.slots)
+        self._taken.update(id(p) for slot in model.slots for p in (slot.given, slot.parameter))
         if optimizer is not None:
-            prepared = PreparedOptimizer(optimizer, model, is_sharded=self.backend.shards_optimizer)
             call = f"step of trained model {len(self.updates) + 1}" if self.updates else "step"
-            self.updates.append(Update(prepared, self.scaler, call))
+            update = self.backend.adopt_optimizer(optimizer, model, self.scaler, call)
+            self.updates.append(
+                update or Update(PreparedOptimizer(optimizer, model, self.backend), self.scaler, call)
+            )
         model.blueprint.note_additions()
 
     def find_model(self, candidate: object) -> PreparedModel | None:
@@ -122,7 +124,7 @@ class Roster:
             self.updates.remove(update)
             update.release()
         self.models.remove(model)
-        self._taken.difference_update(id(slot.parameter) for slot in model.slots)
+        self._taken.difference_update(id(p) for slot in model.slots for p in (slot.given, slot.parameter))
         model.release()
 
     def close(self) -> None:
@@ -134,8 +136,7 @@ class Roster:
         """A refusal on one rank reaches all of them."""
         team, call = self.backend.team, "prepare_eval" if optimizer is None else "prepare"
         try:
-            optimized = {id(parameter) for parameter in parameters_of(optimizer)} if optimizer else set()
-            plan = plan_model(module, optimized, self.backend, offload=offload)
+            plan = plan_model(module, optimizer, self.backend, offload=offload)
             if optimizer is not None:
                 check_optimizer(optimizer, plan, self.backend)
         except ConfigError as error:

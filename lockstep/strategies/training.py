@@ -120,13 +120,12 @@ class Training(Collectives):
                 else:
                     is_last = ends_window and not update.sync_blocks and not update.defers_next_sync
                     role = Role(is_target=True, is_last=is_last, overlaps=update is targets[0])
-                    factor = update.loss_scale() / scale if fraction else 0.0
+                    factor = update.tap_factor * update.loss_scale() / scale if fraction else 0.0
                     update.defers_next_sync = False
                 passes.enter_context(prepared.backward_pass(role, factor))
             if loss.requires_grad:
                 wide = loss if loss.itemsize >= 4 else loss.float()
-                # Engines average over ranks, so a fraction of the whole is that much larger here.
-                seed = torch.full_like(wide, fraction * self._data.size * scale)
+                seed = torch.full_like(wide, fraction * targets[0].loss_factor * scale)
                 wide.backward(seed, retain_graph=retain_graph)
         for update in targets:
             if model is not None or len(targets) == 1 or any(update.model.engine.taps.reached):

@@ -51,6 +51,14 @@ class Update:
         self._team = self._engine.team
         self._config = self._engine.plan.config
         self._scaler = scaler
+        # Engines average over ranks where a sum is meant. Only a power of two is made up for in the loss,
+        # since any other factor would change how half-precision gradients round with the number of ranks.
+        ranks = self._team.size // self._config.sequence_parallel_size
+        is_scaled = self._config.mixed_precision == "fp16"
+        self.loss_factor = 1 if is_scaled else 2 ** (ranks.bit_length() - 1)
+        # The rest goes into `.grad` where a caller may read that, and otherwise into the step for free.
+        self.tap_factor = 1.0 if is_scaled or optimizer.is_sharded else ranks / self.loss_factor
+        self._step_factor = ranks / self.loss_factor / self.tap_factor
         self._scale: float | None = None
         self._losses: list[torch.Tensor] = []
         self._has_stale_gradients = False
@@ -100,7 +108,7 @@ class Update:
         if gradient is not None and master.replica == 0:
             whole.view(-1)[master.start : master.stop] = gradient.reshape(-1)
         self._team.allreduce_(whole)
-        return whole / (self._scale or 1.0)
+        return whole * (self._step_factor / (self._scale or 1.0))
 
     def step(self, max_grad_norm: float | None) -> StepResult:
         self.optimizer.require_unchanged()
@@ -109,7 +117,8 @@ class Update:
             gradients = self._engine.gradients()
             squared_norm, loss, used_any, used_all, changed_buffers = self._totals(gradients)
         scale = self.loss_scale()
-        norm = math.sqrt(squared_norm) / scale if math.isfinite(squared_norm) else math.inf
+        unscale = self._step_factor / scale
+        norm = math.sqrt(squared_norm) * unscale if math.isfinite(squared_norm) else math.inf
         skipped = not used_any or norm == math.inf
         if skipped:
             count_as_stepped(self.optimizer.optimizer)
@@ -118,7 +127,7 @@ class Update:
         else:
             clip = 1.0 if max_grad_norm is None else min(1.0, max_grad_norm / (norm + 1e-6))
             with self._stepping():
-                self.optimizer.step(self._of_used(gradients, bool(used_all)), clip / scale)
+                self.optimizer.step(self._of_used(gradients, bool(used_all)), clip * unscale)
             self.model.publish_update()
         if used_any:
             self._scaler.record(scale, overflowed=skipped)

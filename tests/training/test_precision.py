@@ -93,7 +93,8 @@ def test_fp16_scales_the_loss_and_backs_off_after_an_overflow(backend):
         results = []
         # The first would vanish in fp16 without a scale. The others overflow at scales 2**16 and 2**15.
         for factor in (2.0**-30, 2.0, 2.0, 2.0):
-            strategy.backward(model(torch.ones(1, 1)).sum() * factor, model)
+            share = strategy.size() if strategy.is_coordinator() else 0
+            strategy.backward(model(torch.ones(1, 1)).sum() * factor, model, share=share)
             gradient = float(strategy.full_gradient(model.weight))
             results.append((gradient, strategy.step(optimizer)))
             strategy.zero_grad(optimizer)
@@ -101,9 +102,7 @@ def test_fp16_scales_the_loss_and_backs_off_after_an_overflow(backend):
 
     for results in on_ranks(backend, 2, run, mixed_precision="fp16"):
         assert [result.skipped for _, result in results] == [False, True, True, False]
-        assert [result.grad_norm for _, result in results] == pytest.approx(
-            [2.0**-30, math.inf, math.inf, 2.0]
-        )
+        assert [result.grad_norm for _, result in results] == [2.0**-30, math.inf, math.inf, 2.0]
         assert (results[0][0], results[3][0]) == (2.0**-30, 2.0)
 
 

@@ -57,7 +57,7 @@ def actor_critic_and_reference(s):
         for x, y in window:
             action, value = actor(x), critic(x)
             # One loss reaches both.
-            s.backward((F.mse_loss(action * value, y) + F.mse_loss(action, reference(x))))
+            s.backward(F.mse_loss(action * value, y) + F.mse_loss(action, reference(x)))
         update(s, actor_optimizer, critic_optimizer)
         s.load_full_state_dict(reference, s.full_state_dict(actor))
     return actor, critic, reference

@@ -210,7 +210,7 @@ def test_changes_that_would_be_lost_are_refused(backend):
         with pytest.raises(lockstep.LockstepError, match=r"unfrozen \(position\)"):
             strategy.step(optimizer)
 
-    on_ranks(backend, 2, run)
+    on_ranks(backend, 2, run, mixed_precision="bf16")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

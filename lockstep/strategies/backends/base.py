@@ -8,8 +8,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from lockstep.config import StrategyConfig
+from lockstep.deferred import deferring
 from lockstep.ranks.devices import memory_for_each_rank
 from lockstep.ranks.team import Team
 from lockstep.shards import Shard
@@ -29,6 +31,8 @@ class Plan:
     module: nn.Module
     slots: list[Slot]
     units: list[Unit]
+    # None for a frozen model.
+    optimizer: Optimizer | None
     # Whether a frozen model stays in host memory.
     offload: bool
     team: Team
@@ -136,6 +140,8 @@ class Backend(abc.ABC):
     # Whether each rank holds only part of the optimizer's state and gradients, and of the weights.
     shards_optimizer = False
     shards_weights = False
+    # Whether torch's Adam is computed by DeepSpeed's kernel for the host.
+    uses_host_adam = False
 
     def __init__(self, team: Team, config: StrategyConfig) -> None:
         self.team = team
@@ -153,7 +159,11 @@ class Backend(abc.ABC):
         return repeated_blocks(model)
 
     def init_context(self, lazy: bool) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+        return deferring(new_parameters=lazy) if self.shards_weights else contextlib.nullcontext()
+
+    def adopt_optimizer(self, optimizer: Optimizer, model: Any, scaler: Any, call: str) -> Any:
+        """An `Update`, for a backend that steps in a way of its own. None for the usual one."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Release what the backend set up in this process."""

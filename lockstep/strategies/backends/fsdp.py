@@ -67,6 +67,8 @@ class FsdpEngine(Engine):
             slot: slot.current() for slot in plan.slots if slot not in self._whole
         }
         self.masters = {slot: self._local_rows(slot, mesh) for slot in self._sharded}
+        for slot, master in self.masters.items():
+            slot.deliver(self.team, master)
         self.masters |= {slot: whole_shard(slot, self.team) for slot in self._whole}
         self._trained_ids = {id(self._sharded[slot]) for slot in self.trained if slot in self._sharded}
         self._tap_gathered_parameters()
@@ -78,6 +80,7 @@ class FsdpEngine(Engine):
         self._holds_weights = False
         self._pins = 0
         for group in self._root.groups:
+            group.keep_freezes()
             group.before_post_backward(self._decide_post_backward)
 
     def _shard(self, mesh: DeviceMesh, offloads: bool) -> list[Slot]:
@@ -87,6 +90,8 @@ class FsdpEngine(Engine):
         compute = COMPUTE_TYPES[plan.config.mixed_precision]
         compute = compute if compute in floats or not floats else floats[0]
         whole = [slot for slot in plan.slots if not _can_shard(slot, compute)]
+        for slot in whole:
+            slot.arrive(self.team, self.team.device)
         reduce = torch.promote_types(compute, torch.float32)
         options: dict[str, Any] = {
             "mesh": mesh,
@@ -100,8 +105,8 @@ class FsdpEngine(Engine):
         self._blocks: list[Any] = [unit.block for unit in plan.units[:-1]]
         for unit in plan.units:
             for slot in unit.slots:
-                slot.arrive(self.team, self.team.device)
-                slot.parameter.data = slot.parameter.data.contiguous()
+                if slot not in whole:
+                    slot.vacate(self.team.device, slot.master_dtype)
             module = unit.block or self.native
             module.register_forward_hook(Hook(lambda _, __, output: replace_tensors(untie_from_base, output)))
             fully_shard(module, reshard_after_forward=self._reshards and module is not self.native, **options)
@@ -127,10 +132,7 @@ class FsdpEngine(Engine):
     def _tap_gathered_parameters(self) -> None:
         twins = {}
         for group in self._root.groups:
-            self._root.wait_for_new_weights()
-            group.gather()
             twins |= group.twins()
-            group.reshard()
         leaves = [twins[id(self._sharded[s])][1] if s in self._sharded else s.parameter for s in self.trained]
         self.taps = GradientTaps(leaves)
         self._groups_with_gradients = {g for g in self._root.groups if self._trained_ids & g.twins().keys()}

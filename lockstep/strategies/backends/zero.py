@@ -14,7 +14,7 @@ from lockstep.shards import Shard
 from lockstep.strategies.backends.base import BYSTANDER, Backend, Engine, Plan, Role
 from lockstep.strategies.backends.replicated import ReplicatedEngine, whole_shard
 from lockstep.strategies.backends.zero3 import Zero3Engine
-from lockstep.strategies.backends.zero_config import engine_config, start_engine
+from lockstep.strategies.backends.zero_config import start_engine
 from lockstep.strategies.models.slots import Slot
 from lockstep.strategies.models.taps import GradientTaps
 from lockstep.strategies.models.working_copies import WorkingCopies
@@ -37,23 +37,21 @@ class Zero0Engine(ReplicatedEngine):
 class FlatZeroEngine(Engine):
     """Stages 1 and 2. The second reduces after every backward pass, and so never holds whole gradients."""
 
-    parameters_are_masters = False
-
     def __init__(self, plan: Plan, team: ProcessGroupTeam) -> None:
         super().__init__(plan)
-        exact = {}
         for slot in plan.slots:
-            slot.arrive(team, slot.parameter.device if slot.is_trained else team.device)
             if slot.is_trained:
-                exact[slot] = slot.parameter.data
-                slot.parameter.data = slot.parameter.data.to(team.device, slot.compute_dtype).contiguous()
+                slot.vacate(team.device, slot.compute_dtype)
+            else:
+                slot.arrive(team, team.device)
         self.native = start_engine(plan, team)
         self._partition = internals.FlatPartition(self.native)
         self._stretches = {slot: self._stretch_of(slot) for slot in self.trained}
         self.masters = {slot: self._master_of(slot) for slot in plan.slots}
-        # DeepSpeed starts its masters from the rounded weights.
-        for slot, value in exact.items():
-            self.masters[slot].fill_from(value)
+        for slot in self.trained:
+            slot.deliver(team, self.masters[slot])
+        self._partition.publish()
+        self.parameters_are_masters = self._partition.is_master_live
         frozen = [slot for slot in plan.slots if not slot.is_trained]
         self._copies = WorkingCopies(frozen, team.device, lasting=True)
         self.taps = GradientTaps([slot.parameter for slot in self.trained])
@@ -150,9 +148,9 @@ class ZeroBackend(Backend):
         internals.load(team.device)
         self.shards_optimizer = config.zero_stage != 0
         self.shards_weights = config.zero_stage == 3
+        self.uses_host_adam = config.offload_optimizer
 
     def check(self, plan: Plan) -> None:
-        engine_config(plan)
         for slot in plan.trained if self.shards_optimizer else []:
             if slot.master_dtype != torch.float32:
                 raise ConfigError(

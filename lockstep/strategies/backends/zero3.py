@@ -24,7 +24,7 @@ from lockstep.strategies.backends.zero3_units import GatheredUnit
 from lockstep.strategies.backends.zero_config import engine_config, start_engine
 from lockstep.strategies.models.guards import refuse_double_backward
 from lockstep.strategies.models.slots import Slot
-from lockstep.strategies.models.taps import GradientTaps
+from lockstep.strategies.models.taps import GradientTaps, accumulation_node
 
 
 class Zero3Engine(Engine):
@@ -57,31 +57,22 @@ class Zero3Engine(Engine):
         self._generation = 0
 
     def _partition_model(self, config: dict[str, Any], team: ProcessGroupTeam) -> None:
-        exact, taps = {}, []
+        nodes = []
         for unit in self.plan.units:
             for slot in unit.slots:
-                slot.arrive(team, team.device)
-                slot.parameter.data = slot.parameter.data.contiguous()
-                if slot.is_trained and slot.compute_dtype != slot.master_dtype:
-                    length = -(-slot.numel // team.size)
-                    exact[slot] = slot.parameter.data.view(-1)[team.rank * length :][:length].to(
-                        "cpu", copy=True
-                    )
-                    slot.parameter.data = slot.parameter.data.to(slot.compute_dtype)
-            # An accumulation node remembers the shape that its parameter had when it was made.
-            taps.append(GradientTaps([slot.parameter for slot in unit.slots if slot.is_trained]))
+                slot.vacate(team.device, slot.compute_dtype if slot.is_trained else slot.master_dtype)
+            nodes += [accumulation_node(slot.parameter) for slot in unit.slots if slot.is_trained]
             with internals.building(team):
                 internals.partition_parameters(ParameterHolder(s.parameter for s in unit.slots), config, team)
         if self.trained:
             self.native = start_engine(self.plan, team)
             self._partition = internals.PiecewisePartition(self.native)
         self.taps = GradientTaps([slot.parameter for slot in self.trained])
-        for earlier in taps:
-            earlier.remove()
         self.masters = {slot: self._master_of(slot) for slot in self.plan.slots}
-        # DeepSpeed starts its masters from the rounded weights.
-        for slot, piece in exact.items():
-            self.masters[slot].data.copy_(piece)
+        for slot, master in self.masters.items():
+            slot.deliver(team, master)
+        if self.trained:
+            self._partition.publish()
 
     def _master_of(self, slot: Slot) -> Shard:
         padded = (

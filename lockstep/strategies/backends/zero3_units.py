@@ -49,7 +49,8 @@ class Gatherable:
         if self._in_flight is not None:
             self.gather()
         if self.is_gathered:
-            internals.free(self._parameters)
+            with torch.inference_mode(False):
+                internals.free(self._parameters)
             self.is_gathered = False
             for parameter, home in zip(self._parameters, [] if for_good else self._homes, strict=False):
                 # On one rank, gathering hands out the piece itself.

@@ -1,5 +1,6 @@
 """Starting a DeepSpeed engine that leaves precision, accumulation, clipping and stepping to Lockstep."""
 
+import mmap
 from typing import Any
 
 import torch
@@ -26,10 +27,6 @@ def engine_config(plan: Plan) -> dict[str, Any]:
     if plan.offload:
         zero["offload_param"] = {"device": "cpu", "pin_memory": True}
     for key in ("offload_optimizer", "offload_param"):
-        if zero.get(key, {}).get("device") == "nvme":
-            raise ConfigError(
-                f"zero_optimization.{key}.device is 'nvme', where checkpoints can't reach the state. Use 'cpu'."
-            )
         if key in zero and plan.team.device.type == "cpu":
             zero[key]["pin_memory"] = False
     config.setdefault("communication_data_type", "fp32")
@@ -44,13 +41,31 @@ def engine_config(plan: Plan) -> dict[str, Any]:
     }
 
 
+class _UntouchedZeros(torch.overrides.TorchFunctionMode):
+    """Zeros on the host that take no memory until used. DeepSpeed makes some that Lockstep never needs."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = kwargs or {}
+        is_on_host = function is torch.zeros and torch.device(options.get("device") or "meta").type == "cpu"
+        if (
+            is_on_host
+            and options.get("dtype") == torch.float32
+            and isinstance(args[0], int)
+            and args[0] > 2**16
+        ):
+            return torch.frombuffer(mmap.mmap(-1, 4 * args[0], access=mmap.ACCESS_COPY), dtype=torch.float32)
+        return function(*args, **options)
+
+
 def start_engine(plan: Plan, team: ProcessGroupTeam) -> Any:
     """An engine over the trained parameters. Its optimizer only names them: the user's own takes the steps."""
     parameters = [slot.parameter for slot in plan.trained]
-    with internals.building(team):
-        engine = wrap_in_deepspeed(
-            ParameterHolder(parameters), torch.optim.SGD(parameters, lr=0.0), engine_config(plan), team
-        )
+    stand_in = torch.optim.SGD(parameters, lr=0.0)
+    try:
+        with internals.building(team), _UntouchedZeros():
+            engine = wrap_in_deepspeed(ParameterHolder(parameters), stand_in, engine_config(plan), team)
+    except (AssertionError, ValueError) as error:
+        raise ConfigError(f"DeepSpeed refuses this config: {error}") from error
     stage = engine.zero_optimization_stage() if hasattr(engine, "zero_optimization_stage") else None
     if stage != plan.config.zero_stage:
         raise LockstepError(

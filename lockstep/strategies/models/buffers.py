@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from lockstep.deferred import Deferred
 from lockstep.internals.torch import is_persistent, own_buffers, put_buffer, version
 from lockstep.ranks.team import Team
 from lockstep.strategies.models.slots import HALF_TYPES
@@ -36,7 +37,8 @@ class Buffers:
         for module, name, buffer in places:
             if id(buffer) not in moved:
                 dtype = torch.float32 if buffer.dtype in HALF_TYPES else buffer.dtype
-                moved[id(buffer)] = buffer.to(self._team.device, dtype)
+                real = buffer.compute() if isinstance(buffer, Deferred) else buffer
+                moved[id(buffer)] = real.to(self._team.device, dtype)
                 # A fixed random projection is as much a part of the model as a weight.
                 self._team.broadcast_(moved[id(buffer)])
             put_buffer(module, name, moved[id(buffer)])

@@ -2,12 +2,14 @@
 
 import contextlib
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
+from lockstep.deferred import not_deferring
 from lockstep.errors import ConfigError, LockstepError, abridge
 from lockstep.internals.torch import own_buffers, version
 from lockstep.overrides import override
@@ -23,8 +25,10 @@ from lockstep.strategies.models.slots import COMPUTE_TYPES, HALF_TYPES, Slot, fi
 from lockstep.strategies.models.transforms import checkpoint_activations, compile_blocks
 
 
-def plan_model(module: nn.Module, optimized: Collection[int], backend: Backend, *, offload: bool) -> Plan:
+def plan_model(module: nn.Module, optimizer: Optimizer | None, backend: Backend, *, offload: bool) -> Plan:
     """Check a model, and change nothing in it."""
+    groups = optimizer.param_groups if optimizer else []
+    optimized = {id(parameter) for group in groups for parameter in group["params"]}
     slots = find_slots(module, optimized, COMPUTE_TYPES[backend.config.mixed_precision])
     for slot in slots:
         owner = slot.places[0][0]
@@ -32,7 +36,13 @@ def plan_model(module: nn.Module, optimized: Collection[int], backend: Backend, 
             raise ConfigError(f"{slot.name} has sparse gradients, which can't be reduced. Use sparse=False.")
     units = split_into_units(slots, backend.blocks_to_shard(module))
     plan = Plan(
-        module=module, slots=slots, units=units, offload=offload, team=backend.team, config=backend.config
+        module=module,
+        slots=slots,
+        units=units,
+        optimizer=optimizer,
+        offload=offload,
+        team=backend.team,
+        config=backend.config,
     )
     backend.check(plan)
     for adapter in backend.adapters:
@@ -79,7 +89,7 @@ class PreparedModel:
             self._inner_changes += compile_blocks(module, blocks)
         if config.activation_checkpointing and self.trained:
             self._inner_changes += checkpoint_activations(module, blocks)
-        with team.inside("prepare"), torch.inference_mode(False):
+        with team.inside("prepare"), torch.inference_mode(False), not_deferring():
             self.engine = backend.create_engine(plan)
         self._entry = Entry(self.engine, compute, shards_weights=backend.shards_weights)
         sharded_blocks = [unit.block for unit in plan.units if unit.block and backend.shards_weights]
@@ -104,7 +114,9 @@ class PreparedModel:
         """By any of the objects that stand for a parameter."""
         leaves = dict(zip(self.trained, self.engine.taps.leaves, strict=True))
         for slot in self.slots:
-            if any(tensor is known for known in (slot.parameter, slot.current(), leaves.get(slot))):
+            if any(
+                tensor is known for known in (slot.given, slot.parameter, slot.current(), leaves.get(slot))
+            ):
                 return slot
         return None
 

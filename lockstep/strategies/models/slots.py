@@ -6,9 +6,11 @@ from collections.abc import Collection
 import torch
 from torch import nn
 
+from lockstep.deferred import Deferred
 from lockstep.errors import ConfigError
 from lockstep.internals.torch import own_parameters, put_parameter
 from lockstep.ranks.team import Team
+from lockstep.shards import Shard
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 COMPUTE_TYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -20,13 +22,16 @@ class Slot:
 
     names: list[str]
     places: list[tuple[nn.Module, str]]
-    # The object that the user's model came with. FSDP puts another in its places.
+    # The object that the user's model came with, which an optimizer may hold.
+    given: nn.Parameter
+    # The same, unless that was deferred. FSDP puts yet another in its places.
     parameter: nn.Parameter
     shape: tuple[int, ...]
     is_trained: bool
     arrival_dtype: torch.dtype
     master_dtype: torch.dtype
     compute_dtype: torch.dtype
+    _set_aside: torch.Tensor | None = None
 
     @property
     def name(self) -> str:
@@ -46,11 +51,37 @@ class Slot:
 
     def arrive(self, team: Team, device: torch.device) -> None:
         """Give the parameter the coordinator's value, on `device` and in its master type. Collective."""
-        value = self.parameter.data.to(team.device)
-        team.broadcast_(value)
+        self._hold(_from_coordinator(self.parameter, team).to(device, self.master_dtype))
+
+    def vacate(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Put the value aside for `deliver`. The blank that an engine then shards is never written to."""
+        self._set_aside = self.parameter.data
+        self._hold(torch.empty(self.shape, dtype=dtype, device=device))
+
+    def deliver(self, team: Team, master: Shard) -> None:
+        """Fill this rank's part with the coordinator's value. Collective."""
+        value, self._set_aside = self._set_aside, None
+        assert value is not None
+        master.fill_from(_from_coordinator(value, team))
+
+    def _hold(self, data: torch.Tensor) -> None:
+        if isinstance(self.parameter, Deferred):
+            self.parameter = nn.Parameter(data, self.is_trained)
+            self.put(self.parameter)
         self.parameter.grad = None
-        self.parameter.data = value.to(device, self.master_dtype)
+        self.parameter.data = data
         self.parameter.requires_grad_(self.is_trained)
+
+
+def _from_coordinator(tensor: torch.Tensor, team: Team) -> torch.Tensor:
+    if not isinstance(tensor, Deferred):
+        value = tensor.data.to(team.device)
+    elif team.rank == 0:
+        value = tensor.compute().to(team.device)
+    else:
+        value = torch.empty(tensor.shape, dtype=tensor.dtype, device=team.device)
+    team.broadcast_(value)
+    return value
 
 
 def find_slots(model: nn.Module, optimized: Collection[int], compute: torch.dtype) -> list[Slot]:
@@ -72,7 +103,7 @@ def _new_slot(name: str, parameter: nn.Parameter, is_trained: bool, compute: tor
     if parameter.is_meta:
         raise ConfigError(
             f"The parameter {name} is on the meta device and has no values. Build the model inside "
-            "`with strategy.init_context(lazy=True):` instead."
+            "`with strategy.init_context(lazy=True):` in place of the meta device."
         )
     arrival = parameter.dtype
     # As under autocast, doubles and integers are left alone.
@@ -80,6 +111,7 @@ def _new_slot(name: str, parameter: nn.Parameter, is_trained: bool, compute: tor
     return Slot(
         names=[],
         places=[],
+        given=parameter,
         parameter=parameter,
         shape=tuple(parameter.shape),
         is_trained=is_trained,

@@ -6,9 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.autograd.graph import get_gradient_edge
 
 from lockstep.errors import LockstepError
+
+
+def accumulation_node(leaf: torch.Tensor) -> Any:
+    """Autograd makes a new one whenever nobody holds the old. It remembers the shape that the leaf had then."""
+    return torch.autograd.graph.get_gradient_edge(leaf).node
 
 
 class GradientTaps:
@@ -18,8 +22,7 @@ class GradientTaps:
         self.used = [False] * len(leaves)
         self.reached = [False] * len(leaves)
         self._factor: float | None = None
-        # Autograd makes a new node for a leaf whenever nobody holds the old one.
-        self._nodes = [get_gradient_edge(leaf).node for leaf in leaves]
+        self._nodes = [accumulation_node(leaf) for leaf in leaves]
         self._handles = [
             node.register_prehook(functools.partial(self._tap, index))
             for index, node in enumerate(self._nodes)

@@ -27,16 +27,22 @@ def algorithm_name(optimizer: Optimizer) -> str:
     return type(optimizer).__name__
 
 
+def user_chose_kernel(optimizer: Optimizer) -> bool:
+    return any(
+        group.get("fused") is not None or group.get("foreach") is not None or any(map(group.get, KERNEL_KEYS))
+        for group in optimizer.param_groups
+    )
+
+
 def choose_kernel(optimizer: Optimizer, trained: list[torch.Tensor]) -> None:
     """Turn on the fused kernel, unless the user chose one."""
     devices = FUSED_ON.get(class_label(optimizer), ())
     can_fuse = all(t.device.type in devices and t.is_floating_point() and t.is_contiguous() for t in trained)
-    for group in optimizer.param_groups:
-        chose = any(group.get(key) is not None for key in KERNEL_KEYS[:2]) or any(map(group.get, KERNEL_KEYS))
-        # With dampening, a first step differs from a step on empty momentum: see `_even_out_momentum`.
-        can_fuse = can_fuse and not chose and not group.get("dampening")
-    for group in optimizer.param_groups if can_fuse else []:
-        group["fused"] = True
+    # With dampening, a first step differs from a step on empty momentum: see `_even_out_momentum`.
+    dampens = any(group.get("dampening") for group in optimizer.param_groups)
+    if can_fuse and not dampens and not user_chose_kernel(optimizer):
+        for group in optimizer.param_groups:
+            group["fused"] = True
 
 
 def step_counter(optimizer: Optimizer, group: dict[str, Any], parameter: torch.Tensor, count: Any) -> Any:

@@ -37,6 +37,16 @@ def check_optimizer(optimizer: Optimizer, plan: Plan, backend: Backend) -> None:
     require_no_closure(optimizer)
     if backend.shards_optimizer:
         require_elementwise(optimizer, backend.team.device)
+    _host_adam(optimizer, backend)
+
+
+def _host_adam(optimizer: Optimizer, backend: Backend) -> Any:
+    """Raises where the kernel is needed and can't be compiled."""
+    if not backend.uses_host_adam:
+        return None
+    from lockstep.strategies.optimizers import host_adam
+
+    return host_adam.HostAdam() if host_adam.can_take_over(optimizer) else None
 
 
 def describe_optimizer(optimizer: Optimizer) -> dict[str, str]:
@@ -51,14 +61,14 @@ def describe_optimizer(optimizer: Optimizer) -> dict[str, str]:
 
 
 class PreparedOptimizer:
-    def __init__(self, optimizer: Optimizer, model: PreparedModel, *, is_sharded: bool) -> None:
+    def __init__(self, optimizer: Optimizer, model: PreparedModel, backend: Backend) -> None:
         self.optimizer = optimizer
         self.model = model
         self.algorithm = kernels.algorithm_name(optimizer)
-        self._is_sharded = is_sharded
+        self.is_sharded = is_sharded = backend.shards_optimizer
         self._masters = model.engine.masters
         self._slots_by_name = {slot.name: slot for slot in model.slots}
-        slots = {id(slot.parameter): slot for slot in model.slots}
+        slots = {id(slot.given): slot for slot in model.slots}
         self._members = [[slots[id(p)] for p in group["params"]] for group in optimizer.param_groups]
         self._frozen = [slot for members in self._members for slot in members if not slot.is_trained]
         earlier = {slots[id(parameter)]: state for parameter, state in optimizer.state.items()}
@@ -70,7 +80,9 @@ class PreparedOptimizer:
                 self.tensors[slot] = nn.Parameter(piece, slot.is_trained) if is_sharded else slot.parameter
             group["params"][:] = [self.tensors[slot] for slot in members]
         self._trained = [self.tensors[slot] for slot in model.trained]
-        kernels.choose_kernel(optimizer, self._trained)
+        self._host_adam = _host_adam(optimizer, backend)
+        if self._host_adam is None:
+            kernels.choose_kernel(optimizer, self._trained)
         self._set_state({slot: self._cut_state(slot, state) for slot, state in earlier.items()})
         self._guard = optimizer.register_load_state_dict_pre_hook(self._check_loaded_shapes)
 
@@ -89,8 +101,11 @@ class PreparedOptimizer:
         for tensor, gradient in zip(self._trained, gradients, strict=True):
             if tensor.grad is not gradient:
                 tensor.grad = gradient
-        kernels.run_step(self.optimizer, [g for g in gradients if g is not None], factor)
-        for tensor in self._trained if self._is_sharded else []:
+        if self._host_adam is None:
+            kernels.run_step(self.optimizer, [g for g in gradients if g is not None], factor)
+        else:
+            self._host_adam.step(self.optimizer, factor)
+        for tensor in self._trained if self.is_sharded else []:
             tensor.grad = None
 
     def release(self) -> None:
@@ -128,7 +143,7 @@ class PreparedOptimizer:
 
     def _check_loaded_shapes(self, optimizer: Optimizer, loaded: dict[str, Any]) -> None:
         indices = [index for group in loaded["param_groups"] for index in group["params"]]
-        for index, tensor in zip(indices, parameters_of(optimizer) if self._is_sharded else [], strict=False):
+        for index, tensor in zip(indices, parameters_of(optimizer) if self.is_sharded else [], strict=False):
             for value in loaded["state"].get(index, {}).values():
                 if isinstance(value, torch.Tensor) and value.ndim and value.shape != tensor.shape:
                     raise LockstepError(

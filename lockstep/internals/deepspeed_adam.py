@@ -1,0 +1,80 @@
+"""DeepSpeed's compiled Adam for the CPU."""
+
+import contextlib
+import functools
+import io
+import itertools
+import logging
+import os
+import shutil
+import time
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import cpp_extension
+
+from lockstep.environment import changed_environment
+from lockstep.errors import ConfigError
+
+logger = logging.getLogger("lockstep")
+
+# Far above the numbers that DeepSpeed's own optimizers take.
+_identifiers = itertools.count(2**24)
+# A build takes about a minute. An older lock was left by a killed process, and would block all others for ever.
+STALE_LOCK_SECONDS = 900
+WAY_ROUND = "Install one (g++), or build the optimizer with fused=True to use PyTorch's kernel."
+
+
+@functools.cache
+def load_kernel() -> Any:
+    import ninja
+    from deepspeed.ops.op_builder import CPUAdamBuilder
+
+    builder = CPUAdamBuilder()
+    folder = Path(cpp_extension._get_build_directory(builder.name, verbose=False))
+    compiler = os.environ.get("CXX", "c++")
+    if not any(folder.glob("*.so")):
+        if not shutil.which(compiler.split()[0]):
+            raise ConfigError(
+                f"Adam under offload needs a C++ compiler, and {compiler!r} was not found. {WAY_ROUND}"
+            )
+        logger.warning(
+            "Compiling DeepSpeed's CPU Adam kernel. This takes about a minute, and only happens once."
+        )
+    with contextlib.suppress(FileNotFoundError):
+        if time.time() - (folder / "lock").stat().st_mtime > STALE_LOCK_SECONDS:
+            (folder / "lock").unlink()
+    search_path = os.pathsep.join([os.environ.get("PATH", ""), ninja.BIN_DIR])
+    try:
+        with changed_environment({"PATH": search_path}), contextlib.redirect_stdout(io.StringIO()):
+            return builder.load(verbose=False)
+    except Exception as error:
+        raise ConfigError(
+            f"DeepSpeed's CPU Adam kernel did not compile with {compiler!r} ({str(error)[-300:]}). It needs a "
+            f"working C++ compiler. {WAY_ROUND}"
+        ) from error
+
+
+class CpuAdam:
+    def __init__(self, *, decoupled: bool) -> None:
+        self._kernel = load_kernel()
+        self._identifier = next(_identifiers)
+        self._kernel.create_adam(self._identifier, 1e-3, 0.9, 0.999, 1e-8, 0.0, decoupled, False)
+        weakref.finalize(self, self._kernel.destroy_adam, self._identifier).atexit = False
+        self._last_step = 0
+        self._scrap = [torch.zeros(1, dtype=torch.float32, device="cpu") for _ in range(4)]
+
+    def update(self, parameter: Any, group: dict[str, Any], state: dict[str, Any], factor: float) -> None:
+        step = int(state["step"])
+        settings = *map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"])), True
+        if step != self._last_step:
+            # For the next step in a row it multiplies up its powers of the betas, where after a resume it
+            # would compute them anew, with other last bits. A jump makes it always compute them.
+            self._kernel.adam_update(self._identifier, step + 2, *settings, *self._scrap)
+            self._last_step = step
+        if factor != 1:
+            parameter.grad.mul_(factor)
+        tensors = parameter.data, parameter.grad, state["exp_avg"], state["exp_avg_sq"]
+        self._kernel.adam_update(self._identifier, step, *settings, *tensors)
