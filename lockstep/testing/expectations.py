@@ -42,7 +42,7 @@ def expect_close(subject: str, found: Any, expected: Any, tolerance: float = TOL
     expect_equal(f"The shape of {subject}", tuple(found.shape), tuple(expected.shape))
     if not ((found - expected).abs() <= tolerance).all():
         raise ConformanceError(
-            f"{subject} is off by {float((found - expected).abs().max()):.2g}, where {tolerance:g} is allowed."
+            f"{subject} is off by {float((found - expected).abs().max()):.2g}, more than {tolerance:g}."
         )
 
 

@@ -72,7 +72,7 @@ def run_checks(
     checks: Iterable[str] | None = None,
     **options: Any,
 ) -> list[str]:
-    """`check_strategy` for ranks that are already running. All call it, with an empty `folder` that they share."""
+    """`check_strategy` for ranks that are running already. All call it, with one empty, shared `folder`."""
     chosen = _choose(checks, options)
     create = strategy if callable(strategy) else functools.partial(create_strategy, strategy)
     for name in chosen:

@@ -69,18 +69,22 @@ def framework_loop(subject: Subject) -> None:
         model, optimizer = strategy.prepare(job.build_model(), trainer, 0.1)
         strategy.sync_model(model)
         strategy.sync_optimizer(optimizer)
+        norms = []
         for turn, row in enumerate(rows[rank::size]):
             with strategy.prepare_model_update(model, should_step=turn % 2 == 1):
                 loss = job.loss_of(model, strategy.to_device(default_collate([row]))) / 2
             strategy.backward(loss, model, share=1)
             if turn % 2:
                 strategy.wait_optimizer_synced(optimizer)
-                if strategy.allow_clip_gradients():
-                    nn.utils.clip_grad_norm_(model.parameters(), 0.3)
                 with strategy.prepare_optimizer_update(optimizer):
-                    strategy.step(optimizer, max_grad_norm=None if strategy.allow_clip_gradients() else 0.3)
+                    if strategy.allow_clip_gradients():
+                        norms.append(float(nn.utils.clip_grad_norm_(model.parameters(), 0.3)))
+                        strategy.step(optimizer)
+                    else:
+                        norms.append(strategy.step(optimizer, max_grad_norm=0.3).grad_norm)
                 strategy.zero_grad(optimizer)
         plain = job.PlainRun(job.in_groups(rows, 2 * size), 0.3)
+        expect_close("Each update's gradient norm", norms, plain.norms)
         expect_weights("the trained weights", strategy, model, plain.weights)
 
 

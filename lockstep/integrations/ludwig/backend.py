@@ -20,7 +20,7 @@ from lockstep.internals.ludwig import AgreeingTrainer
 
 
 class LockstepTrainer(AgreeingTrainer):
-    """Trains a copy. After training Ludwig uses its model on the coordinator alone, so that one stays whole."""
+    """Trains a copy. Ludwig later uses its model on the coordinator alone, so that one stays whole."""
 
     def __init__(self, *, model: Any, distributed: Any, **arguments: Any) -> None:
         self._whole = model
@@ -71,7 +71,7 @@ class LockstepBackend(LocalBackend):
     def create_trainer(self, config: Any, model: Any, **kwargs: Any) -> Any:
         if model.type() != MODEL_ECD:
             raise ConfigError(
-                f"The Ludwig bridge trains model_type: ecd, not {model.type()}. Use one of Ludwig's own backends."
+                f"The Ludwig bridge trains model_type: ecd, not {model.type()}. Use a backend of Ludwig's."
             )
         if not kwargs:
             return Trainer(config=config, model=model, distributed=WeightReader())
@@ -79,7 +79,7 @@ class LockstepBackend(LocalBackend):
         if distributed.strategy.device.type != torch.device(get_torch_device()).type:
             raise ConfigError(
                 f"The strategy runs on {distributed.strategy.device}, but Ludwig evaluates on "
-                f"{get_torch_device()}. Leave out `device`, and hide GPUs with CUDA_VISIBLE_DEVICES if need be."
+                f"{get_torch_device()}. Leave out `device`. CUDA_VISIBLE_DEVICES hides GPUs from both."
             )
         return LockstepTrainer(config=config, model=model, distributed=distributed, **kwargs)
 

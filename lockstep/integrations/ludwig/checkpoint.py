@@ -27,7 +27,7 @@ class LockstepCheckpoint(Checkpoint):
                 self._strategy.team, "save", lambda: safetensors.torch.save_file(weights, save_path)
             )
             return
-        # Ludwig saves with gradients pending only when an epoch ends inside a window, and then drops them too.
+        # Gradients are pending only when an epoch ends inside a window, and Ludwig then drops them too.
         if self.optimizer is not None:
             self._strategy.zero_grad(self.optimizer)
         self._handle.save(save_path, global_step)

@@ -75,12 +75,12 @@ class LockstepStrategy(LudwigStrategy):
             )
         if trainer.use_mixed_precision and self.strategy.config.mixed_precision == "no":
             raise ConfigError(
-                "trainer.use_mixed_precision would have no effect. Give the strategy mixed_precision: bf16 or fp16."
+                "trainer.use_mixed_precision would have no effect. Give the strategy mixed_precision: bf16."
             )
         if create_clipper(trainer.gradient_clipping).clipvalue and not self.strategy.allow_clip_gradients():
             raise ConfigError(
-                "trainer.gradient_clipping.clipvalue needs whole, unscaled gradients. Clip by clipglobalnorm, "
-                "or use the strategy 'ddp' without fp16."
+                "trainer.gradient_clipping.clipvalue needs whole, unscaled gradients. Clip by "
+                "clipglobalnorm, or use the strategy 'ddp' without fp16."
             )
         if (
             trainer.regularization_type

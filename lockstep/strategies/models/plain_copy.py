@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from lockstep.internals.torch import own_buffers
 from lockstep.overrides import Override
@@ -16,6 +17,15 @@ def _inventory(module: nn.Module) -> set[Any]:
     """The module's attributes, and each of its hooks as (table, key)."""
     hooks = {(name, key) for name, table in vars(module).items() if "_hooks" in name for key in table or ()}
     return {*vars(module), *hooks}
+
+
+class _DetachedCopies(TorchFunctionMode):
+    """A module may keep tensors from its last forward pass, on the device and refused by `deepcopy`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__:
+            return args[0].detach().to("cpu", copy=True)
+        return func(*args, **kwargs or {})
 
 
 class Blueprint:
@@ -39,9 +49,13 @@ class Blueprint:
             memo |= {
                 id(buffer): buffer.detach().to("cpu", copy=True) for buffer in own_buffers(module).values()
             }
-        states = {module: copy.deepcopy(self._own_state(module), memo) for module in self._classes}
+        with _DetachedCopies():
+            states = {module: copy.deepcopy(self._own_state(module), memo) for module in self._classes}
         for module, state in states.items():
             vars(memo[id(module)]).update(state)
+            if isinstance(module, nn.RNNBase):
+                # This makes it list its weights anew.
+                memo[id(module)].cpu()
         return memo[id(self._model)]
 
     def _own_state(self, module: nn.Module) -> dict[str, Any]:
@@ -54,4 +68,7 @@ class Blueprint:
                 )
             elif isinstance(value, Override):
                 state[name] = copy.copy(value)
+            elif isinstance(module, nn.RNNBase) and isinstance(value, list):
+                # Its second list of weights may hold gathered ones, whose memory has been freed.
+                state[name] = [None if isinstance(item, torch.Tensor) else item for item in value]
         return state
