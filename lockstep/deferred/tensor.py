@@ -118,8 +118,11 @@ class Deferred(torch.Tensor):
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         first = args[0]
-        if torch.Tag.inplace_view in operation.tags or isinstance(kwargs.get("out"), Deferred):
+        if torch.Tag.inplace_view in operation.tags:
             raise _unsupported(operation)
+        if isinstance(out := kwargs.get("out"), Deferred):
+            _record_write(aten.copy_.default, (out, operation(*args, **kwargs | {"out": out.compute()})), {})
+            return out
         if is_view_operation(operation):
             result = operation(*_on_meta(args), **kwargs)
             if any(view.dtype != first.dtype for view in tensors_in(result)):

@@ -2,9 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from lockstep.environment import changed_environment
+from lockstep.overrides import Hook
 
 
 @contextlib.contextmanager
@@ -19,3 +21,15 @@ def opening_weights_with(opener: Callable[..., Any]) -> Iterator[None]:
             yield
     finally:
         modeling_utils.safe_open = usual
+
+
+def uses_the_standard_loss(model: Any) -> bool:
+    from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+    return not hasattr(model, "_loss_function") and LOSS_MAPPING.get(model.loss_type) is ForCausalLMLoss
+
+
+def replace_loss(model: Any, loss: Callable[..., Any]) -> Any:
+    """Returns an object whose `remove()` undoes it. A copy of the model has the usual loss."""
+    model._loss_function = Hook(loss, copied_as=model.loss_function)
+    return SimpleNamespace(remove=lambda: vars(model).pop("_loss_function", None))

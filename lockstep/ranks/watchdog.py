@@ -25,6 +25,7 @@ ADVICE = (
     "every forward and backward pass. Look at the log of a rank that is gone; raise `timeout` if one is "
     "only slow."
 )
+LEFT = "left the job, by shutdown or exit"
 # Gloo raises plain RuntimeErrors, which only their text tells from a model's own.
 TRANSPORT_WORDS = ("gloo", "nccl", "connection closed", "connection reset", "timed out")
 
@@ -42,6 +43,7 @@ class Watchdog:
         self._interval = min(1.0, timeout / 25)
         self._position = ("outside Lockstep", time.monotonic(), False)
         self._beats = 0
+        self._has_store = True
         self._verdict: str | None = None
         self._stopped = threading.Event()
         self._post()
@@ -76,25 +78,46 @@ class Watchdog:
     def explain(self, call: str) -> RankMismatchError:
         """The error for a collective in `call` that failed. It is passed on to ranks that are stuck."""
         try:
-            if self._verdict is None:
+            if self._verdict is None and self._has_store:
                 verdict = f"The ranks did not all reach {call} ({self._survey()}). {ADVICE}"
                 self._verdict = self._store.compare_set("verdict", "", verdict).decode()
                 # The store may die with this process: leave the others time to read it.
                 time.sleep(2 * self._interval)
         except RuntimeError:
             pass
+        other = (
+            "rank 0, or the launcher that held the job's store: gone"
+            if self._has_store
+            else f"rank 0: {LEFT}"
+        )
         return RankMismatchError(
             self._verdict
-            or f"The ranks did not all reach {call} (rank {self._rank}: in {call}; rank 0, or the launcher "
-            f"that held the job's store: gone). {ADVICE}"
+            or f"The ranks did not all reach {call} ({other}; rank {self._rank}: in {call}). {ADVICE}"
         )
 
     def close(self) -> None:
+        if self._stopped.is_set():
+            return
         self._stopped.set()
         self._thread.join(timeout=5)
-        self._position = ("left the job, by shutdown or exit", time.monotonic(), False)
+        self._position = (LEFT, time.monotonic(), False)
         with contextlib.suppress(RuntimeError):
-            self._post(final=True)
+            if self._has_store:
+                self._post(final=True)
+                self._let_go_of_store()
+            if self._rank == 0:
+                self._see_others_off()
+
+    def _let_go_of_store(self) -> None:
+        self._has_store = False
+        self._store.add("gone", 1)
+
+    def _see_others_off(self) -> None:
+        """The store may end with rank 0, and PyTorch prints a stack trace for each later use of it."""
+        self._store.set("closing", "")
+        deadline = time.monotonic() + 1 + 2 * self._interval
+        while self._store.add("gone", 0) < self._size and time.monotonic() < deadline:
+            time.sleep(0.01)
 
     def _post(self, final: bool = False) -> None:
         self._beats += 1
@@ -127,6 +150,9 @@ class Watchdog:
                 if self._verdict is None and self._store.check(["verdict"]):
                     self._verdict = self._store.get("verdict").decode()
                     logger.error("RankMismatchError on rank %d: %s", self._rank, self._verdict)
+                if self._store.check(["closing"]):
+                    self._let_go_of_store()
+                    return
                 stalled = is_inside and time.monotonic() - since > STALL_FRACTION * self._timeout
                 if stalled and position != reported:
                     reported = position

@@ -1,6 +1,7 @@
 """The members of a strategy that make up an update."""
 
 import contextlib
+import functools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -60,7 +61,9 @@ class Training(Collectives):
                     f"accumulate(steps={steps}) conflicts with global_batch_size="
                     f"{self.config.global_batch_size}, which sets the size of a window. Leave one of them out."
                 )
-        return Windows(batches, weight=weight, window_size=size, context=self._data)
+        windows = Windows(batches, weight=weight, window_size=size, context=self._data)
+        self._roster.backend.epoch_length = functools.partial(_length, windows)
+        return windows
 
     @contextlib.contextmanager
     def no_sync(self, model: Models = None) -> Iterator[None]:
@@ -212,6 +215,13 @@ class Training(Collectives):
         if self._data.is_filler():
             return 0.0, True
         return 1 / self._window_size() if share is None else float(share) / self._data.size, True
+
+
+def _length(windows: Windows) -> int | None:
+    try:
+        return len(windows)
+    except TypeError:
+        return None
 
 
 def _is_number(value: object) -> bool:

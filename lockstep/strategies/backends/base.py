@@ -147,6 +147,8 @@ class Backend(abc.ABC):
         self.team = team
         self.config = config
         self.adapters: list[ModelAdapter] = []
+        # The updates in one epoch of the last `accumulate`, where that is known.
+        self.epoch_length: Callable[[], int | None] = lambda: None
 
     @abc.abstractmethod
     def create_engine(self, plan: Plan) -> Engine:

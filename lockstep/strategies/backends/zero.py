@@ -167,3 +167,11 @@ class ZeroBackend(Backend):
 
     def close(self) -> None:
         internals.forget_process_group(self.team)
+
+
+def create_backend(team: ProcessGroupTeam, config: StrategyConfig) -> Backend:
+    if config.deepspeed and config.deepspeed.zenflow is not None:
+        from lockstep.strategies.backends.zenflow import ZenFlowBackend
+
+        return ZenFlowBackend(team, config)
+    return ZeroBackend(team, config)

@@ -19,6 +19,7 @@ from lockstep.strategies.models import guards
 from lockstep.strategies.models.blocks import repeated_blocks, split_into_units
 from lockstep.strategies.models.buffers import Buffers
 from lockstep.strategies.models.entry import Entry
+from lockstep.strategies.models.language_models import tune_language_models
 from lockstep.strategies.models.plain_copy import Blueprint
 from lockstep.strategies.models.precision import adapt_norm_layers
 from lockstep.strategies.models.slots import COMPUTE_TYPES, HALF_TYPES, Slot, find_slots
@@ -85,6 +86,7 @@ class PreparedModel:
         self._inner_changes = adapt_norm_layers(module, team.device) if compute in HALF_TYPES else []
         for adapter in backend.adapters:
             self._inner_changes += adapter.apply(module)
+        self._inner_changes += tune_language_models(module, compiles=config.compile)
         if config.compile:
             self._inner_changes += compile_blocks(module, blocks)
         if config.activation_checkpointing and self.trained:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lockstep.errors import LockstepWarning
 from lockstep.overrides import override
+from lockstep.strategies.models.language_models import holds_cache
 
 
 def checkpoint_activations(model: nn.Module, blocks: list[nn.Module]) -> list[Any]:
@@ -37,7 +38,7 @@ def checkpoint_activations(model: nn.Module, blocks: list[nn.Module]) -> list[An
     ]
 
 
-def _recomputed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _recomputed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     contexts = {"context_fn": lambda: (_KeptBuffers(None), _KeptBuffers(block))}
@@ -61,4 +62,15 @@ class _KeptBuffers:
 
 def compile_blocks(model: nn.Module, blocks: list[nn.Module]) -> list[Any]:
     """Blocks of one class share their compiled code. Engines' hooks stay outside it."""
-    return [override(block, "forward", torch.compile(block.forward)) for block in blocks or [model]]
+    return [
+        override(
+            block, "forward", functools.partial(_run_compiled, torch.compile(block.forward), block.forward)
+        )
+        for block in blocks or [model]
+    ]
+
+
+def _run_compiled(
+    compiled: Callable[..., Any], plain: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    return (plain if holds_cache(args, kwargs) else compiled)(*args, **kwargs)

@@ -1,0 +1,115 @@
+"""`lockstep check`."""
+
+import json
+import sys
+
+import pytest
+
+from lockstep import cli
+
+JOBS = '''
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+
+def build(middle=nn.Identity, loss=lambda model, batch: F.mse_loss(model(batch[0]), batch[1]), **more):
+    model = nn.Sequential(nn.Linear(4, 6, bias=False), middle(), nn.Tanh(), nn.Linear(6, 1))
+    data = torch.utils.data.TensorDataset(torch.randn(27, 4), torch.randn(27, 1))
+    return {"model": model, "data": torch.utils.data.DataLoader(data, 3, shuffle=True), "loss": loss, **more}
+
+
+def with_dropout_and_statistics():
+    return build(lambda: nn.Sequential(nn.BatchNorm1d(6), nn.Dropout(0.5)))
+
+
+class CountsCalls(nn.Module):
+    """State that each rank keeps for itself."""
+
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * (1 + (self.calls > 4) * 0.5)
+
+
+def stateful():
+    return build(CountsCalls)
+
+
+def whole_matrices():
+    return build(optimizer=lambda model: torch.optim.Adafactor(model.parameters()))
+
+
+def misspelled():
+    return build(optimiser=torch.optim.SGD)
+'''
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch, capfd):
+    (tmp_path / "job.py").write_text(JOBS)
+    monkeypatch.chdir(tmp_path)
+
+    def run(arguments):
+        monkeypatch.setattr(sys, "argv", ["lockstep", "check", *arguments.split()])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        output = capfd.readouterr()
+        return stop.value.code, output.out, output.err
+
+    return run
+
+
+def test_a_sound_job_matches_on_every_backend(check):
+    code, output, _ = check("job.py:build --json")
+    report = json.loads(output)
+    assert code == 0
+    assert [(row["backend"], row["ranks"], row["verdict"]) for row in report["rows"]] == [
+        ("local", 1, "match"),
+        *((name, 2, "match") for name in ("ddp", "fsdp", "zero1", "zero2", "zero3")),
+    ]
+    assert 0 < report["floor"]["grad_norm"] < 1e-5
+
+
+def test_a_mismatch_names_the_first_parameter_and_fails(check):
+    code, output, _ = check("job.py:stateful --backends ddp --ranks 1,2")
+    assert code == 1
+    assert "rounding floor" in output
+    assert "ddp on 1:" not in output
+    assert "ddp on 2: first parameter that diverges: 0.weight" in output
+    assert "after update 2" in output
+
+
+def test_dropout_and_batch_statistics_are_explained_and_are_no_mismatch(check):
+    code, output, _ = check("job.py:with_dropout_and_statistics --backends fsdp")
+    assert code == 0
+    assert "Dropout in 1.1 was turned off" in output
+    assert "Batch statistics in 1.0" in output
+    code, output, _ = check("job.py:with_dropout_and_statistics --backends ddp --keep-dropout")
+    assert code == 0
+    assert "expected" in output
+
+
+def test_a_backend_that_refuses_the_job_fails_the_check_with_its_reason(check):
+    code, output, _ = check("job.py:whole_matrices --backends ddp,fsdp")
+    assert code == 1
+    assert "fsdp on 2: failed: ConfigError: Adafactor" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("job.py", "my_job.py:build"),
+        ("other.py:build", "no file other.py"),
+        ("job.py:biuld", "Did you mean 'build'?"),
+        ("job.py:misspelled", "Did you mean 'optimizer'?"),
+        ("job.py:build --backends fdsp", "Did you mean 'fsdp'?"),
+        ("job.py:build --ranks two", "--ranks takes numbers"),
+    ],
+)
+def test_bad_input_gets_a_clear_error(check, arguments, message):
+    code, _, errors = check(arguments)
+    assert code != 0
+    assert message in " ".join(errors.split())
+    assert "Traceback" not in errors

@@ -1,0 +1,117 @@
+"""Each private name of a dependency that Lockstep uses. One that moves fails here, by name."""
+
+import functools
+import importlib
+
+import pytest
+import torch
+
+from tests.support import models
+from tests.support.ranks import on_ranks
+
+FSDP = "torch.distributed.fsdp._fully_shard"
+BY_MODULE = {
+    "threading": ["_register_atexit"],
+    "torch": [
+        "_C._current_graph_task_id",
+        "_C.DisableTorchFunctionSubclass",
+        "_foreach_mul_",
+        "_foreach_zero_",
+    ],
+    "torch.nn.modules.batchnorm": ["_NormBase"],
+    "torch.utils.cpp_extension": ["_get_build_directory"],
+    f"{FSDP}._fsdp_common": ["TrainingState.IDLE"],
+    "accelerate.state": [f"{name}State._shared_state" for name in ("Partial", "Accelerator", "Gradient")],
+    "accelerate.utils": ["DeepSpeedPlugin.set_deepspeed_weakref"],
+    "deepspeed.ops": ["__compatible_ops__"],
+    "deepspeed.comm.comm": ["cdb"],
+    "deepspeed.utils.groups": ["_WORLD_GROUP", "_ZERO_PARAM_INTRA_PARALLEL_GROUP"],
+    "deepspeed.runtime.zero.partition_parameters": ["free_param"],
+    "transformers.modeling_utils": ["safe_open"],
+    "transformers.loss.loss_utils": ["LOSS_MAPPING", "ForCausalLMLoss"],
+}
+
+
+def missing(owner, names):
+    def has(name):
+        try:
+            functools.reduce(getattr, name.split("."), owner)
+        except AttributeError:
+            return False
+        return True
+
+    return [f"{type(owner).__name__}.{name}" for name in names if not has(name)]
+
+
+@pytest.mark.parametrize("module", BY_MODULE)
+def test_names_in_modules(module):
+    assert missing(importlib.import_module(module), BY_MODULE[module]) == []
+
+
+def test_names_on_torchs_objects():
+    layer = torch.nn.Linear(1, 1)
+    assert missing(layer, ["_parameters", "_buffers", "_non_persistent_buffers_set"]) == []
+    tensor_names = ["_version", "_is_view", "grad_fn._set_sequence_nr", "_make_wrapper_subclass"]
+    assert missing(layer.weight * 2, tensor_names) == []
+    assert missing(torch.ops.aten, ["_unsafe_view", "add_.Tensor._schema", "add_.Tensor.is_view"]) == []
+    optimizer = torch.optim.SGD(layer.parameters())
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.step()
+    assert optimizer._opt_called
+
+
+def test_transformers_reads_a_replaced_loss():
+    model = models.tiny_llama()
+    model._loss_function = print
+    assert model.loss_function is print
+
+
+def of_ddp(engine):
+    return missing(engine.reducer, ["_push_all_rebuilt_params", "_rebuild_buckets", "prepare_for_backward"])
+
+
+def of_fsdp(engine):
+    state = engine._get_fsdp_state()
+    group = state._fsdp_param_groups[0]
+    on_state = """_lazy_init _root_post_backward_final_callback _device_handle _training_state
+        _modules_to_run_forward _state_ctx.all_states _state_ctx.iter_forward_root
+        _state_ctx.post_backward_final_callback_queued _comm_ctx.post_forward_order _comm_ctx.all_gather_stream
+        _comm_ctx.all_gather_copy_in_stream"""
+    on_group = """unshard wait_for_unshard _to_sharded is_unsharded post_backward finalize_backward reduce_grads
+        reshard_after_backward _post_forward_indices _training_state _all_gather_process_group"""
+    on_parameter = """sharded_param._local_tensor _sharded_param_data _unsharded_param unsharded_accumulated_grad
+        to_accumulated_grad_if_needed init_all_gather_outputs init_unsharded_param free_unsharded_param"""
+    pairs = [(state, on_state), (group, on_group), (group.fsdp_params[0], on_parameter)]
+    return [name for owner, names in pairs for name in missing(owner, names.split())]
+
+
+def of_flat_zero(engine):
+    names = """_grad_acc_hooks set_gradient_accumulation_boundary real_dp_process_group bit16_groups_flat
+        parallel_partitioned_bit16_groups single_partition_of_fp32_groups _fill_param_grad_accum_attribute
+        setup_buckets reduce_independent_p_g_buckets_and_remove_grads independent_gradient_partition_epilogue
+        _get_compact_grad_partition_buffer averaged_gradients ready_for_gradients ipg_buckets
+        extra_large_param_to_reduce update_lp_params"""
+    # Lockstep sets this one on the object, so the class must have it.
+    return missing(engine.optimizer, names.split()) + missing(
+        type(engine.optimizer), ["_use_compact_grad_partition_buffer"]
+    )
+
+
+def of_zero3(engine):
+    names = """_grad_acc_hooks _DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition grad_position
+        fp32_partitioned_groups_flat reduce_ready_partitions_and_remove_grads _offload_boundary_param_ids
+        independent_gradient_partition_epilogue ipg_buckets _reassign_or_swap_out_partitioned_parameters"""
+    on_parameter = (
+        "ds_id ds_tensor ds_secondary_tensor ds_zero_param_process_group all_gather_coalesced partition"
+    )
+    return missing(engine.optimizer, names.split()) + missing(engine.module.held[0], on_parameter.split())
+
+
+@pytest.mark.parametrize(
+    ("backend", "find"), [("ddp", of_ddp), ("fsdp", of_fsdp), ("zero2", of_flat_zero), ("zero3", of_zero3)]
+)
+def test_names_on_engines(backend, find):
+    def run(strategy):
+        return find(strategy.engine(strategy.prepare(models.mlp(), models.sgd)[0]))
+
+    assert on_ranks(backend, 1, run) == [[]]

@@ -1,0 +1,20 @@
+"""An update sends what the bare engine sends, and at most two small collectives more."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("ranks", [8, *(pytest.param(ranks, marks=pytest.mark.full) for ranks in (64, 1024))])
+def test_an_update_sends_no_more_than_the_bare_engine(backend, ranks, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    ours, bare = importlib.import_module("collectives").compare(backend, ranks)
+    if backend == "zero3":
+        # Whole blocks are gathered once for each update, and not layers for each pass.
+        assert 0 < ours["bytes"] <= bare["bytes"]
+    else:
+        assert ours["bytes"] == bare["bytes"] > 0
+    assert ours["large"] <= bare["large"]
+    assert ours["small"] <= bare["small"] + 2
