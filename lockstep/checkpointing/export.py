@@ -20,6 +20,7 @@ from lockstep.checkpointing.manifest import is_inside
 from lockstep.checkpointing.plain_names import plain_model
 from lockstep.checkpointing.storage import Bytes, Folder, Location, open_folder
 from lockstep.checkpointing.tensor_files import lay_out
+from lockstep.checkpointing.weights import state_dict_keys
 from lockstep.errors import CheckpointError, ConfigError, LockstepWarning, abridge, suggest
 from lockstep.ranks.team import Team
 
@@ -199,8 +200,9 @@ class Export:
         }
         sources |= {alias: sources[key] for alias, key in model.aliases.items()}
         sources |= {key: Source(tuple(tensor.shape), tensor.dtype) for key, tensor in extras.items()}
+        keys = state_dict_keys(model, [*shards, *model.aliases, *model.extra_state()])
         plan = on_coordinator(
-            team, call, lambda: ExportPlan.make(recipe_for(model, shards), sources, options)
+            team, call, lambda: ExportPlan.make(recipe_for(model, shards, keys), sources, options)
         )
 
         def fetch(key: str) -> torch.Tensor | None:

@@ -15,15 +15,14 @@ from typing import Any
 import torch
 
 from lockstep.checkpointing.live import LiveModel
-from lockstep.checkpointing.weights import state_dict_keys
 from lockstep.shards import Shard
 
 Recipe = dict[str, Any]
 
 
-def recipe_for(model: LiveModel, shards: Mapping[str, Shard]) -> Recipe:
+def recipe_for(model: LiveModel, shards: Mapping[str, Shard], keys: list[str]) -> Recipe:
+    """`keys` are those of the model's state dict, in order."""
     module: Any = model.module
-    keys = state_dict_keys(model, [*shards, *model.aliases, *model.extra_state()])
     try:
         if _is_a(module, "peft", "PeftModel") or (_is_transformer(module) and hasattr(module, "peft_config")):
             return _adapter_recipe(model, shards)

@@ -3,10 +3,10 @@
 A rank plans from its own shards alone, with no communication, so the work grows with their number.
 """
 
-import dataclasses
 import math
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -22,8 +22,7 @@ FILE_BYTES = 64 * 2**20
 SLICE_BYTES = 2**20
 
 
-@dataclasses.dataclass(frozen=True)
-class Item:
+class Item(NamedTuple):
     """This rank's shard of one tensor in the checkpoint."""
 
     part: str
@@ -33,8 +32,7 @@ class Item:
     bulk: bool = True
 
 
-@dataclasses.dataclass(frozen=True)
-class Slice:
+class Slice(NamedTuple):
     """Flat elements that this rank writes, from `start` in the item's tensor."""
 
     item: Item
@@ -53,6 +51,8 @@ def own_range(item: Item) -> range:
     """The elements of the shard's data that this replica writes."""
     shard = item.shard
     count = shard.data.numel()
+    if shard.replicas == 1:
+        return range(count)
     slices = max(1, min(shard.replicas, shard.data.nbytes // SLICE_BYTES))
     # The name picks the first writer, so that small tensors are spread over the replicas too.
     turn = (shard.replica - zlib.crc32(item.name.encode())) % shard.replicas
@@ -69,14 +69,20 @@ def plan_files(items: Iterable[Item]) -> list[list[Slice]]:
         room = 0
         for item in stream:
             mine = own_range(item)
-            flat = item.shard.data.detach().reshape(-1) if mine else item.shard.data
+            if not mine:
+                continue
+            # Training waits for this, and each call into torch counts: a model has thousands of tensors.
+            flat = item.shard.data
+            flat = (flat.detach() if flat.requires_grad else flat).flatten()
+            width, count = flat.itemsize, flat.numel()
             while mine:
-                if room < flat.itemsize:
+                if room < width:
                     files.append([])
                     room = FILE_BYTES
-                taken = mine[: room // flat.itemsize]
-                files[-1].append(Slice(item, item.shard.start + taken.start, flat[taken.start : taken.stop]))
-                room -= len(taken) * flat.itemsize
+                taken = mine[: room // width]
+                data = flat if len(taken) == count else flat[taken.start : taken.stop]
+                files[-1].append(Slice(item, item.shard.start + taken.start, data))
+                room -= len(taken) * width
                 mine = mine[len(taken) :]
     return files
 

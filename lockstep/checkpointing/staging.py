@@ -1,10 +1,7 @@
 """Host memory that holds a copy of this rank's slices while a background save writes them."""
 
-import dataclasses
-
 import torch
 
-from lockstep.checkpointing.dtypes import as_bytes
 from lockstep.checkpointing.planning import Slice
 
 
@@ -31,11 +28,15 @@ class Staging:
             # A buffer made under inference mode could not be written to outside it.
             with torch.inference_mode(False):
                 self._buffers[index] = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        staged, start = [], 0
+        by_type: dict[torch.dtype, list[Slice]] = {}
+        for piece in file:
+            by_type.setdefault(piece.data.dtype, []).append(piece)
+        staged, rest = [], self._buffers[index]
         # Widest first, so that each slice is aligned.
-        for piece in sorted(file, key=lambda piece: -piece.data.itemsize):
-            target = self._buffers[index][start : start + piece.data.nbytes]
-            target.copy_(as_bytes(piece.data), non_blocking=piece.data.is_cuda)
-            staged.append(dataclasses.replace(piece, data=target.view(piece.data.dtype)))
-            start += len(target)
+        for dtype in sorted(by_type, key=lambda dtype: -dtype.itemsize):
+            counts = [piece.data.numel() for piece in by_type[dtype]]
+            room, rest = rest.tensor_split([sum(counts) * dtype.itemsize])
+            for piece, target in zip(by_type[dtype], room.view(dtype).split(counts), strict=True):
+                target.copy_(piece.data, non_blocking=piece.data.is_cuda)
+                staged.append(Slice(piece.item, piece.start, target))
         return staged

@@ -148,7 +148,7 @@ class _Encoder:
     def _pairs(self, mapping: Mapping[Any, Any], place: str, depth: int) -> list[Any]:
         return [
             [
-                self.encode(key, f"{place}<{key!r}>", depth + 1),
+                key if type(key) is str else self.encode(key, f"{place}<{key!r}>", depth + 1),
                 self.encode(item, f"{place}[{key!r}]", depth + 1),
             ]
             for key, item in mapping.items()

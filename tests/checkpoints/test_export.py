@@ -1,5 +1,6 @@
 """Exports load in transformers, peft and plain PyTorch, and compute what was trained."""
 
+import importlib
 import json
 import weakref
 
@@ -128,6 +129,77 @@ def test_the_weights_and_configs_are_those_of_save_pretrained(tmp_path, build):
             assert json.loads(ours.read_text()) == json.loads(theirs.read_text())
         else:
             assert identical(load_file(ours), load_file(theirs))
+
+
+def lora(**settings):
+    return peft.LoraConfig(r=2, target_modules=["q_proj"], **settings)
+
+
+def with_two_adapters(model):
+    model = peft.get_peft_model(model, lora())
+    model.add_adapter("second", lora(use_dora=True))
+    return model
+
+
+def with_added_adapter(model):
+    model.add_adapter(lora())
+    return model
+
+
+PROMPT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 2}
+ADAPTERS = {
+    "a whole layer too": lambda model: peft.get_peft_model(model, lora(modules_to_save=["lm_head"])),
+    "two": with_two_adapters,
+    "added by transformers": with_added_adapter,
+    "a prompt": lambda model: peft.get_peft_model(model, peft.PromptTuningConfig(**PROMPT)),
+}
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_other_kinds_of_adapter_export_the_weights_that_peft_saves(strategy, tmp_path, kind):
+    model = ADAPTERS[kind](models.tiny_llama())
+    model.save_pretrained(tmp_path / "theirs")
+    strategy.export(strategy.prepare(model, models.sgd)[0], tmp_path / "ours")
+    names = contents(tmp_path / "ours").keys()
+    expected = {name for name in contents(tmp_path / "theirs") if name.name.startswith("adapter_")}
+    assert names == expected
+    for name in [name for name in names if name.suffix == ".safetensors"]:
+        assert identical(load_file(tmp_path / "ours" / name), load_file(tmp_path / "theirs" / name))
+
+
+def test_an_adapter_with_computed_weights_saves_but_its_export_is_refused(strategy, tmp_path):
+    config = peft.PromptEncoderConfig(**PROMPT, encoder_hidden_size=4)
+    model, _ = strategy.prepare(peft.get_peft_model(models.tiny_llama(), config), models.sgd)
+    strategy.create_checkpoint_handle(model).save(tmp_path)
+    with pytest.raises(CheckpointError, match="call its save_pretrained"):
+        strategy.export(model, tmp_path / "out")
+
+
+OWN_CODE = """
+import transformers
+
+class OwnConfig(transformers.GPT2Config):
+    model_type = "own"
+
+class OwnModel(transformers.GPT2LMHeadModel):
+    config_class = OwnConfig
+
+OwnConfig.register_for_auto_class()
+OwnModel.register_for_auto_class("AutoModelForCausalLM")
+"""
+
+
+def test_a_model_with_its_own_code_takes_the_code_along(strategy, tmp_path, monkeypatch):
+    (tmp_path / "own_code.py").write_text(OWN_CODE)
+    monkeypatch.syspath_prepend(tmp_path)
+    own = importlib.import_module("own_code")
+    model = own.OwnModel(own.OwnConfig(vocab_size=23, n_embd=4, n_layer=1, n_head=1))
+    strategy.export(strategy.prepare_eval(model), tmp_path / "out")
+    assert (tmp_path / "out" / "own_code.py").read_text() == OWN_CODE
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["auto_map"] == {
+        "AutoConfig": "own_code.OwnConfig",
+        "AutoModelForCausalLM": "own_code.OwnModel",
+    }
 
 
 @pytest.mark.full

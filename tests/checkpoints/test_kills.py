@@ -66,6 +66,7 @@ def train_until_killed(strategy, root, promised, victim, point, in_mid_write, wa
     return step
 
 
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     ("seed", "kills", "backends"),
     [

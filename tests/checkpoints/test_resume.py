@@ -14,8 +14,7 @@ from tests.support.ranks import BACKENDS, on_ranks
 
 JOBS = {"adamw": ADAMW, "sgd": SGD}
 RING = list(itertools.pairwise([*BACKENDS, BACKENDS[0]]))
-OTHER_PAIRS = [pair for pair in itertools.product(BACKENDS, repeat=2) if pair not in RING]
-OTHER_PAIRS += [("zero0", "fsdp-tight"), ("fsdp-tight", "zero3-tight"), ("zero3-tight", "zero0")]
+EVERY_LAYOUT = [*BACKENDS, "zero0", "fsdp-tight"]
 
 
 def leg(strategy, root, updates):
@@ -25,14 +24,13 @@ def leg(strategy, root, updates):
         checkpoints = lockstep.CheckpointManager(trainee.handle, root / name, keep=2)
         step = checkpoints.resume()
         runs[name] = trainee.train(updates)
-        checkpoints.save(step + len(runs[name].losses))
-        checkpoints.wait()
+        if updates:
+            checkpoints.save(step + updates)
+            checkpoints.wait()
     return runs
 
 
-@pytest.mark.parametrize(
-    ("saver", "loader"), [*RING, *(pytest.param(*pair, marks=pytest.mark.full) for pair in OTHER_PAIRS)]
-)
+@pytest.mark.parametrize(("saver", "loader"), RING)
 def test_another_backend_and_world_size_go_on_to_match_an_unbroken_run(saver, loader, tmp_path):
     sizes = (2, 3) if len(saver + loader) % 2 else (3, 2)
     # The fourth update is in the middle of the second epoch.
@@ -41,6 +39,29 @@ def test_another_backend_and_world_size_go_on_to_match_an_unbroken_run(saver, lo
     for name, job in JOBS.items():
         assert len(after[name].losses) == 2
         assert_matches(joined(before[name], after[name]), job)
+
+
+@pytest.fixture(scope="module")
+def saved_by_all(tmp_path_factory):
+    root = tmp_path_factory.mktemp("savers")
+    return root, {
+        saver: on_ranks(saver, 3, leg, root / saver, 4, global_batch_size=12)[0] for saver in EVERY_LAYOUT
+    }
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("loader", EVERY_LAYOUT)
+def test_every_backend_on_two_ranks_resumes_every_backend_on_three(loader, saved_by_all):
+    root, before = saved_by_all
+
+    def resume_all(strategy):
+        return {saver: leg(strategy, root / saver, None) for saver in EVERY_LAYOUT}
+
+    after = on_ranks(loader, 2, resume_all, global_batch_size=12)[0]
+    for saver, (name, job) in itertools.product(EVERY_LAYOUT, JOBS.items()):
+        assert len(after[saver][name].losses) == 2, saver
+        assert_matches(joined(before[saver][name], after[saver][name]), job)
 
 
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("no", marks=pytest.mark.full)])

@@ -26,6 +26,8 @@ class ModelPart(Part):
     def __init__(self, name: str, team: Team, model: LiveModel) -> None:
         super().__init__(name, team)
         self.model = model
+        # Finding their order walks every module, which a save need not do again.
+        self._keys: list[str] = []
 
     def capture(self) -> Capture:
         shards, items = self.model.shards(), []
@@ -37,14 +39,17 @@ class ModelPart(Part):
                 items.append(Item(self.name, key, dataclasses.replace(shard, replicas=1)))
         if self.team.rank == 0:
             extra = self.model.extra_state()
+            keys = {*shards, *self.model.aliases, *extra}
+            if keys != set(self._keys):
+                self._keys = state_dict_keys(self.model, sorted(keys))
             state = {
-                "keys": state_dict_keys(self.model, [*shards, *self.model.aliases, *extra]),
+                "keys": self._keys,
                 "aliases": dict(self.model.aliases),
                 "arrival_dtypes": {
                     key: dtype_name(dtype) for key, dtype in self.model.arrival_dtypes.items()
                 },
                 "extra_state": dict(extra),
-                "export": recipe_for(self.model, shards),
+                "export": recipe_for(self.model, shards, self._keys),
             }
             items += self._items(SHARED_DOCUMENT, values.encode(state, self.name))
         return Capture(items)

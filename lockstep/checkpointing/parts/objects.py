@@ -29,7 +29,7 @@ class ObjectPart(Part):
             # The text follows each rank's order of keys, so it can't be written in slices.
             if item.bulk and item.name != SHARED_DOCUMENT:
                 shard = dataclasses.replace(item.shard, replica=self.team.rank, replicas=self.team.size)
-                items.append(dataclasses.replace(item, shard=shard))
+                items.append(item._replace(shard=shard))
             elif self.team.rank == 0:
                 items.append(item)
         return Capture(items, document.fingerprint() if self.team.size > 1 else "")
