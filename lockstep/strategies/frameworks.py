@@ -78,7 +78,7 @@ class FrameworkSupport(Training):
             for group, settings in zip(optimizer.param_groups, team.broadcast_object(own), strict=True):
                 group.update(settings)
         elif team.size > 1:
-            state = team.broadcast_object(on_host(optimizer.state_dict()) if team.rank == 0 else None)
+            state: Any = team.broadcast_object(on_host(optimizer.state_dict()) if team.rank == 0 else None)
             if team.rank:
                 optimizer.load_state_dict(state)
 
@@ -102,7 +102,8 @@ class FrameworkSupport(Training):
         if prepared is None:
             return model
         self.team.roll_call("extract_model_for_serialization")
-        weights = {slot.name: self.team.assemble(prepared.engine.masters[slot]) for slot in prepared.slots}
+        masters = prepared.engine.masters
+        weights: dict[str, Any] = {slot.name: self.team.assemble(masters[slot]) for slot in prepared.slots}
         return prepared.blueprint.build(prepared.slots, weights) if self.is_coordinator() else None
 
     @classmethod
@@ -127,7 +128,7 @@ class FrameworkSupport(Training):
         """Ray's trainer class, and the keyword arguments that hand it `backend_config`."""
         from lockstep.strategies import ray_setup
 
-        return ray_setup.trainer_class(), {"torch_config": backend_config}
+        return ray_setup.trainer_class(), {"torch_config": ray_setup.require_torch_config(backend_config)}
 
     def engine(self, model: nn.Module) -> Any:
         """The backend's own object behind a prepared model, to look at; None where there is none."""

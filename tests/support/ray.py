@@ -30,7 +30,9 @@ SETTINGS = {
     "RAY_raylet_start_wait_time_s": "300",
     "RAY_worker_register_timeout_seconds": "600",
     "RAY_memory_monitor_refresh_ms": "0",
-    # Ray would start a process for each logical CPU.
+    "RAY_worker_niceness": "0",
+    # Each of these starts processes that no test needs, and that take seconds to import.
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }

@@ -60,6 +60,14 @@ def test_rays_process_group_gets_the_strategys_timeout():
     assert create_trainer(train_fn, "ddp", timeout=90).backend_config.timeout_s == 90
 
 
+def test_a_frameworks_wrong_arguments_for_the_trainer_are_shown_the_right_ones():
+    kind = lockstep.DistributedStrategy
+    with pytest.raises(lockstep.ConfigError, match="Did you mean 'timeout_s'"):
+        kind.get_ray_trainer_backend(timeout=5)
+    with pytest.raises(lockstep.ConfigError, match=r"get_trainer_cls\(get_ray_trainer_backend\(\)\)"):
+        kind.get_trainer_cls({"backend": "gloo"})
+
+
 def test_report_and_resume_outside_a_worker_point_to_the_manager():
     with lockstep.create_strategy("local", device="cpu") as strategy:
         model, _ = strategy.prepare(models.mlp(), models.sgd)
