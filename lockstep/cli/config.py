@@ -30,7 +30,7 @@ def show_config(
     launcher_keys = _launcher_keys(document or {})
     resolved = _resolved(config)
     if as_json:
-        everything = resolved | {"no_effect": config.notes, "launcher_keys": launcher_keys}
+        everything = resolved | {"no_effect": sorted(config.notes), "launcher_keys": launcher_keys}
         typer.echo(json.dumps(everything, indent=2, sort_keys=True, default=str))
         return
     rows = dict(_rows(resolved))

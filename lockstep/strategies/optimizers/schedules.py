@@ -104,9 +104,9 @@ class DeepSpeedSchedule:
 def _arguments(block: Block, kind: type, optimizer: Optimizer, settings: dict[str, Any]) -> dict[str, Any]:
     parameters = dict(inspect.signature(kind).parameters)
     del parameters["optimizer"]
-    for key in block.params:
-        if key not in parameters:
-            raise values.unknown(f"{block.type} parameter", key, parameters)
+    for name in block.params:
+        if name not in parameters:
+            raise values.unknown(f"{block.type} parameter", name, parameters)
     arguments = dict(block.params)
     for spelling, value in settings.items():
         key = _parameter_for(spelling, block, parameters)
