@@ -86,11 +86,14 @@ def is_stock(model: nn.Module) -> bool:
     return home.startswith("transformers.models.") and not hasattr(model, "_loss_function")
 
 
+def recomputes(decoder: Any) -> bool:
+    return getattr(decoder, "gradient_checkpointing", False) and decoder.training and torch.is_grad_enabled()
+
+
 def would_cache(decoder: Any, use_cache: bool | None) -> bool:
     """Whether a plain pass would fill a cache. transformers then doesn't look for packed documents."""
-    is_checkpointed = getattr(decoder, "gradient_checkpointing", False) and decoder.training
     wanted = getattr(decoder.config, "use_cache", False) if use_cache is None else use_cache
-    return bool(wanted) and not (is_checkpointed and torch.is_grad_enabled())
+    return bool(wanted) and not recomputes(decoder)
 
 
 def with_cache(output: Any, cache: object) -> Any:

@@ -140,7 +140,10 @@ class Forward:
                 arguments["num_items_in_batch"] = (targets != IGNORED_LABEL).sum()
         kept = arguments.pop("logits_to_keep") if _keeps_some_logits(given) else None
         may_be_packed = "position_ids" in whole and "attention_mask" not in whole and not has_cache
-        shared = layers.SharedPass(group, lengths, positions, may_be_packed=may_be_packed)
+        keeps_masks = torch.is_grad_enabled() and not internals.recomputes(self._module.base_model)
+        shared = layers.SharedPass(
+            group, lengths, positions, may_be_packed=may_be_packed, keeps_masks=keeps_masks
+        )
         with shared.running(config):
             output = self._forward(**arguments, **{layers.KEYWORD: shared})
 

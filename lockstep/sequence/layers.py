@@ -30,12 +30,20 @@ class SharedPass:
     """One forward pass on slices."""
 
     def __init__(
-        self, group: SequenceGroup, lengths: list[int], positions: torch.Tensor, *, may_be_packed: bool
+        self,
+        group: SequenceGroup,
+        lengths: list[int],
+        positions: torch.Tensor,
+        *,
+        may_be_packed: bool,
+        keeps_masks: bool,
     ) -> None:
         self.group = group
         self.lengths = lengths
         self.positions = positions
         self.may_be_packed = may_be_packed
+        # Whether each layer's mask lives until the backward pass.
+        self.keeps_masks = keeps_masks
         self._biases: dict[tuple[torch.Tensor, torch.dtype], torch.Tensor] = {}
 
     @contextlib.contextmanager
@@ -126,7 +134,7 @@ def _attention_for(name: str) -> Callable[..., Any]:
         group, mask = shared.group, attention_mask
         query, key, value = ulysses.to_heads(query, key, value, group, shared.lengths)
         if isinstance(mask, torch.Tensor) and mask.ndim == 4:
-            if name == "sdpa" and mask.dtype == torch.bool:
+            if shared.keeps_masks and name == "sdpa" and mask.dtype == torch.bool:
                 mask = shared.as_bias(mask, query)
             mask = ulysses.own_heads(mask, -3, group)
         if "position_ids" in options:

@@ -18,7 +18,9 @@ JOBS = {
     "padding, at a length that doesn't divide": jobs.job(),
     "packed documents": jobs.job(rows=jobs.packed_rows(7)),
     "a slice and a batch without labels": jobs.job(rows=jobs.prompt_rows(7)),
-    "GPT-2, with its cache left on": jobs.job(build=models.tiny_gpt2, rows=models.token_rows(3, length=8)),
+    "GPT-2, with its cache left on": jobs.job(
+        build=lambda: models.tiny_gpt2(n_head=4), rows=models.token_rows(3, length=8)
+    ),
     "LoRA": jobs.job(build=jobs.lora_llama, optimizer=models.adamw),
 }
 LAYOUTS = [
