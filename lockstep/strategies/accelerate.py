@@ -20,11 +20,11 @@ from lockstep.strategies.backends.base import Backend
 from lockstep.strategies.base import DistributedStrategy
 from lockstep.strategies.training import Models
 
-# Each backend's module and class, imported on use, and the extra that it needs.
+# Each backend's module and constructor, imported on use, and the extra that it needs.
 BACKENDS = {
     "ddp": ("ddp", "DdpBackend", None),
     "fsdp": ("fsdp", "FsdpBackend", None),
-    "deepspeed": ("zero", "ZeroBackend", "deepspeed"),
+    "deepspeed": ("zero", "create_backend", "deepspeed"),
 }
 
 
@@ -92,8 +92,8 @@ class AccelerateStrategy(DistributedStrategy):
 
     def create_backend(self, team: Team) -> Backend:
         module, name, _ = BACKENDS[self.config.backend]
-        kind = getattr(importlib.import_module(f"lockstep.strategies.backends.{module}"), name)
-        backend = kind(team, self.config)
+        create = getattr(importlib.import_module(f"lockstep.strategies.backends.{module}"), name)
+        backend = create(team, self.config)
         if self._sequence:
             backend.adapters.append(SequenceAdapter(self._sequence))
         return backend
