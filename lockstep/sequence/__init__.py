@@ -5,7 +5,26 @@ backward pass is its exact adjoint. A group's gradients then add up to N times t
 engines' average over all ranks divides out.
 """
 
-from lockstep.sequence.functions import attention, cross_entropy, gather, split, total, whole
+from lockstep.sequence.functions import (
+    attention,
+    cross_entropy,
+    gather,
+    position_ids,
+    shift_labels,
+    split,
+    total,
+    whole,
+)
 from lockstep.sequence.group import unsplit
 
-__all__ = ["attention", "cross_entropy", "gather", "split", "total", "unsplit", "whole"]
+__all__ = [
+    "attention",
+    "cross_entropy",
+    "gather",
+    "position_ids",
+    "shift_labels",
+    "split",
+    "total",
+    "unsplit",
+    "whole",
+]

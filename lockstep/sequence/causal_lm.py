@@ -73,6 +73,7 @@ class Forward:
         if tokens is None or (is_unsplit.get() and not is_sliced):
             return self._forward(*args, **kwargs)
         lengths = self._agree(tokens, inputs, is_sliced)
+        self._group.last_pass_was_whole = not is_sliced
         if not is_sliced and (cache is not None or given.get("use_cache") or not all(lengths)):
             with unsplit():
                 return self._forward(*args, **kwargs)

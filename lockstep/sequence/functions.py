@@ -1,13 +1,15 @@
 """For models and losses of one's own. Without sequence parallelism, each function is the plain operation."""
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch.nn import functional as F
 
 from lockstep.data.batches import IGNORED_LABEL
-from lockstep.data.origins import mark, origin_of
-from lockstep.data.slices import cut, slice_batch, whole_batch
+from lockstep.data.comparing import checksum
+from lockstep.data.origins import is_as_added, mark, origin_of, whole_tensor
+from lockstep.data.slices import cut, next_labels, slice_batch, whole_batch
 from lockstep.errors import ConfigError
 from lockstep.sequence import ulysses
 from lockstep.sequence.collectives import add_up, join
@@ -72,7 +74,29 @@ def cross_entropy(
         )
     wide = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
     summed = F.cross_entropy(wide, targets.flatten(), reduction="sum", label_smoothing=label_smoothing)
-    return total(summed) / total((targets != IGNORED_LABEL).sum())
+    count, group = (targets != IGNORED_LABEL).sum(), current_group()
+    return summed / count if group is None else _ratio_of_totals(group, summed, count)
+
+
+def shift_labels(batch: Mapping[str, Any]) -> torch.Tensor:
+    """The label that each of this rank's positions predicts, whether or not the batch was cut."""
+    shifted = batch.get("shift_labels")
+    if shifted is None:
+        return next_labels(batch["labels"])
+    if is_as_added(shifted) and "labels" in batch:
+        whole_tensor(batch["labels"], beside=shifted)  # Raises if the labels have changed since.
+    return shifted
+
+
+def position_ids(batch: Mapping[str, Any]) -> torch.Tensor:
+    """The positions of this rank's tokens in their sequences, for a model of one's own."""
+    ids, given = batch["input_ids"], batch.get("position_ids")
+    if current_group() is not None and not (origin_of(ids) or origin_of(given)):
+        raise ConfigError(
+            "This batch is not cut into slices. Pass it through lockstep.sequence.split, and pad sequences "
+            "that have fewer tokens than sequence_parallel_size."
+        )
+    return torch.arange(ids.shape[1], device=ids.device).expand_as(ids) if given is None else given
 
 
 def whole(batch: T) -> T:
@@ -122,12 +146,29 @@ def _split(group: SequenceGroup, x: Any, dim: int) -> Any:
 
 @torch.compiler.disable
 def _gather(group: SequenceGroup, x: torch.Tensor, dim: int) -> torch.Tensor:
-    return join(x, group, group.lengths("lockstep.sequence.gather", x.shape[dim]), dim)
+    return join(x, group, _sizes_of_slices(group, "lockstep.sequence.gather", x, x.shape[dim]), dim)
 
 
 @torch.compiler.disable
 def _total(group: SequenceGroup, x: torch.Tensor) -> torch.Tensor:
-    (sizes,) = group.roll_call("lockstep.sequence.total", x.numel())
-    if len(set(sizes)) > 1:
+    if len(set(_sizes_of_slices(group, "lockstep.sequence.total", x, x.numel()))) > 1:
         raise group.mismatch("gave tensors of different sizes to total. Sum over the slice's tokens first.")
     return add_up(x, group)
+
+
+@torch.compiler.disable
+def _ratio_of_totals(group: SequenceGroup, summed: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+    # This is also right for whole sequences, where both totals are N times too large.
+    group.roll_call("lockstep.sequence.cross_entropy")
+    return add_up(summed, group) / add_up(count, group)
+
+
+def _sizes_of_slices(group: SequenceGroup, call: str, x: torch.Tensor, size: int) -> list[int]:
+    sizes, contents = group.roll_call(call, size, checksum(x) if group.last_pass_was_whole else -1)
+    if len(set(contents)) == 1 and contents[0] >= 0:
+        raise ConfigError(
+            f"{call} would count this tensor {group.size} times: the model was given whole sequences, and so "
+            "returned whole outputs. Leave the call out, or if the loader left the batch whole, pad it to at "
+            f"least {group.size} tokens."
+        )
+    return [int(theirs) for theirs in sizes]

@@ -28,6 +28,8 @@ class SequenceGroup:
         self.team = team
         self.size = size
         self.rank = team.rank % size
+        # Whether a transformers model's latest outputs are whole, and so the same on all ranks.
+        self.last_pass_was_whole = False
         self.tensor_group, self.data_parallel_group = team.split(size)
         rows = [range(first, first + size) for first in range(0, team.size, size)]
         # Lengths and checksums travel on the host, so that they don't wait for the device.

@@ -42,13 +42,15 @@ def plain_loss(model, batch):
 
 
 def shared_loss(model, batch):
-    return sequence.cross_entropy(model(batch["input_ids"], batch["position_ids"]), batch["shift_labels"])
+    logits = model(batch["input_ids"], sequence.position_ids(batch))
+    return sequence.cross_entropy(logits, sequence.shift_labels(batch))
 
 
 @pytest.mark.parametrize(
     ("backend", "options"),
     [
         ("ddp", {}),
+        ("ddp", {"sharing": 1}),
         ("fsdp", {"activation_checkpointing": True}),
         pytest.param("zero3", {"activation_checkpointing": True}, marks=pytest.mark.full),
         pytest.param("ddp", {"compile": True, "timeout": 500}, marks=pytest.mark.full),
@@ -58,7 +60,12 @@ def test_a_model_of_one_s_own_matches_plain_pytorch(backend, options):
     rows = models.token_rows(8)
     shared = jobs.job(build=lambda: Decoder(sequence.attention), loss=shared_loss, rows=rows)
     plain = jobs.job(build=lambda: Decoder(F.scaled_dot_product_attention), loss=plain_loss, rows=rows)
-    assert_matches(jobs.on_shared(backend, 2, train, shared, **options)[0], plain)
+
+    def run(strategy):
+        with torch.compiler.set_stance(force_backend="aot_eager"):
+            return train(strategy, shared)
+
+    assert_matches(jobs.on_shared(backend, 2, run, **options)[0], plain)
 
 
 @pytest.mark.parametrize("size", [1, 3])
@@ -89,6 +96,7 @@ def test_wrong_shapes_are_refused_and_a_slice_is_not_cut_again():
             (lambda: sequence.attention(x, x, x, torch.ones(3, 3)), "whole sequence has 6"),
             (lambda: sequence.attention(x[0], x[0], x[0]), "batch, heads, slice, width"),
             (lambda: sequence.attention(x[:, :1], x[:, :1], x[:, :1]), "1 attention heads"),
+            (lambda: sequence.position_ids({"input_ids": torch.ones(1, 4)}), "not cut"),
             (lambda: sequence.split(torch.ones(1, 1)), "Pad it"),
             (lambda: sequence.cross_entropy(x[0], ids), "one target for each position"),
         ]:

@@ -126,7 +126,9 @@ def test_labels_that_the_loop_changes_are_honoured():
             batch = jobs.sliced(strategy, rows)
             batch[name] = getattr(batch[name], method)(batch[name] % 2 == 0, -100)
             assert distance(model(**batch).loss, expected) < 1e-5
-            for needs_the_whole in (lockstep.count_tokens, sequence.whole):
+            for needs_the_whole in [lockstep.count_tokens, sequence.whole] + [sequence.shift_labels] * (
+                name == "labels"
+            ):
                 with pytest.raises(ConfigError, match="changed or replaced"):
                     needs_the_whole(batch)
 

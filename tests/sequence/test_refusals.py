@@ -120,3 +120,16 @@ def test_arguments_that_make_no_sense_on_slices_are_refused():
                 model(**batch | options)
 
     jobs.on_shared("ddp", 2, check)
+
+
+def test_whole_outputs_are_not_counted_once_for_each_rank():
+    batch = default_collate(models.token_rows(2))
+
+    def check(strategy):
+        output = strategy.prepare_eval(jobs.llama())(**batch)
+        for combine in (sequence.total, sequence.gather):
+            with pytest.raises(ConfigError, match="would count this tensor 2 times"):
+                combine(output.logits)
+        assert abs(sequence.cross_entropy(output.logits, sequence.shift_labels(batch)) - output.loss) < 1e-5
+
+    jobs.on_shared("ddp", 2, check)

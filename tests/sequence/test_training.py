@@ -53,12 +53,17 @@ def test_activation_checkpointing_does_not_change_the_numbers(backend):
 
 @full
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(("backend", "checkpoints"), [("ddp", False), ("fsdp", True), ("zero3", False)])
-def test_compiled_blocks_match(backend, checkpoints):
+@pytest.mark.parametrize(
+    ("backend", "checkpoints", "compiler"),
+    # aot_eager traces both passes as inductor does, and spares the C++ builds.
+    [("fsdp", True, "aot_eager"), ("zero3", False, "aot_eager"), ("ddp", False, "inductor")],
+)
+def test_compiled_blocks_match(backend, checkpoints, compiler):
     job = jobs.job(rows=jobs.padded_rows(8))
 
     def run(strategy):
-        result = train(strategy, job)
+        with torch.compiler.set_stance(force_backend=compiler):
+            result = train(strategy, job)
         assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
         return result
 
