@@ -52,7 +52,7 @@ class FrameworkSupport(Training):
         self._micro_batch_size = batch_size
 
     def sync_model(self, model: nn.Module) -> None:
-        """Give all ranks the coordinator's buffers, and its weights where these are not sharded. Collective."""
+        """Give all ranks the coordinator's buffers, and its weights unless they are sharded. Collective."""
         team = self.team
         prepared = self._roster.find_model(_require_module(model, "sync_model(model)"))
         team.roll_call("sync_model")
@@ -96,7 +96,7 @@ class FrameworkSupport(Training):
 
     @also_on_class
     def extract_model_for_serialization(self, model: nn.Module) -> nn.Module | None:
-        """A plain CPU copy with whole weights on the coordinator, ready to pickle; None elsewhere. Collective."""
+        """A plain, whole CPU copy on the coordinator, ready to pickle, and None elsewhere. Collective."""
         _require_module(model, "extract_model_for_serialization(model)")
         prepared = None if self is None else self._roster.find_model(model)
         if prepared is None:

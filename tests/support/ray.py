@@ -25,8 +25,9 @@ SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.3",
+    # Ray first tries the old size again after losing a node, and retries once this has passed.
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20",
     # For a loaded machine.
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",
     "RAY_raylet_start_wait_time_s": "300",
     "RAY_worker_register_timeout_seconds": "600",
     "RAY_memory_monitor_refresh_ms": "0",
@@ -103,7 +104,11 @@ def raylets(*cpus):
     cluster = Cluster()
     try:
         settings = {"object_store_memory": STORE_BYTES, "include_dashboard": False}
-        nodes = [cluster.add_node(num_cpus=count, wait=False, **settings) for count in cpus]
+        # Ray Train tells machines apart by their addresses.
+        nodes = [
+            cluster.add_node(num_cpus=count, node_ip_address=f"127.0.0.{index}", wait=False, **settings)
+            for index, count in enumerate(cpus, start=1)
+        ]
         cluster.wait_for_nodes(timeout=300)
         yield cluster, nodes
     finally:
