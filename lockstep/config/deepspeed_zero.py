@@ -9,6 +9,7 @@ from lockstep.config.deepspeed_values import engine_value, is_concrete, is_on, r
 from lockstep.config.files import plain_copy
 from lockstep.config.options import OPTIONS
 from lockstep.config.statements import Statements, refuse
+from lockstep.config.zenflow import read_zenflow
 from lockstep.errors import ConfigError
 
 # Each offload block with: its option, its old switch, and the first stage that has it.
@@ -55,7 +56,7 @@ def read_zero(
     for key in OFFLOADS:
         if offload := _read_offload(key, block, names, said, offloads.get(key)):
             zero[key] = offload
-    return zero
+    return read_zenflow(zero, said)
 
 
 def _canonical(written: Any) -> tuple[dict[str, Any], dict[str, str]]:
