@@ -25,7 +25,7 @@ BY_MODULE = {
     "accelerate.utils": ["DeepSpeedPlugin.set_deepspeed_weakref"],
     "deepspeed.ops": ["__compatible_ops__"],
     "deepspeed.comm.comm": ["cdb"],
-    "deepspeed.utils.groups": ["_WORLD_GROUP", "_ZERO_PARAM_INTRA_PARALLEL_GROUP"],
+    "deepspeed.utils.groups": ["_WORLD_GROUP"],
     "deepspeed.runtime.zero.partition_parameters": ["free_param"],
     "transformers.modeling_utils": ["safe_open"],
     "transformers.loss.loss_utils": ["LOSS_MAPPING", "ForCausalLMLoss"],
@@ -50,7 +50,7 @@ def test_names_in_modules(module):
 
 def test_names_on_torchs_objects():
     layer = torch.nn.Linear(1, 1)
-    assert missing(layer, ["_parameters", "_buffers", "_non_persistent_buffers_set"]) == []
+    assert missing(layer, ["_parameters", "_buffers", "_non_persistent_buffers_set", "_apply"]) == []
     tensor_names = ["_version", "_is_view", "grad_fn._set_sequence_nr", "_make_wrapper_subclass"]
     assert missing(layer.weight * 2, tensor_names) == []
     assert missing(torch.ops.aten, ["_unsafe_view", "add_.Tensor._schema", "add_.Tensor.is_view"]) == []
@@ -101,9 +101,7 @@ def of_zero3(engine):
     names = """_grad_acc_hooks _DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition grad_position
         fp32_partitioned_groups_flat reduce_ready_partitions_and_remove_grads _offload_boundary_param_ids
         independent_gradient_partition_epilogue ipg_buckets _reassign_or_swap_out_partitioned_parameters"""
-    on_parameter = (
-        "ds_id ds_tensor ds_secondary_tensor ds_zero_param_process_group all_gather_coalesced partition"
-    )
+    on_parameter = "ds_id ds_tensor all_gather_coalesced"
     return missing(engine.optimizer, names.split()) + missing(engine.module.held[0], on_parameter.split())
 
 

@@ -167,15 +167,16 @@ def _snapshots(arguments: Any) -> Any:
 
 
 def _run(operation: Any, arguments: Any, written: tuple[Memory, torch.Tensor] | None) -> Any:
-    def restore(value: Any) -> Any:
-        if isinstance(value, Snapshot):
-            return value.within(written[1]) if written and value.memory is written[0] else value.compute()
-        if isinstance(value, list | tuple):
-            return type(value)(map(restore, value))
-        return {key: restore(item) for key, item in value.items()} if isinstance(value, dict) else value
-
-    args, kwargs = restore(arguments)
+    args, kwargs = _restore(arguments, written)
     return operation(*args, **kwargs)
+
+
+def _restore(value: Any, written: tuple[Memory, torch.Tensor] | None) -> Any:
+    if isinstance(value, Snapshot):
+        return value.within(written[1]) if written and value.memory is written[0] else value.compute()
+    if isinstance(value, list | tuple):
+        return type(value)(_restore(item, written) for item in value)
+    return {key: _restore(item, written) for key, item in value.items()} if isinstance(value, dict) else value
 
 
 def _record_write(operation: Any, args: Any, kwargs: dict[str, Any]) -> None:

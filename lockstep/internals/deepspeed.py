@@ -79,7 +79,6 @@ def forget_process_group(team: ProcessGroupTeam) -> None:
 
     if groups._WORLD_GROUP is team.group:
         groups._WORLD_GROUP = None
-        groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
         if team.group is dist.group.WORLD:
             comm.cdb = None
 
@@ -172,16 +171,7 @@ def free(parameters: list[Any]) -> None:
     from deepspeed.runtime.zero.partition_parameters import free_param
 
     for parameter in parameters:
-        if parameter.ds_zero_param_process_group is None:
-            free_param(parameter)
-        else:
-            parameter.partition()
-
-
-def drop_secondary_copies(parameters: list[Any]) -> None:
-    """With `zero_hpz_partition_size`, a node keeps a copy of the weights, which an update outdates."""
-    for parameter in parameters:
-        parameter.ds_secondary_tensor = None
+        free_param(parameter)
 
 
 class PiecewisePartition:

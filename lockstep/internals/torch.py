@@ -8,6 +8,9 @@ from torch import nn
 # Just below AccumulateGrad's own priority.
 URGENT = 2**63
 
+# What `Module.to`, `cuda` and `half` call.
+CONVERSION_METHOD = "_apply"
+
 RunningNorm = nn.modules.batchnorm._NormBase
 
 

@@ -161,10 +161,11 @@ class DistributedStrategy(FrameworkSupport, abc.ABC):
         if isinstance(loader, PreparedLoader) and loader.context is self._data:
             return loader
         prepared = PreparedLoader(loader, self._data, seed=self.config.seed, sharded=sharded)
-        if self._micro_batch_size is None and prepared.batch_size:
-            # Later loaders may be for evaluation, where the batch size is free.
-            self._window_size(prepared.batch_size)
-            self._micro_batch_size = prepared.batch_size
+        if self._micro_batch_size is None:
+            # One that doesn't fit the global batch may be for evaluation. `accumulate` would refuse it.
+            with contextlib.suppress(ConfigError):
+                self._window_size(prepared.batch_size)
+                self._micro_batch_size = prepared.batch_size
         return prepared
 
     def prepare_metric(self, metric: T) -> T:

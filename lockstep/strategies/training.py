@@ -28,7 +28,7 @@ class Training(Collectives):
     config: StrategyConfig
     _roster: Roster
     _data: DataContext
-    # From `set_batch_size`, or else from the first prepared loader.
+    # From `set_batch_size`, the option, or the first prepared loader that fits the global batch.
     _micro_batch_size: int | None
 
     @property
@@ -50,6 +50,11 @@ class Training(Collectives):
                 "accumulate(loader, weight=lockstep.count_tokens), or accumulate(loader, steps=4)."
             )
         own_size = getattr(batches, "batch_size", None)
+        if own_size and own_size != self._micro_batch_size == self.config.micro_batch_size is not None:
+            raise ConfigError(
+                f"micro_batch_size is {self.config.micro_batch_size}, but this loader's batch_size is "
+                f"{own_size}. Make them agree, or leave the option out."
+            )
         if steps is None:
             size = self._window_size(own_size)
         elif not isinstance(steps, int) or isinstance(steps, bool) or steps < 1:

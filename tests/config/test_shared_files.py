@@ -21,7 +21,8 @@ if not (FOLDER / "expected.tsv").exists():
 
 ROWS = list(csv.DictReader((FOLDER / "expected.tsv").read_text().splitlines(), delimiter="\t"))
 LOADABLE = [row for row in ROWS if row["backend"] != "other"]
-ON_DEVICE = [row for row in LOADABLE if "yes" not in (row["offload_optimizer"], row["offload_param"])]
+# ZenFlow is another algorithm, and has tests of its own.
+ORDINARY = [row for row in LOADABLE if "zenflow" not in (FOLDER / row["file"]).read_text()]
 RATE = 1e-3
 UPDATES = 4
 
@@ -92,13 +93,18 @@ def train_as_the_file_says(path):
         return backend_of(strategy, model), Run(strategy.full_state_dict(model), losses, norms)
 
 
-@pytest.mark.parametrize("row", ON_DEVICE, ids=name_of)
+@pytest.mark.parametrize("row", ORDINARY, ids=name_of)
 def test_a_real_file_trains_a_transformer_on_two_ranks(row):
     path = FOLDER / row["file"]
     backend, run = lockstep.launch(train_as_the_file_says, 2, path)[0]
     assert backend == (f"zero{row['zero_stage']}" if row["backend"] == "deepspeed" else row["backend"])
     job = job_for(load_config(path))
     if row["precision"] in ("no", "auto"):
+        if "transformers-ds_config" in row["file"]:
+            from deepspeed.runtime.lr_schedules import WarmupLR
+
+            job.optimizer = lambda model: torch.optim.AdamW(model.parameters(), lr=RATE, weight_decay=0.0)
+            job.scheduler = lambda optimizer: WarmupLR(optimizer, 0.0, RATE, warmup_num_steps=2)
         assert_matches(run, job)
     else:
         # bf16 has 8 bits of precision, and fp16 more.

@@ -202,6 +202,13 @@ def test_changes_that_would_be_lost_are_refused(backend):
             twin = copy.deepcopy(model)
             twin(**batch).backward()
             assert model.embed.weight.grad is None
+        assert model.to(strategy.device) is model
+        with pytest.raises(lockstep.LockstepError, match="can't be converted"):
+            model.half()
+        model.extra = torch.nn.Linear(1, 1)
+        with pytest.raises(lockstep.LockstepError, match=r"changed after prepare \(extra.weight"):
+            strategy.full_state_dict(model)
+        del model.extra
         strategy.backward(model(**batch), model)
         strategy.step(optimizer)
         with pytest.warns(lockstep.LockstepWarning, match="no zero_grad in between"):
@@ -237,6 +244,33 @@ def test_clamping_a_weight_in_place_is_right_or_refused(backend, precision):
             assert outcome == pytest.approx(0.01)
 
 
+@pytest.mark.parametrize("backend", ["ddp", "zero2"])
+def test_giving_a_weight_new_memory_is_followed_or_refused(backend):
+    def run(strategy):
+        model, optimizer = strategy.prepare(models.mlp(), lambda m: torch.optim.SGD(m.parameters(), lr=0.0))
+        model[3].bias.data = torch.ones(3)
+        strategy.backward(models.regression_loss(model, BATCHES[0]), model)
+        if backend == "ddp":
+            strategy.step(optimizer)
+            assert strategy.full_state_dict(model)["3.bias"].tolist() == [1, 1, 1]
+        else:
+            with pytest.raises(lockstep.LockstepError, match="given new memory"):
+                strategy.step(optimizer)
+
+    on_ranks(backend, 1, run)
+
+
+def test_a_model_keeps_its_weights_when_the_engine_refuses_to_start():
+    def run(strategy):
+        model = models.mlp()
+        with pytest.raises(lockstep.ConfigError, match="DeepSpeed refuses this config"):
+            strategy.prepare(model, models.sgd)
+        return model.state_dict()
+
+    state = on_ranks("zero3", 1, run, deepspeed_config={"deterministic_mode": True})[0]
+    assert distance(state, models.mlp().state_dict()) == 0
+
+
 def test_arguments_of_the_wrong_kind_show_the_right_call():
     with lockstep.create_strategy("local") as strategy:
         model, optimizer = strategy.prepare(models.mlp(), models.sgd)
@@ -264,7 +298,9 @@ def test_arguments_of_the_wrong_kind_show_the_right_call():
 
 def test_a_global_batch_that_is_no_multiple_of_the_micro_batch_is_refused():
     with lockstep.create_strategy("local", global_batch_size=10) as strategy:
+        misfit = strategy.prepare_loader(torch.utils.data.DataLoader(range(20), batch_size=4))
         with pytest.raises(lockstep.ConfigError, match="not a multiple of the micro-batch size, 4"):
-            strategy.prepare_loader(torch.utils.data.DataLoader(range(20), batch_size=4))
+            strategy.accumulate(misfit)
+        assert (misfit.epoch, len(list(misfit))) == (0, 5)
         loader = strategy.prepare_loader(torch.utils.data.DataLoader(range(20), batch_size=5))
         assert [len(window) for window in strategy.accumulate(loader)] == [2, 2]

@@ -17,7 +17,8 @@ from lockstep.strategies.models.working_copies import WorkingCopies
 
 
 def whole_shard(slot: Slot, team: Team) -> Shard:
-    return Shard(shape=slot.shape, data=slot.parameter.data, replica=team.rank, replicas=team.size)
+    # The parameter itself, since a user may assign new memory to its `data`.
+    return Shard(shape=slot.shape, data=slot.parameter, replica=team.rank, replicas=team.size)
 
 
 def average_gradients(parameters: list[Any], team: Team) -> None:

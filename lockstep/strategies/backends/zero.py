@@ -56,6 +56,7 @@ class FlatZeroEngine(Engine):
         self._copies = WorkingCopies(frozen, team.device, lasting=True)
         self.taps = GradientTaps([slot.parameter for slot in self.trained])
         self.taps.after_each(self._on_gradient)
+        self._addresses = [leaf.data_ptr() for leaf in self.taps.leaves]
         self._reduces_each_pass = plan.config.zero_stage == 2
         self._role = BYSTANDER
         self._is_reduced = False
@@ -115,6 +116,11 @@ class FlatZeroEngine(Engine):
         self._is_reduced = True
 
     def gradients(self) -> list[torch.Tensor | None]:
+        if self._addresses != [leaf.data_ptr() for leaf in self.taps.leaves]:
+            raise LockstepError(
+                "A parameter was given new memory, as by `parameter.data = ...`, where ZeRO would no longer "
+                "update it. Use strategy.load_full_state_dict."
+            )
         if not self._is_reduced:
             self._waiting = len(self.trained)
             self._reduce_rest()

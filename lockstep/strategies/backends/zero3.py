@@ -14,6 +14,7 @@ import torch
 
 from lockstep.data.batches import replace_tensors, tensors_in
 from lockstep.errors import LockstepError
+from lockstep.host_memory import BlankBuffers
 from lockstep.internals import deepspeed as internals
 from lockstep.internals.torch import is_in_backward_pass, untie_from_base
 from lockstep.overrides import override
@@ -62,7 +63,7 @@ class Zero3Engine(Engine):
             for slot in unit.slots:
                 slot.vacate(team.device, slot.compute_dtype if slot.is_trained else slot.master_dtype)
             nodes += [accumulation_node(slot.parameter) for slot in unit.slots if slot.is_trained]
-            with internals.building(team):
+            with internals.building(team), BlankBuffers():
                 internals.partition_parameters(ParameterHolder(s.parameter for s in unit.slots), config, team)
         if self.trained:
             self.native = start_engine(self.plan, team)
@@ -218,7 +219,6 @@ class Zero3Engine(Engine):
 
     def publish(self, *, everything: bool) -> None:
         self._free_all(for_good=True)
-        internals.drop_secondary_copies([slot.parameter for slot in self.plan.slots])
         if self.trained:
             self._partition.publish()
         self._holds_weights = False

@@ -1,11 +1,11 @@
 """Starting a DeepSpeed engine that leaves precision, accumulation, clipping and stepping to Lockstep."""
 
-import mmap
 from typing import Any
 
 import torch
 
 from lockstep.errors import ConfigError, LockstepError
+from lockstep.host_memory import BlankBuffers
 from lockstep.internals import deepspeed as internals
 from lockstep.internals.accelerate import wrap_in_deepspeed
 from lockstep.ranks.process_group import ProcessGroupTeam
@@ -41,28 +41,12 @@ def engine_config(plan: Plan) -> dict[str, Any]:
     }
 
 
-class _UntouchedZeros(torch.overrides.TorchFunctionMode):
-    """Zeros on the host that take no memory until used. DeepSpeed makes some that Lockstep never needs."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        options = kwargs or {}
-        is_on_host = function is torch.zeros and torch.device(options.get("device") or "meta").type == "cpu"
-        if (
-            is_on_host
-            and options.get("dtype") == torch.float32
-            and isinstance(args[0], int)
-            and args[0] > 2**16
-        ):
-            return torch.frombuffer(mmap.mmap(-1, 4 * args[0], access=mmap.ACCESS_COPY), dtype=torch.float32)
-        return function(*args, **options)
-
-
 def start_engine(plan: Plan, team: ProcessGroupTeam) -> Any:
     """An engine over the trained parameters. Its optimizer only names them: the user's own takes the steps."""
     parameters = [slot.parameter for slot in plan.trained]
     stand_in = torch.optim.SGD(parameters, lr=0.0)
     try:
-        with internals.building(team), _UntouchedZeros():
+        with internals.building(team), BlankBuffers():
             engine = wrap_in_deepspeed(ParameterHolder(parameters), stand_in, engine_config(plan), team)
     except (AssertionError, ValueError) as error:
         raise ConfigError(f"DeepSpeed refuses this config: {error}") from error

@@ -60,7 +60,7 @@ class Entry:
         if self._is_inside or not self._shards_weights:
             return self._call(generate, *args, **kwargs)
         team = self._engine.team
-        if hasattr(self._engine.plan.module, "generation_config"):
+        if hasattr(getattr(generate, "__self__", None), "generation_config"):
             # Without room for all weights, transformers keeps finished ranks running until the last is done.
             kwargs.setdefault("synced_gpus", not self._engine.can_gather and team.size > 1)
         if kwargs.get("synced_gpus"):

@@ -1,4 +1,4 @@
-"""Refusing what would go silently wrong on a model whose parameters are not its masters."""
+"""Refusing what would go silently wrong on a prepared model."""
 
 import functools
 import warnings
@@ -8,8 +8,10 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from lockstep.errors import LockstepError, LockstepWarning
+from lockstep.errors import LockstepError, LockstepWarning, abridge
+from lockstep.internals.torch import CONVERSION_METHOD
 from lockstep.overrides import Hook, override
+from lockstep.strategies.models.slots import Slot
 
 
 def guard_loading(model: nn.Module) -> list[Any]:
@@ -22,6 +24,31 @@ def guard_sharded_weights(model: nn.Module) -> list[Any]:
         model.register_state_dict_pre_hook(Hook(_warn_of_shards)),
         override(model, "__deepcopy__", _refuse_copying, signature_of=_refuse_copying),
     ]
+
+
+def guard_conversion(model: nn.Module, device: torch.device) -> Any:
+    """`model.to(strategy.device)` is a harmless habit. Any real move or cast would cut the model off its engine."""
+
+    def convert(function: Any, recurse: bool = True) -> nn.Module:
+        probe = function(torch.empty(0, dtype=torch.float32, device=device))
+        if (probe.dtype, probe.device) != (torch.float32, device):
+            raise LockstepError(
+                f"A prepared model can't be converted to {probe.dtype} on {probe.device}. Set mixed_precision "
+                "and device in create_strategy, or take a copy with strategy.extract_model_for_serialization."
+            )
+        return model
+
+    return override(model, CONVERSION_METHOD, convert)
+
+
+def require_same_parameters(model: nn.Module, slots: list[Slot]) -> None:
+    known = {name: slot.current() for slot in slots for name in slot.names}
+    found = dict(model.named_parameters(remove_duplicate=False))
+    if changed := [name for name in found | known if found.get(name) is not known.get(name)]:
+        raise LockstepError(
+            f"The model's parameters changed after prepare ({abridge(changed)}), so the new ones are neither "
+            "shared nor saved. Add adapters, resize embeddings and replace layers before prepare."
+        )
 
 
 def _refuse_loading(*_: Any) -> NoReturn:

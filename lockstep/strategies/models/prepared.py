@@ -91,12 +91,20 @@ class PreparedModel:
             self._inner_changes += compile_blocks(module, blocks)
         if config.activation_checkpointing and self.trained:
             self._inner_changes += checkpoint_activations(module, blocks)
-        with team.inside("prepare"), torch.inference_mode(False), not_deferring():
-            self.engine = backend.create_engine(plan)
+        try:
+            with team.inside("prepare"), torch.inference_mode(False), not_deferring():
+                self.engine = backend.create_engine(plan)
+        except Exception:
+            for slot in self.slots:
+                slot.restore()
+            for change in reversed(self._inner_changes):
+                change.remove()
+            raise
         self._entry = Entry(self.engine, compute, shards_weights=backend.shards_weights)
         sharded_blocks = [unit.block for unit in plan.units if unit.block and backend.shards_weights]
         self.call_order = guards.CallOrder(sharded_blocks)
         self._outer_changes: list[Any] = [*self._entry.changes, *self.call_order.changes]
+        self._outer_changes.append(guards.guard_conversion(module, team.device))
         if not self.engine.parameters_are_masters:
             self._outer_changes += guards.guard_loading(module)
         if backend.shards_weights:
@@ -162,7 +170,9 @@ class PreparedModel:
 
     def shards(self) -> dict[str, Shard]:
         team = self._team
-        shards = {slot.name: self.engine.masters[slot] for slot in self.slots}
+        guards.require_same_parameters(self.module, self.slots)
+        masters = self.engine.masters
+        shards = {slot.name: masters[slot].like(masters[slot].data.data) for slot in self.slots}
         for key, buffer in self.buffers.persistent().items():
             if key not in self.aliases:
                 shards[key] = Shard(

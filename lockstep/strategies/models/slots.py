@@ -8,6 +8,7 @@ from torch import nn
 
 from lockstep.deferred import Deferred
 from lockstep.errors import ConfigError
+from lockstep.host_memory import LARGE, blank, give_back_free_pages
 from lockstep.internals.torch import own_parameters, put_parameter
 from lockstep.ranks.team import Team
 from lockstep.shards import Shard
@@ -56,13 +57,23 @@ class Slot:
     def vacate(self, device: torch.device, dtype: torch.dtype) -> None:
         """Put the value aside for `deliver`. The blank that an engine then shards is never written to."""
         self._set_aside = self.parameter.data
-        self._hold(torch.empty(self.shape, dtype=dtype, device=device))
+        self._hold(blank(self.shape, dtype, device))
 
     def deliver(self, team: Team, master: Shard) -> None:
         """Fill this rank's part with the coordinator's value. Collective."""
         value, self._set_aside = self._set_aside, None
         assert value is not None
         master.fill_from(_from_coordinator(value, team))
+        if self.numel >= LARGE:
+            give_back_free_pages()
+
+    def restore(self) -> None:
+        """Undo `vacate`, after an engine failed to start."""
+        if self._set_aside is not None:
+            if self.parameter is self.given:
+                self.given.data = self._set_aside
+                vars(self.given).clear()
+            self.put(self.given)
 
     def _hold(self, data: torch.Tensor) -> None:
         if isinstance(self.parameter, Deferred):
@@ -79,7 +90,7 @@ def _from_coordinator(tensor: torch.Tensor, team: Team) -> torch.Tensor:
     elif team.rank == 0:
         value = tensor.compute().to(team.device)
     else:
-        value = torch.empty(tensor.shape, dtype=tensor.dtype, device=team.device)
+        value = blank(tensor.shape, tensor.dtype, team.device)
     team.broadcast_(value)
     return value
 
