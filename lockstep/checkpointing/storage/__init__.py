@@ -52,6 +52,11 @@ def _open_ray_checkpoint(checkpoint: Any) -> Folder:
     """Its pyarrow file system already has the run's endpoint and credentials."""
     from fsspec.implementations.arrow import ArrowFSWrapper
 
+    class Seeking(ArrowFSWrapper):
+        def cat_file(self, path: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
+            # The wrapper would open a stream for a range that starts at 0, and then seek in it.
+            return super().cat_file(path, start, end, seekable=True)
+
     arrow = checkpoint.filesystem
     wrapped = getattr(getattr(arrow, "handler", None), "fs", None)
-    return open_folder(checkpoint.path, filesystem=wrapped or ArrowFSWrapper(arrow, skip_instance_cache=True))
+    return open_folder(checkpoint.path, filesystem=wrapped or Seeking(arrow, skip_instance_cache=True))
