@@ -3,6 +3,7 @@
 Three faults of DeepSpeed 0.20.3 are repaired here. Each is marked "Repair", and shown by a test.
 """
 
+import atexit
 import contextlib
 import itertools
 import os
@@ -22,9 +23,10 @@ from lockstep.shards import Shard
 
 SETTINGS = ("lr", "betas", "eps", "weight_decay")
 MOMENTS = ("exp_avg", "exp_avg_sq")
-# What must survive a checkpoint, by the object that holds it. Some exist only in some modes.
-ENGINE_COUNTERS = ("micro_steps", "global_steps", "update_interval")
-OPTIMIZER_COUNTERS = ("micro_step", "process_optimizer_established", "first_update_round_after_warmup")
+# What must survive a checkpoint: on the engine, on its optimizer in each mode, and on each matrix.
+ENGINE_COUNTERS = ("micro_steps", "global_steps")
+OPTIMIZER_COUNTERS = ("micro_step",)
+OVERLAP_COUNTERS = ("process_optimizer_established", "first_update_round_after_warmup")
 AUTO_COUNTERS = ("update_interval", "zenflow_state", "zenflow_need_update")
 SELECTION = (
     "selected_indices",
@@ -210,22 +212,19 @@ class ZenFlow:
         offsets = [matrix.storage_offset() for matrix in self._matrices]
         return [optimizer.topk_ratio, list(map(int, optimizer.partition_size)), offsets]
 
-    def _counters(self) -> Iterator[tuple[str, Any, str]]:
-        is_auto = self._engine.auto_update
-        for name, owner, keys in (
-            ("engine", self._engine, ENGINE_COUNTERS if is_auto else ENGINE_COUNTERS[:2]),
-            ("optimizer", self._optimizer, OPTIMIZER_COUNTERS if self._worker else OPTIMIZER_COUNTERS[:1]),
-            ("optimizer", self._optimizer, AUTO_COUNTERS if is_auto else ()),
-        ):
-            yield from ((f"{name}.{key}", owner, key) for key in keys)
+    def _counters(self) -> dict[str, Any]:
+        """Each one's owner."""
+        keys = [*OPTIMIZER_COUNTERS, *(OVERLAP_COUNTERS if self._worker else ())]
+        keys += AUTO_COUNTERS if self._engine.auto_update else ()
+        return dict.fromkeys(ENGINE_COUNTERS, self._engine) | dict.fromkeys(keys, self._optimizer)
 
     def progress(self) -> dict[str, Any]:
-        counters = {name: getattr(owner, key) for name, owner, key in self._counters()}
+        counters = {key: getattr(owner, key) for key, owner in self._counters().items()}
         return counters | {"must_select": self._must_select}
 
     def set_progress(self, saved: dict[str, Any], *, pending: bool) -> None:
-        for name, owner, key in self._counters():
-            setattr(owner, key, saved.get(name, getattr(owner, key)))
+        for key, owner in self._counters().items():
+            setattr(owner, key, saved.get(key, getattr(owner, key)))
         self._must_select = saved["must_select"]
         self._set_pending(pending)
 
@@ -257,6 +256,8 @@ class _Worker:
         self._is_busy = False
         self._thread = threading.Thread(target=self._run, name="lockstep-zenflow", daemon=True)
         self._thread.start()
+        # Otherwise the kernel's memory could be freed under a step that is still running.
+        atexit.register(self.close)
 
         optimizer.zf_op, optimizer.zf_ctrl = kernel, self._control
         optimizer.start_optimizer_process = lambda: setattr(optimizer, "process_optimizer_established", True)
@@ -279,6 +280,7 @@ class _Worker:
         self._is_busy = False
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         with contextlib.suppress(LockstepError):
             self.wait()
         self._kernel.zenflow_adam_ctrl_exit(self._control.data_ptr())

@@ -107,7 +107,8 @@ def test_deepspeeds_private_names_are_where_they_were():
         loop = Loop(strategy, Case({}))
         engine = strategy.engine(loop.model)
         optimizer = engine.optimizer
-        names = [*zenflow.OPTIMIZER_COUNTERS, *zenflow.AUTO_COUNTERS, "select_interval", "clip_grad"]
+        names = [*zenflow.OPTIMIZER_COUNTERS, *zenflow.OVERLAP_COUNTERS, *zenflow.AUTO_COUNTERS]
+        names += ["select_interval", "clip_grad", "start_optimizer_process"]
         names += [f"_offload_{kind}_param_ids" for kind in ("accumulated", "unpublished", "partition_only")]
         missing = [name for name in names if not hasattr(optimizer, name)]
         missing += [

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 from lockstep.data.batches import to_device
 from lockstep.errors import ConfigError, LockstepError, LockstepWarning, abridge
 from lockstep.internals.zenflow import PENDING
-from lockstep.overrides import Hook
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import Backend
 from lockstep.strategies.backends.zenflow_engine import ZenFlowEngine, matrix_shape
@@ -58,12 +57,12 @@ class ZenFlowOptimizer(PreparedOptimizer):
         # Of the weights that a loaded state belongs to, until the next step.
         self._loaded_checksum: int | None = None
         self._refusals = [
-            optimizer.register_state_dict_pre_hook(Hook(_refuse_state_dict)),
-            optimizer.register_load_state_dict_pre_hook(Hook(_refuse_state_dict)),
+            optimizer.register_state_dict_pre_hook(_refuse_state_dict),
+            optimizer.register_load_state_dict_pre_hook(_refuse_state_dict, prepend=True),
         ]
 
     def step(self, gradients: list[torch.Tensor | None], factor: float) -> None:
-        trained, team = self.model.trained, self._engine.team
+        trained = self.model.trained
         if unused := [
             slot.name for slot, gradient in zip(trained, gradients, strict=True) if gradient is None
         ]:
@@ -71,8 +70,12 @@ class ZenFlowOptimizer(PreparedOptimizer):
                 f"ZenFlow can't leave a parameter out of an update, and {abridge(unused)} got no gradient. "
                 "Nothing was updated. Freeze it before prepare, or pass unused_parameters='zero'."
             )
-        # It finds no gradients, but its hooks and schedulers see a step.
-        self.optimizer.step()
+        # The optimizer's own step finds no gradients, but its hooks and schedulers see a step.
+        with self.optimizer.register_step_pre_hook(lambda *_: self._take_step(gradients, factor)):
+            self.optimizer.step()
+
+    def _take_step(self, gradients: list[Any], factor: float) -> None:
+        team = self._engine.team
         require_adamw(self.optimizer)
         self._follow_new_weights()
         self._loaded_checksum = None

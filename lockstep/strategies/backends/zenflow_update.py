@@ -1,7 +1,6 @@
 """An update that ends in a step of ZenFlow."""
 
 import dataclasses
-import math
 import warnings
 from typing import TYPE_CHECKING
 
@@ -17,7 +16,7 @@ from lockstep.strategies.update import StepResult, Update
 if TYPE_CHECKING:
     from lockstep.strategies.backends.zenflow import ZenFlowBackend
 
-GIVE_LENGTH = "Set steps_per_epoch in the zenflow block, or train with strategy.accumulate on a loader that has a length."
+GIVE_LENGTH = "Set steps_per_epoch in the zenflow block, or give strategy.accumulate a loader with a length."
 
 
 class ZenFlowUpdate(Update):
@@ -33,7 +32,7 @@ class ZenFlowUpdate(Update):
     def step(self, max_grad_norm: float | None) -> StepResult:
         optimizer = self.optimizer
         optimizer.select_interval = self._select_interval()
-        optimizer.max_grad_norm = 0.0 if max_grad_norm in (None, math.inf) else max_grad_norm or 0.0
+        optimizer.max_grad_norm = max_grad_norm or 0.0
         # Its norm is of gradients not yet reduced. That tells whether they are finite, and no more.
         result = super().step(None)
         if result.skipped:
