@@ -71,6 +71,14 @@ class OnFakeGroup(lockstep.AccelerateStrategy):
         return team
 
 
+def all_reduce_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """What DDP does by itself, but with a result, which the fake group's future lacks."""
+    dist.all_reduce(bucket.buffer())
+    future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+    future.set_result(bucket.buffer())
+    return future
+
+
 def count(backend: str, ranks: int, is_lockstep: bool) -> dict[str, int]:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -85,6 +93,9 @@ def count(backend: str, ranks: int, is_lockstep: bool) -> dict[str, int]:
     else:
         os.environ["WORLD_SIZE"] = str(ranks)
         contender = (DeepSpeed if backend.startswith("zero") else PyTorch)(WORKLOAD, backend)
+    if backend == "ddp":
+        ddp = contender.strategy.engine(contender.model) if is_lockstep else contender.model
+        ddp.register_comm_hook(None, all_reduce_bucket)
     for window in windows[:2]:
         contender.update(window)
     with Traffic() as traffic:

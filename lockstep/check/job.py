@@ -85,7 +85,9 @@ def build_job(target: str) -> Job:
     built = find_builder(target)()
     if not isinstance(built, Mapping):
         raise ConfigError(f"{target} returned a {type(built).__name__}. {FORM}")
-    fields = {OTHER_NAMES.get(key, key): value for key, value in built.items() if value is not None}
+    fields: dict[Any, Any] = {
+        OTHER_NAMES.get(key, key): value for key, value in built.items() if value is not None
+    }
     known = [field.name for field in dataclasses.fields(Job)]
     for key in fields.keys() - known:
         raise ConfigError(f"{target} returned the unknown key {key!r}. {suggest(key, known)}")

@@ -115,7 +115,7 @@ class Deferred(torch.Tensor):
             return function(*args, **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first = args[0]
         if torch.Tag.inplace_view in operation.tags:

@@ -13,7 +13,6 @@ from lockstep.internals.python import before_executors_stop
 from lockstep.ranks.team import Team
 from lockstep.strategies import current
 from lockstep.strategies.models.prepared import PreparedModel
-from lockstep.strategies.optimizers.prepared import PreparedOptimizer
 from lockstep.strategies.roster import Roster
 
 
@@ -43,7 +42,7 @@ class Job:
     def live_model(self, candidate: object) -> PreparedModel | None:
         return self._roster.find_model(candidate)
 
-    def live_optimizer(self, candidate: object) -> PreparedOptimizer | None:
+    def live_optimizer(self, candidate: object) -> Any:
         return next((u.optimizer for u in self._roster.updates if u.optimizer.optimizer is candidate), None)
 
     def is_mid_update(self) -> bool:

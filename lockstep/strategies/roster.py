@@ -145,7 +145,7 @@ class Roster:
         refusals = {rank: refusal for rank, refusal in enumerate(team.exchange(call, "")) if refusal}
         if refusals:
             raise RankMismatchError(
-                f"{call} failed on {name_ranks(list(refusals))}: {[*refusals.values()][0]}"
+                f"{call} failed on {name_ranks(list(refusals))}: {refusals[min(refusals)]}"
             )
         team.require_equal(call, "models", describe_model(plan))
         if optimizer is not None:

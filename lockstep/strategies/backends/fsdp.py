@@ -130,7 +130,7 @@ class FsdpEngine(Engine):
         )
 
     def _tap_gathered_parameters(self) -> None:
-        twins = {}
+        twins: dict[int, tuple[Any, Any]] = {}
         for group in self._root.groups:
             twins |= group.twins()
         leaves = [twins[id(self._sharded[s])][1] if s in self._sharded else s.parameter for s in self.trained]

@@ -38,7 +38,7 @@ class Gatherable:
                 self._homes = [slot.parameter.data.to(slot.compute_dtype) for slot in self.slots]
             for parameter, home in zip(self._parameters, self._homes, strict=True):
                 if home.untyped_storage().nbytes() == 0:
-                    home.untyped_storage().resize_((home.storage_offset() + home.numel()) * home.itemsize)
+                    home.untyped_storage().resize_(int(home.storage_offset() + home.numel()) * home.itemsize)
                     home.copy_(parameter.data)
                 parameter.data = home
         self._in_flight = None
