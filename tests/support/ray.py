@@ -96,7 +96,7 @@ def one_node(cpus=4):
 
 @contextlib.contextmanager
 def raylets(*cpus):
-    """One or two nodes, one for each count of logical CPUs. Yields the cluster and the nodes, head first."""
+    """A node for each count of logical CPUs. Yields the cluster and the nodes, head first."""
     import ray
     from ray.cluster_utils import Cluster
 
@@ -104,12 +104,8 @@ def raylets(*cpus):
     cluster = Cluster()
     try:
         settings = {"object_store_memory": STORE_BYTES, "include_dashboard": False}
-        # Ray Train tells machines apart by their addresses. On any others, a raylet listens on the network.
-        addresses = ["127.0.0.1", "::1"][: len(cpus)]
-        nodes = [
-            cluster.add_node(num_cpus=count, node_ip_address=address, wait=False, **settings)
-            for address, count in zip(addresses, cpus, strict=True)
-        ]
+        # All are on 127.0.0.1, since a raylet with another address listens on the network.
+        nodes = [cluster.add_node(num_cpus=count, wait=False, **settings) for count in cpus]
         cluster.wait_for_nodes(timeout=300)
         yield cluster, nodes
     finally:

@@ -74,7 +74,8 @@ def test_an_elastic_run_on_two_nodes_loses_one_and_resumes_at_another_size(backe
     jobs.assert_unbroken(weights)
     before, after = jobs.starts(tmp_path)
     assert len({rank["node"] for rank in before}) == 2
-    assert sorted(rank["place"] for rank in before) == [[0, 1], [0, 2], [1, 2]]
+    # Ray counts local ranks by address, and both nodes have the same.
+    assert [rank["place"] for rank in before] == [[0, 3], [1, 3], [2, 3]]
     assert [(rank["backend"], rank["step"], rank["place"]) for rank in after] == [
         (backend, 2, [0, 2]),
         (backend, 2, [1, 2]),
