@@ -51,7 +51,13 @@ def test_names_in_modules(module):
 def test_names_on_torchs_objects():
     layer = torch.nn.Linear(1, 1)
     assert missing(layer, ["_parameters", "_buffers", "_non_persistent_buffers_set", "_apply"]) == []
-    tensor_names = ["_version", "_is_view", "grad_fn._set_sequence_nr", "_make_wrapper_subclass"]
+    tensor_names = [
+        "_version",
+        "_backward_hooks",
+        "_is_view",
+        "grad_fn._set_sequence_nr",
+        "_make_wrapper_subclass",
+    ]
     assert missing(layer.weight * 2, tensor_names) == []
     assert missing(torch.ops.aten, ["_unsafe_view", "add_.Tensor._schema", "add_.Tensor.is_view"]) == []
     optimizer = torch.optim.SGD(layer.parameters())

@@ -87,6 +87,13 @@ class Group:
             )
 
 
+def _groups_of(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    # In PyTorch 2.11 a module has at most one.
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
 class Root:
     """The outermost module given to `fully_shard`."""
 
@@ -94,7 +101,7 @@ class Root:
         self._state = module._get_fsdp_state()  # type: ignore[operator]
         self._state._lazy_init()
         states = self._state._state_ctx.all_states
-        self._groups = [group for state in states for group in state._fsdp_param_groups]
+        self._groups = [group for state in states for group in _groups_of(state)]
         self.groups = [Group(group) for group in self._groups]
 
     def finish_backward(self) -> None:

@@ -101,3 +101,17 @@ def first_argument_is_written(operation: Any) -> bool:
 def outside_subclasses() -> Any:
     """A context in which `__torch_function__` is not called again."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    for hook in gradient_hooks(source) if target is not source and target.requires_grad else ():
+        target.register_hook(hook)
+
+
+def may_hold_buffers(module: nn.Module) -> bool:
+    """Also true for a buffer that is still None."""
+    return bool(module._buffers)

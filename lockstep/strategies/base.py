@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import inspect
 import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self, TypeVar
@@ -155,6 +156,15 @@ class DistributedStrategy(FrameworkSupport, abc.ABC):
             )
         self._roster.add(model, None, offload=offload)
         return model.eval()
+
+    def mark_forward_method(self, model: nn.Module, name: str) -> None:
+        """Treat a method that reads parameters itself as a call of the model, with its weights and precision."""
+        prepared = self._roster.model(model, 'mark_forward_method(model, "encode")')
+        if not isinstance(name, str) or not inspect.ismethod(getattr(model, name, None)):
+            raise ConfigError(
+                f'{name!r} is not an unmarked method of the model. Call mark_forward_method(model, "encode").'
+            )
+        prepared.mark_forward_method(name)
 
     def prepare_loader(self, loader: DataLoader, *, sharded: bool | None = None) -> PreparedLoader:
         """Deal the micro-batches that one process would get to the ranks, in turn. Collective."""

@@ -115,7 +115,8 @@ class Training(Collectives):
                 "backward found no trained model. Call strategy.prepare(model, optimizer) first."
             )
         fraction, ends_window = self._share_of_update(share)
-        if fraction and not loss.requires_grad:
+        # Even with no share, a rank must go through the collectives of a sharded backward pass.
+        if not loss.requires_grad and (fraction or self._roster.backend.shards_weights):
             raise ConfigError(
                 "This loss has no gradient: it was detached, or computed under torch.no_grad()."
             )
@@ -169,6 +170,8 @@ class Training(Collectives):
         if closure is not None:
             with torch.enable_grad():
                 closure()
+        for prepared in self._roster.models:
+            prepared.require_untouched()
         self._before_step()
         self._data.open_window = None
         return update.step(self.config.max_grad_norm if max_grad_norm is None else float(max_grad_norm))

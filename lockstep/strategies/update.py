@@ -112,7 +112,6 @@ class Update:
 
     def step(self, max_grad_norm: float | None) -> StepResult:
         self.optimizer.require_unchanged()
-        self.model.require_untouched()
         with self._team.inside("step"), torch.no_grad():
             gradients = self._engine.gradients()
             squared_norm, loss, used_any, used_all, changed_buffers = self._totals(gradients)
@@ -146,18 +145,21 @@ class Update:
         """All that the ranks must agree on, in one small collective and one wait for the device."""
         team, used = self._team, self._engine.taps.used
         order = self.model.call_order.take()
-        flags = [0, 0, any(used), all(used), self.model.buffers.have_changed(), order]
+        flags = [0, 0, any(used), all(used), 0, order]
         mine = torch.tensor(flags, dtype=torch.float64, device="cpu").to(team.device, non_blocking=True)
         masters = [self._engine.masters[slot] for slot in self.model.trained]
         mine[0] = _squared_norm(masters, gradients, team.device)
+        if team.size > 1:
+            mine[4] = self.model.buffers.have_changed()
         if self._losses:
             mine[1] = torch.stack(self._losses).sum() / self._config.sequence_parallel_size
         *totals, orders = team.total(self._call, mine)
         if orders != order * team.size:
             raise RankMismatchError(
-                "The ranks called different blocks of a sharded model, or in a different order, and so "
-                "exchanged the wrong weights. Nothing was updated. Under FSDP and ZeRO-3, make every rank call "
-                "the same blocks; otherwise use ddp, zero1 or zero2."
+                "The ranks called different blocks of a sharded model, or their losses depend on different "
+                "ones, so they exchanged the wrong data. Nothing was updated. Under FSDP and ZeRO-3, make every "
+                "rank call the same blocks in one order, and use all their outputs (times 0, if need be); "
+                "otherwise use ddp, zero1 or zero2."
             )
         return totals
 

@@ -5,9 +5,9 @@ import torch
 
 import lockstep
 from tests.support import models
-from tests.support.parity import Job, assert_matches, distance, train
+from tests.support.parity import Job, assert_matches, distance, regression_job, train
 from tests.support.ranks import BACKENDS, DISTRIBUTED, on_ranks
-from tests.training.test_models import unused_job
+from tests.training.test_models import Recurrent, build, unused_job
 
 pytestmark = pytest.mark.gpu
 
@@ -18,6 +18,7 @@ JOBS = [
     Job(optimizer=models.adamw),
     Job(build=models.tiny_llama),
     unused_job(models.sgd),
+    regression_job(build=build(Recurrent), epochs=1),
 ]
 
 

@@ -146,3 +146,20 @@ def test_ranks_that_call_blocks_in_different_orders_do_not_update(backend):
         return mismatch_of(lambda: s.step(optimizer))
 
     assert all("different blocks" in error for error in on_ranks(backend, 2, run))
+
+
+class Heads(Experts):
+    def forward(self, x):
+        return [expert(x) for expert in self.experts]
+
+
+@pytest.mark.parametrize("backend", SHARDED_WEIGHTS)
+def test_ranks_whose_losses_depend_on_different_blocks_do_not_update(backend):
+    def run(s):
+        model, optimizer = s.prepare(Heads(), models.sgd)
+        with pytest.raises(lockstep.ConfigError, match="no gradient"):
+            s.backward(torch.zeros(()), model, share=0)
+        s.backward(model(X)[s.rank()].sum(), model)
+        return mismatch_of(lambda: s.step(optimizer))
+
+    assert all("losses depend on different" in error for error in on_ranks(backend, 2, run))

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+import lockstep
 from tests.support import models
 from tests.support.parity import Job, assert_matches, distance, regression_job, train, train_plain
 from tests.support.ranks import BACKENDS, on_ranks
@@ -121,7 +122,14 @@ def only_the_head(model):
     return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
 
 
+def with_a_gradient_mask():
+    model = models.mlp()
+    model[1].up.weight.register_hook(lambda gradient: gradient * (torch.arange(7) < 3).to(gradient))
+    return model
+
+
 JOBS = {
+    "a gradient hook": regression_job(build=with_a_gradient_mask, epochs=1),
     "unused in some steps and on some ranks, SGD": unused_job(models.sgd),
     "unused in some steps and on some ranks, AdamW": unused_job(models.adamw),
     "called twice before one backward": regression_job(loss=twice),
@@ -221,3 +229,59 @@ def test_a_prepared_model_is_the_same_object_and_starts_from_the_coordinators_we
     for output, held in on_ranks(backend, 2, run):
         assert torch.equal(output, plain(torch.arange(6)[None]))
         assert held < 0.6 * whole if backend in ("fsdp", "zero3") else held == whole
+
+
+class Codebook(nn.Module):
+    """Buffers that change without a trace, and a method that reads a parameter itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.projection = nn.Linear(5, 4), nn.Parameter(torch.randn(4, 3))
+        self.register_buffer("total", torch.zeros(()))
+        self.layer.register_buffer("first", None)
+
+    def encode(self, x):
+        return self.layer(x) @ self.projection
+
+    def forward(self, x):
+        self.total.data.add_(x.sum())
+        self.layer.first = x[0].clone()
+        return self.encode(x)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_hidden_changes_to_buffers_marked_methods_and_a_checkpoint_around_the_model(backend):
+    def run(strategy):
+        model, optimizer = strategy.prepare(
+            build(Codebook)(), lambda m: torch.optim.SGD(m.parameters(), lr=0.0)
+        )
+        strategy.mark_forward_method(model, "encode")
+        x = torch.full((2, 5), 1.0 + strategy.rank())
+        strategy.backward(model(x).sum(), model)
+        direct = strategy.full_gradient(model.projection)
+        strategy.step(optimizer)
+        strategy.zero_grad(optimizer)
+        assert (float(model.total), model.layer.first.tolist()) == (10, [1] * 5)
+        assert "layer.first" in strategy.full_state_dict(model) or strategy.rank() > 0
+        strategy.backward(checkpoint(model.encode, x, use_reentrant=False).sum(), model)
+        assert torch.equal(strategy.full_gradient(model.projection), direct)
+
+    on_ranks(backend, 2, run, mixed_precision="bf16")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_average_kept_in_place_is_right_or_refused(backend):
+    def run(strategy):
+        target = strategy.prepare_eval(models.mlp(1))
+        model, optimizer = strategy.prepare(models.mlp(), models.sgd)
+        with torch.no_grad():
+            for old, new in zip(target.parameters(), model.parameters(), strict=True):
+                old.copy_(new)
+        if backend == "zero3":
+            with pytest.raises(lockstep.LockstepError, match="changed in place"):
+                strategy.step(optimizer)
+        else:
+            strategy.step(optimizer)
+            assert torch.equal(target(torch.ones(1, 5)), models.mlp()(torch.ones(1, 5)))
+
+    on_ranks(backend, 2, run)

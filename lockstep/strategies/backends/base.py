@@ -16,6 +16,7 @@ from lockstep.ranks.devices import memory_for_each_rank
 from lockstep.ranks.team import Team
 from lockstep.shards import Shard
 from lockstep.strategies.models.blocks import Unit, repeated_blocks
+from lockstep.strategies.models.order import Order
 from lockstep.strategies.models.slots import Slot
 from lockstep.strategies.models.taps import GradientTaps
 
@@ -94,6 +95,7 @@ class Engine(abc.ABC):
         self.plan = plan
         self.team = plan.team
         self.trained = plan.trained
+        self.order = Order()
 
     @abc.abstractmethod
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

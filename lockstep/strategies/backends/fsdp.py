@@ -1,6 +1,7 @@
 """FSDP2: each rank holds some rows of every parameter, and blocks are gathered as they run."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -13,9 +14,9 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from lockstep.config import StrategyConfig
 from lockstep.data.batches import replace_tensors, tensors_in
-from lockstep.errors import ConfigError
+from lockstep.errors import ConfigError, LockstepError
 from lockstep.internals import fsdp as internals
-from lockstep.internals.torch import untie_from_base
+from lockstep.internals.torch import copy_gradient_hooks, gradient_hooks, untie_from_base
 from lockstep.overrides import Hook
 from lockstep.ranks.process_group import ProcessGroupTeam
 from lockstep.shards import Shard
@@ -35,8 +36,8 @@ class Caller(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
 
 
 class FsdpEngine(Engine):
@@ -134,6 +135,8 @@ class FsdpEngine(Engine):
         for group in self._root.groups:
             twins |= group.twins()
         leaves = [twins[id(self._sharded[s])][1] if s in self._sharded else s.parameter for s in self.trained]
+        for slot, leaf in zip(self.trained, leaves, strict=True):
+            copy_gradient_hooks(slot.parameter, leaf)
         self.taps = GradientTaps(leaves)
         self._groups_with_gradients = {g for g in self._root.groups if self._trained_ids & g.twins().keys()}
 
@@ -141,7 +144,8 @@ class FsdpEngine(Engine):
         calls = self._root.count_calls()
         try:
             with self._copies.in_place():
-                output = self.native(function, *args, **kwargs)
+                # On a GPU, FSDP would move arguments that it can see, and rebuild their containers.
+                output = self.native(functools.partial(function, *args, **kwargs))
         except BaseException:
             self._root.abandon_pass()
             raise
@@ -177,6 +181,7 @@ class FsdpEngine(Engine):
         waits = self._keeps_gradients and (not role.is_last or group.awaits_another_backward())
         reduces = (role.is_target or role.is_last) and group in self._unreduced and not waits
         if reduces:
+            self.order.note("reduce", self._root.groups.index(group))
             group.complete_gradients(self._trained_ids)
             self._unreduced.remove(group)
         keeps = self._pins > 0 or (self._keeps_weights and not reduces)
@@ -184,6 +189,10 @@ class FsdpEngine(Engine):
         self._holds_weights = self._keeps_weights
 
     def gradients(self) -> list[torch.Tensor | None]:
+        if hooked := [slot.name for slot, sharded in self._sharded.items() if gradient_hooks(sharded)]:
+            raise LockstepError(
+                f"A gradient hook on {hooked[0]} was never called. Under FSDP, register it before prepare."
+            )
         if self._unreduced:
             self._root.forget_calls(since=0)
             with self.backward_pass(Role(is_target=False, is_last=True, overlaps=False)), torch.no_grad():

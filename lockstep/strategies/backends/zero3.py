@@ -169,6 +169,7 @@ class Zero3Engine(Engine):
     def _leave(self, unit: GatheredUnit) -> None:
         self._open.remove(unit)
         if self._role.is_target and unit.trained:
+            self.order.note("reduce", self._units.index(unit))
             for parameter in reversed(unit.trained):
                 self._partition.reduce(parameter)
             self._in_bucket.add(unit)

@@ -1,10 +1,12 @@
 """A model's buffers, which every rank holds whole. The coordinator's count."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
 from lockstep.deferred import Deferred
-from lockstep.internals.torch import is_persistent, own_buffers, put_buffer, version
+from lockstep.internals.torch import is_persistent, may_hold_buffers, own_buffers, put_buffer
 from lockstep.ranks.team import Team
 from lockstep.strategies.models.slots import HALF_TYPES
 
@@ -14,13 +16,15 @@ class Buffers:
 
     def __init__(self, model: nn.Module, team: Team) -> None:
         self._team = team
-        self._owners = {
-            path: module
-            for path, module in model.named_modules(remove_duplicate=False)
-            if own_buffers(module)
-        }
+        self._model = model
+        self.find_owners()
         self.arrival_dtypes = {key: buffer.dtype for key, buffer in self.persistent().items()}
-        self._states: list[tuple[int, int]] = []
+        # The values that all ranks last agreed on. A write through `data` leaves no other trace.
+        self._agreed: torch.Tensor | None = None
+
+    def find_owners(self) -> None:
+        modules = self._model.named_modules(remove_duplicate=False)
+        self._owners = {path: module for path, module in modules if may_hold_buffers(module)}
 
     def persistent(self) -> dict[str, torch.Tensor]:
         return {
@@ -42,22 +46,32 @@ class Buffers:
                 # A fixed random projection is as much a part of the model as a weight.
                 self._team.broadcast_(moved[id(buffer)])
             put_buffer(module, name, moved[id(buffer)])
-        self._states = self._read_states()
+        self._agreed = self._pack() if self._team.size > 1 else None
 
-    def have_changed(self) -> bool:
-        return self._team.size > 1 and self._read_states() != self._states
+    def have_changed(self) -> Any:
+        """A truth value that may lie on the device, so that asking doesn't wait for it."""
+        now, agreed = self._pack(), self._agreed
+        if now is None or agreed is None or len(now) != len(agreed):
+            return now is not None
+        return (now != agreed).any()
 
     def follow_coordinator(self) -> None:
         """One broadcast for all persistent buffers. Collective."""
-        buffers = [buffer.detach() for buffer in self.persistent().values() if buffer.numel()]
-        if buffers and self._team.size > 1:
-            # The widest first, so that every piece starts at a multiple of its own width.
-            buffers.sort(key=lambda buffer: -buffer.itemsize)
-            packed = torch.cat([buffer.reshape(-1).contiguous().view(torch.uint8) for buffer in buffers])
+        packed = self._pack()
+        # Buffers that grow on their own can't be shared, and must not be sent as if they could.
+        self._team.roll_call(f"step, with {0 if packed is None else len(packed)} bytes of buffers")
+        if packed is not None:
             self._team.broadcast_(packed)
+            buffers = self._widest_first()
             for buffer, piece in zip(buffers, packed.split([b.nbytes for b in buffers]), strict=True):
                 buffer.data.copy_(piece.view(buffer.dtype).view(buffer.shape))
-        self._states = self._read_states()
+        self._agreed = packed
 
-    def _read_states(self) -> list[tuple[int, int]]:
-        return [(id(buffer), version(buffer)) for buffer in self.persistent().values()]
+    def _widest_first(self) -> list[torch.Tensor]:
+        """So that each one's bytes start at a multiple of its own width."""
+        buffers = [buffer.detach() for buffer in self.persistent().values() if buffer.numel()]
+        return sorted(buffers, key=lambda buffer: -buffer.itemsize)
+
+    def _pack(self) -> torch.Tensor | None:
+        pieces = [buffer.reshape(-1).contiguous().view(torch.uint8) for buffer in self._widest_first()]
+        return torch.cat([piece.to(self._team.device) for piece in pieces]) if pieces else None

@@ -24,6 +24,7 @@ class Entry:
         self._compute = compute
         self._shards_weights = shards_weights
         self._is_inside = False
+        self._called_from_outside: set[Callable[..., Any]] = set()
         self.changes: list[Override] = []
         plan = engine.plan
         blocks = {unit.block for unit in plan.units}
@@ -31,6 +32,9 @@ class Entry:
             self.changes.append(override(module, "forward", functools.partial(self._call, module.forward)))
             if inspect.ismethod(generate := getattr(module, "generate", None)):
                 self.changes.append(override(module, "generate", functools.partial(self._generate, generate)))
+
+    def add_method(self, module: nn.Module, name: str) -> Override:
+        return override(module, name, functools.partial(self._call, getattr(module, name)))
 
     @contextlib.contextmanager
     def inside(self) -> Iterator[None]:
@@ -42,14 +46,24 @@ class Entry:
 
     def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside:
-            return function(*args, **kwargs)
+            return self._call_within(function, args, kwargs)
+        self._called_from_outside.add(function)
         team = self._engine.team
         if self._compute == torch.float32:
             args, kwargs = widen((args, kwargs))
         watch = team.inside("a forward pass") if self._shards_weights else contextlib.nullcontext()
         with self.inside(), watch:
             output = self._engine.call(functools.partial(self._compute_with, function), *args, **kwargs)
-        return output if self._compute == torch.float32 or is_in_backward_pass() else widen(output)
+        return output if self._compute == torch.float32 else widen(output)
+
+    def _call_within(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        is_recomputed = (
+            self._compute != torch.float32 and is_in_backward_pass() and function in self._called_from_outside
+        )
+        if is_recomputed and not torch.is_autocast_enabled(self._engine.team.device.type):
+            # The user checkpointed a stretch of code that calls the model.
+            return widen(self._compute_with(function, *args, **kwargs))
+        return function(*args, **kwargs)
 
     def _compute_with(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with autocast(self._engine.team.device, self._compute):

@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-import zlib
 from typing import Any, NoReturn
 
 import torch
@@ -10,7 +9,8 @@ from torch import nn
 
 from lockstep.errors import LockstepError, LockstepWarning, abridge
 from lockstep.internals.torch import CONVERSION_METHOD
-from lockstep.overrides import Hook, override
+from lockstep.overrides import Hook, do_nothing, override
+from lockstep.strategies.models.order import Order
 from lockstep.strategies.models.slots import Slot
 
 
@@ -39,6 +39,12 @@ def guard_conversion(model: nn.Module, device: torch.device) -> Any:
         return model
 
     return override(model, CONVERSION_METHOD, convert)
+
+
+def keep_recurrent_weights_in_place(model: nn.Module) -> list[Any]:
+    """cuDNN would move them into a buffer of its own, which the engine never updates."""
+    layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    return [override(layer, "flatten_parameters", do_nothing) for layer in layers]
 
 
 def require_same_parameters(model: nn.Module, slots: list[Slot]) -> None:
@@ -83,23 +89,11 @@ def refuse_double_backward(_: object = None) -> None:
         )
 
 
-class CallOrder:
-    """A checksum of the order in which sharded blocks were called in training.
-
-    Ranks that call different blocks of one size would exchange the wrong weights without any error.
-    """
-
-    def __init__(self, blocks: list[nn.Module]) -> None:
-        self._checksum = 0
-        self.changes = [
-            block.register_forward_pre_hook(Hook(functools.partial(self._note, str(index).encode())))
-            for index, block in enumerate(blocks)
-        ]
-
-    def take(self) -> int:
-        checksum, self._checksum = self._checksum, 0
-        return checksum
-
-    def _note(self, label: bytes, *_: Any) -> None:
+def note_calls(blocks: list[nn.Module], order: Order) -> list[Any]:
+    def note(index: int, *_: Any) -> None:
         if torch.is_grad_enabled():
-            self._checksum = zlib.crc32(label, self._checksum)
+            order.note("call", index)
+
+    return [
+        block.register_forward_pre_hook(Hook(functools.partial(note, n))) for n, block in enumerate(blocks)
+    ]

@@ -84,6 +84,8 @@ class PreparedModel:
 
         blocks = repeated_blocks(module)
         self._inner_changes = adapt_norm_layers(module, team.device) if compute in HALF_TYPES else []
+        if backend.shards_optimizer:
+            self._inner_changes += guards.keep_recurrent_weights_in_place(module)
         for adapter in backend.adapters:
             self._inner_changes += adapter.apply(module)
         self._inner_changes += tune_language_models(module, compiles=config.compile)
@@ -102,23 +104,45 @@ class PreparedModel:
             raise
         self._entry = Entry(self.engine, compute, shards_weights=backend.shards_weights)
         sharded_blocks = [unit.block for unit in plan.units if unit.block and backend.shards_weights]
-        self.call_order = guards.CallOrder(sharded_blocks)
-        self._outer_changes: list[Any] = [*self._entry.changes, *self.call_order.changes]
+        self.call_order = self.engine.order
+        self._outer_changes: list[Any] = [
+            *self._entry.changes,
+            *guards.note_calls(sharded_blocks, self.call_order),
+        ]
         self._outer_changes.append(guards.guard_conversion(module, team.device))
         if not self.engine.parameters_are_masters:
             self._outer_changes += guards.guard_loading(module)
         if backend.shards_weights:
             self._outer_changes += guards.guard_sharded_weights(module)
+        # A change to these would not reach the masters.
+        copies = (
+            self.slots
+            if backend.shards_weights
+            else []
+            if self.engine.parameters_are_masters
+            else self.trained
+        )
+        self._watched = [s.parameter for s in copies if self.engine.masters[s].data is not s.parameter]
         self._versions = self._read_versions()
+        self._list_buffers()
 
+    def mark_forward_method(self, name: str) -> None:
+        self._outer_changes.append(self._entry.add_method(self.module, name))
+
+    def _list_buffers(self) -> None:
+        """A module may have gained a buffer since the last time."""
+        self.buffers.find_owners()
         self.aliases = {alias: slot.name for slot in self.slots for alias in slot.names[1:]}
         first_keys: dict[int, str] = {}
-        for key, buffer in self.buffers.persistent().items():
+        buffers = self.buffers.persistent()
+        for key, buffer in buffers.items():
             if first_keys.setdefault(id(buffer), key) != key:
                 self.aliases[key] = first_keys[id(buffer)]
         self.buffer_names = frozenset(first_keys.values())
         self.arrival_dtypes = {slot.name: slot.arrival_dtype for slot in self.slots}
-        self.arrival_dtypes |= {key: self.buffers.arrival_dtypes[key] for key in self.buffer_names}
+        self.arrival_dtypes |= {
+            key: self.buffers.arrival_dtypes.get(key, buffers[key].dtype) for key in self.buffer_names
+        }
 
     def find_slot(self, tensor: torch.Tensor) -> Slot | None:
         """By any of the objects that stand for a parameter."""
@@ -164,13 +188,14 @@ class PreparedModel:
             override(self.module, "forward", _refuse_released)
 
     def _read_versions(self) -> list[int]:
-        return [] if self.engine.parameters_are_masters else [version(s.parameter) for s in self.trained]
+        return [version(parameter) for parameter in self._watched]
 
     # What a checkpoint needs: see `LiveModel`.
 
     def shards(self) -> dict[str, Shard]:
         team = self._team
         guards.require_same_parameters(self.module, self.slots)
+        self._list_buffers()
         masters = self.engine.masters
         shards = {slot.name: masters[slot].like(masters[slot].data.data) for slot in self.slots}
         for key, buffer in self.buffers.persistent().items():

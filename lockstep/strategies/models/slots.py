@@ -9,7 +9,7 @@ from torch import nn
 from lockstep.deferred import Deferred
 from lockstep.errors import ConfigError
 from lockstep.host_memory import LARGE, blank, give_back_free_pages
-from lockstep.internals.torch import own_parameters, put_parameter
+from lockstep.internals.torch import copy_gradient_hooks, own_parameters, put_parameter
 from lockstep.ranks.team import Team
 from lockstep.shards import Shard
 
@@ -78,6 +78,7 @@ class Slot:
     def _hold(self, data: torch.Tensor) -> None:
         if isinstance(self.parameter, Deferred):
             self.parameter = nn.Parameter(data, self.is_trained)
+            copy_gradient_hooks(self.given, self.parameter)
             self.put(self.parameter)
         self.parameter.grad = None
         self.parameter.data = data

@@ -61,7 +61,8 @@ def run_step(optimizer: Optimizer, gradients: list[torch.Tensor], factor: float)
     is_fused = class_label(optimizer) in FUSED_ON and all(g.get("fused") for g in optimizer.param_groups)
     if is_fused and isinstance(optimizer, torch.optim.SGD):
         _even_out_momentum(optimizer)
-    if factor != 1 and is_fused and factor > 1e-30:
+    # The kernel would copy its scale to a second device without waiting for it.
+    if factor != 1 and is_fused and factor > 1e-30 and len({gradient.device for gradient in gradients}) == 1:
         vars(optimizer)["grad_scale"] = torch.full(
             (), 1 / factor, dtype=torch.float32, device=gradients[0].device
         )
