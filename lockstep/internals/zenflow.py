@@ -1,6 +1,6 @@
 """DeepSpeed's ZenFlow optimizer for stages 1 and 2, driven from below its `backward`.
 
-Three faults of DeepSpeed 0.20.3 are repaired here. Each is marked "Repair", and shown by a test.
+Faults of DeepSpeed 0.20.3 are repaired here. Each is marked "Repair", and docs/zenflow.md lists them.
 """
 
 import atexit
@@ -9,7 +9,7 @@ import itertools
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -77,16 +77,16 @@ class ZenFlow:
         warnings.filterwarnings("ignore", "`torch._utils.is_compiling` is deprecated", module="deepspeed")
 
     def set_groups(self, groups: Sequence[dict[str, Any]]) -> None:
-        """DeepSpeed gives its selective optimizer only the rate from these, and that one step late."""
+        """Repair: it gives its selective optimizer only the rate from these, and that one step late."""
         for inner in (self._optimizer.optimizer, self._optimizer.selective_optimizer):
             for theirs, ours in zip(inner.param_groups, groups, strict=True):
                 for key in SETTINGS:
                     theirs[key] = tuple(map(float, ours[key])) if key == "betas" else float(ours[key])
 
     def step(
-        self, gradients: Iterable[tuple[int, torch.Tensor]], select_interval: int, max_norm: float
+        self, gradient_of: Callable[[int], torch.Tensor], select_interval: int, max_norm: float
     ) -> tuple[bool, torch.Tensor]:
-        """One step on this rank's gradient of each matrix, given with its index. Collective.
+        """One step on this rank's gradient of each matrix, which it asks for by index. Collective.
 
         Returns whether it was a full update, and this rank's term of the reduced gradient's squared norm.
         """
@@ -110,9 +110,10 @@ class ZenFlow:
             optimizer.backward_prologue()
             optimizer.set_gradient_accumulation_boundary(is_full)
             optimizer.setup_buckets()
-            for index, gradient in gradients:
-                matrix = self._matrices[index]
-                matrix.grad = gradient
+            # Repair: in selecting, it forgets the vectors that lie before a matrix in the bucket, and ranks
+            # the columns by the wrong gradients. So vectors go last.
+            for index, matrix in sorted(enumerate(self._matrices), key=lambda pair: -pair[1].ndim):
+                matrix.grad = gradient_of(index)
                 optimizer.reduce_ready_partitions_and_remove_grads(matrix, self._group_of[id(matrix)])
             optimizer.independent_gradient_partition_epilogue()
             engine.step()
@@ -263,7 +264,7 @@ class _Worker:
         optimizer.start_optimizer_process = lambda: setattr(optimizer, "process_optimizer_established", True)
         self._submit = optimizer.zenflow_cpu_optimizer_step
         override(optimizer, "zenflow_cpu_optimizer_step", self._start_step)
-        # Its own wait counts finished steps, and stays one behind unless there was a warm-up.
+        # Repair: its wait counts finished steps, and stays one behind unless there was a warm-up.
         override(optimizer, "_wait_for_optimizer_process", self.wait)
 
     def _run(self) -> None:

@@ -165,6 +165,18 @@ def turn_flags_before_the_prologue(optimizer):
     optimizer.backward_prologue = turned
 
 
+def select_without_vectors(optimizer):
+    select = optimizer.update_selected_channels
+
+    def select_among_matrices(bucket, size, dtype):
+        members = [optimizer.bit16_groups[group][at] for group, at, _ in optimizer.ipg_buckets[dtype].params]
+        parts = bucket.split([member.numel() for member in members])
+        matrices = [part for part, member in zip(parts, members, strict=True) if member.ndim == 2]
+        select(torch.cat([bucket[:0], *matrices]), size, dtype)
+
+    optimizer.update_selected_channels = select_among_matrices
+
+
 def make_the_host_punctual(optimizer):
     """Its overlapped step is a race with the next steps. Here the host always wins it."""
     submit, wait = optimizer.zenflow_cpu_optimizer_step, optimizer._wait_for_optimizer_process
@@ -176,6 +188,8 @@ def train_native(case, *, repaired=True):
     """DeepSpeed's own `forward`, `backward` and `step`. The repairs are those of docs/zenflow.md."""
     engine, run = start_native(case), Run()
     optimizer = engine.optimizer
+    if repaired:
+        select_without_vectors(optimizer)
     if engine.auto_update and repaired:
         turn_flags_before_the_prologue(optimizer)
     if engine.overlap_step:

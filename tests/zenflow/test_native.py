@@ -4,6 +4,7 @@ import functools
 import json
 
 import pytest
+from torch.utils.data import default_collate
 
 import lockstep
 from tests.support import parity
@@ -88,6 +89,23 @@ def test_deepspeed_alone_still_scrambles_matrices():
     assert lockstep.launch(weight, 1)[0].equal(given.t().reshape(given.shape))
 
 
+def test_deepspeed_alone_still_selects_other_columns_than_the_largest():
+    case, model = Case(file(), steps=1), jobs.rounded_mlp()
+    jobs.loss_of(model, default_collate(case.rows(1)[: case.batch])).backward()
+    matrices = {name: weight for name, weight in model.named_parameters() if weight.ndim == 2}
+    largest = {
+        name: set(weight.grad.abs().sum(dim=0).topk(int(0.3 * weight.shape[1])).indices.tolist())
+        for name, weight in matrices.items()
+    }
+
+    def moved(run):
+        changes = {name: run.weights[0][name] != weight for name, weight in matrices.items()}
+        return {name: set(change.any(dim=0).nonzero().flatten().tolist()) for name, change in changes.items()}
+
+    assert moved(lockstep.launch(jobs.train, 1, case)[0]) == largest
+    assert moved(lockstep.launch(lambda: jobs.train_native(case, repaired=False), 1)[0]) != largest
+
+
 def test_deepspeed_alone_still_makes_no_automatic_update():
     case = CASES["automatic interval"]
     alone = lockstep.launch(lambda: jobs.train_native(case, repaired=False), 2)[0]
@@ -99,5 +117,13 @@ def test_deepspeed_alone_still_makes_no_automatic_update():
 @pytest.mark.full
 def test_deepspeed_alone_still_never_restarts_an_overlapped_sum():
     case = OVERLAPPED["plain"]
-    alone = lockstep.launch(lambda: jobs.train_native(case, repaired=False), 1)[0]
-    assert jobs.distance(alone, lockstep.launch(jobs.train, 1, case)[0]) > 1e-3
+
+    def summed_after_a_full_update():
+        engine = jobs.start_native(case)
+        for _ in range(3):
+            engine.backward(jobs.loss_of(engine, default_collate(case.rows(1))))
+            engine.step()
+        engine.optimizer.process.kill()
+        return engine.optimizer._offload_accumulated_param_ids
+
+    assert lockstep.launch(summed_after_a_full_update, 1)[0]

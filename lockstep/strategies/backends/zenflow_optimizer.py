@@ -1,7 +1,7 @@
 """The user's optimizer as the face of ZenFlow's two, and their state in a checkpoint."""
 
+import functools
 import warnings
-from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -84,14 +84,16 @@ class ZenFlowOptimizer(PreparedOptimizer):
         interval = self._engine.native.gradient_accumulation_steps() or 1
         with team.inside("ZenFlow's step"), torch.no_grad():
             self.was_full_update, squared_norm = self._zenflow.step(
-                self._scaled(gradients, factor / interval), self.select_interval, self.max_grad_norm
+                functools.partial(self._scaled, gradients, factor / interval),
+                self.select_interval,
+                self.max_grad_norm,
             )
             self.grad_norm = team.total("ZenFlow's step", squared_norm.reshape(1))[0] ** 0.5 * interval
 
-    def _scaled(self, gradients: list[Any], factor: float) -> Iterator[tuple[int, torch.Tensor]]:
-        """Copies, one at a time, since DeepSpeed writes to them."""
-        for index, slot in reversed(list(enumerate(self.model.trained))):
-            yield index, (gradients[index] * factor).to(slot.compute_dtype).reshape(matrix_shape(slot))
+    def _scaled(self, gradients: list[Any], factor: float, index: int) -> torch.Tensor:
+        """A copy, since DeepSpeed writes to it."""
+        slot = self.model.trained[index]
+        return (gradients[index] * factor).to(slot.compute_dtype).reshape(matrix_shape(slot))
 
     def _follow_new_weights(self) -> None:
         """The host's copy would undo weights that were loaded, unless it was saved with these very ones."""
