@@ -158,7 +158,7 @@ def deepspeed_config(workload: Workload, backend: str) -> dict[str, Any]:
     import deepspeed
 
     # On a CPU it would compile an all-reduce of its own, and so compare transports and not loops.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.ops.__compatible_ops__ = {}
     os.environ["LOCAL_SIZE"] = os.environ["LOCAL_WORLD_SIZE"]
     return {
         "train_micro_batch_size_per_gpu": workload.batch_size,

@@ -23,7 +23,6 @@ BY_MODULE = {
     f"{FSDP}._fsdp_common": ["TrainingState.IDLE"],
     "accelerate.state": [f"{name}State._shared_state" for name in ("Partial", "Accelerator", "Gradient")],
     "accelerate.utils": ["DeepSpeedPlugin.set_deepspeed_weakref"],
-    "deepspeed.ops": ["__compatible_ops__"],
     "deepspeed.comm.comm": ["cdb"],
     "deepspeed.utils.groups": ["_WORLD_GROUP"],
     "deepspeed.runtime.zero.partition_parameters": ["free_param"],
@@ -64,6 +63,12 @@ def test_names_on_torchs_objects():
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     optimizer.step()
     assert optimizer._opt_called
+
+
+def test_deepspeed_asks_its_table_of_ops_before_it_compiles_an_all_reduce():
+    from deepspeed.comm.torch import build_shm_op
+
+    assert "__compatible_ops__" in build_shm_op.__code__.co_names
 
 
 def test_transformers_reads_a_replaced_loss():

@@ -29,8 +29,22 @@ def load(device: torch.device) -> None:
             f"DeepSpeed was already set up for {chosen!r} devices in this process, and the strategy runs on "
             f"{device.type!r}. Set DS_ACCELERATOR={device.type} before anything imports deepspeed."
         )
-    # It would compile a shared-memory all-reduce, which knows nothing of process groups or timeouts.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+@contextlib.contextmanager
+def _without_shared_memory_op() -> Iterator[None]:
+    """It would compile an all-reduce that knows nothing of timeouts, after trying a compiler on all its ops."""
+    import deepspeed
+
+    names = vars(deepspeed.ops)
+    probed = names.pop("__compatible_ops__", None)
+    names["__compatible_ops__"] = {}
+    try:
+        yield
+    finally:
+        del names["__compatible_ops__"]
+        if probed is not None:
+            names["__compatible_ops__"] = probed
 
 
 @contextlib.contextmanager
@@ -48,7 +62,7 @@ def building(team: ProcessGroupTeam) -> Iterator[None]:
         "WORLD_SIZE": str(team.size),
     }
     level = logger.level
-    with changed_environment(place):
+    with changed_environment(place), _without_shared_memory_op():
         # Its warnings are about the stand-in optimizer.
         logger.setLevel(logging.ERROR)
         try:

@@ -21,9 +21,7 @@ def checkpoint_activations(model: nn.Module, blocks: list[nn.Module]) -> list[An
     for module in model.modules():
         if module not in covered and getattr(type(module), "supports_gradient_checkpointing", False):
             covered.update(module.modules())
-            own: Any = module
-            if not own.is_gradient_checkpointing:
-                own.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+            _enable_own_checkpointing(module)
     if not blocks and not covered:
         warnings.warn(
             f"activation_checkpointing found no repeated blocks in {type(model).__name__} and applies to the "
@@ -36,6 +34,13 @@ def checkpoint_activations(model: nn.Module, blocks: list[nn.Module]) -> list[An
         for block in blocks or ([] if covered else [model])
         if block not in covered
     ]
+
+
+def _enable_own_checkpointing(model: Any) -> None:
+    # transformers is renaming these two.
+    kind = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    if not getattr(model, f"is_{kind}_checkpointing"):
+        getattr(model, f"{kind}_checkpointing_enable")({"use_reentrant": False})
 
 
 def _recomputed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
