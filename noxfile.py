@@ -36,8 +36,8 @@ def install(session: nox.Session, extras: str, *groups: str) -> None:
     session.install(TORCH, "--editable", f".[{extras}]", *group(*groups))
 
 
-def shared_environment(session: nox.Session, extras: str, *groups: str) -> None:
-    """PyTorch is large, so most sessions share one environment."""
+def shared_environment(session: nox.Session, extras: str, *groups: str) -> str:
+    """PyTorch is large, so most sessions share one environment. Returns its Python."""
     home = ROOT / ".nox" / "shared"
     scripts = home / ("Scripts" if os.name == "nt" else "bin")
     if not scripts.exists():
@@ -46,47 +46,48 @@ def shared_environment(session: nox.Session, extras: str, *groups: str) -> None:
     pip = [str(scripts / "python"), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
     session.run(*pip, TORCH, silent=True)
     session.run(*pip, TORCH, "--editable", f".[{extras}]", *group(*groups), silent=True)
+    return pip[0]
 
 
 @nox.session(venv_backend="none")
 def demo(session: nox.Session) -> None:
     """Hand one run from DDP to FSDP to ZeRO-3, beside plain PyTorch."""
-    shared_environment(session, "deepspeed")
-    session.run("python", "examples/relay.py", *session.posargs)
+    python = shared_environment(session, "deepspeed")
+    session.run(python, "examples/relay.py", *session.posargs)
 
 
 @nox.session(venv_backend="none")
 def tests(session: nox.Session) -> None:
     """Every feature and backend at least once."""
-    shared_environment(session, "all", "test")
-    session.run("pytest", "--numprocesses=2", *session.posargs)
+    python = shared_environment(session, "all", "test")
+    session.run(python, "-m", "pytest", "--numprocesses=2", "--dist=worksteal", *session.posargs)
 
 
 @nox.session(venv_backend="none")
 def full(session: nox.Session) -> None:
     """Whole matrices, real launchers and pretrained models. Name a folder of tests to run only its part."""
-    shared_environment(session, "all", "test")
-    session.run("pytest", "-m", "full", *session.posargs)
+    python = shared_environment(session, "all", "test")
+    session.run(python, "-m", "pytest", "-m", "full", *session.posargs)
 
 
 @nox.session(venv_backend="none")
 def gpu(session: nox.Session) -> None:
     """Parity, precision, offload and checkpoints on CUDA. One GPU is enough."""
-    shared_environment(session, "all", "test")
-    session.run("pytest", "-m", "gpu", *session.posargs)
+    python = shared_environment(session, "all", "test")
+    session.run(python, "-m", "pytest", "-m", "gpu", *session.posargs)
 
 
 @nox.session(venv_backend="none")
 def bench(session: nox.Session) -> None:
     """One workload through Lockstep and its peers."""
-    shared_environment(session, "deepspeed,hf", "bench")
-    session.run("python", "benchmarks/training.py", *session.posargs)
+    python = shared_environment(session, "deepspeed,hf", "bench")
+    session.run(python, "benchmarks/training.py", *session.posargs)
 
 
 @nox.session(venv_backend="none")
 def types(session: nox.Session) -> None:
-    shared_environment(session, "all", "types")
-    session.run("mypy")
+    python = shared_environment(session, "all", "types")
+    session.run(python, "-m", "mypy")
 
 
 @nox.session
