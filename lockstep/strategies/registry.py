@@ -20,7 +20,7 @@ def create_strategy(spec: Spec = "accelerate", **options: Any) -> DistributedStr
     ...     strategy
     AccelerateStrategy(backend='fsdp', rank=0, size=1)
     """
-    spec, own_options = _set_aside_own_options(spec, options)
+    spec, own_options = set_aside_own_options(spec, options)
     config = load_config(spec, **options)
     if config.type is None:
         return LocalStrategy(config) if config.backend == "local" else AccelerateStrategy(config=config)
@@ -58,7 +58,7 @@ def register_strategy(name: str, factory: Callable[..., DistributedStrategy] | N
     return factory
 
 
-def _set_aside_own_options(spec: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def set_aside_own_options(spec: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Take a registered strategy's own options out of `options` and a dict `spec`."""
     name = spec.get("type") if isinstance(spec, Mapping) else spec
     if not isinstance(name, str) or name not in names.registered:

@@ -11,7 +11,7 @@ from lockstep.config.load import Spec
 from lockstep.config.options import OPTIONS
 from lockstep.errors import ConfigError, suggest
 from lockstep.strategies import ray_setup
-from lockstep.strategies.registry import _set_aside_own_options, create_strategy, register_strategy
+from lockstep.strategies.registry import set_aside_own_options, create_strategy, register_strategy
 
 
 def create_trainer(train_fn: Callable[..., Any], strategy: Spec = "accelerate", **arguments: Any) -> Any:
@@ -22,7 +22,7 @@ def create_trainer(train_fn: Callable[..., Any], strategy: Spec = "accelerate", 
     """
     trainer_class = ray_setup.trainer_class()
     _check_function(train_fn)
-    strategy, own_options = _set_aside_own_options(strategy, arguments)
+    strategy, own_options = set_aside_own_options(strategy, arguments)
     config = load_config(strategy, **{name: arguments.pop(name) for name in OPTIONS if name in arguments})
     known = inspect.signature(trainer_class).parameters.keys() - {"train_loop_per_worker"}
     for name in arguments.keys() - known:
