@@ -6,6 +6,7 @@ One process plays rank 0 of PyTorch's fake process group, which sends nothing.
 """
 
 import dataclasses
+import importlib
 import logging
 import os
 import warnings
@@ -113,6 +114,9 @@ def compare(backend: str, ranks: int) -> tuple[dict[str, int], dict[str, int]]:
 
 
 def main() -> None:
+    # Once here, and not in every forked process.
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    importlib.import_module("deepspeed")
     table = Table(
         "backend", "ranks", "large collectives", "their MB", "small collectives", title="Lockstep / bare"
     )

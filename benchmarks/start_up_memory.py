@@ -8,7 +8,9 @@ building the model outside `init_context`, as one would with no help from the st
 
 import argparse
 import contextlib
+import importlib
 import json
+import os
 import re
 import tempfile
 from pathlib import Path
@@ -69,6 +71,9 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
     logging.disable_progress_bar()
+    # Once here, and not in every forked rank.
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    importlib.import_module("deepspeed")
     config = llama(arguments.width, arguments.layers)
     results = {}
     with tempfile.TemporaryDirectory() as folder:

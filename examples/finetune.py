@@ -242,13 +242,17 @@ class ByteTransformer(nn.Module):
     def __init__(self, length: int, width: int = 96, layers: int = 3) -> None:
         super().__init__()
         self.embedding = nn.Embedding(256, width)
-        nn.init.normal_(self.embedding.weight, std=0.02)
-        self.positions = nn.Parameter(0.02 * torch.randn(length, width))
+        self.positions = nn.Parameter(torch.empty(length, width))
         self.layers = nn.ModuleList(Layer(width, heads=4) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, 256, bias=False)
         self.head.weight = self.embedding.weight
         self.length = length
+        for name, parameter in self.named_parameters():
+            if parameter.ndim == 2:
+                nn.init.normal_(parameter, std=0.02)
+            elif name.endswith("bias"):
+                nn.init.zeros_(parameter)
 
     def forward(self, input_ids: torch.Tensor, labels: torch.Tensor | None = None) -> Output:
         x = self.embedding(input_ids) + self.positions[: input_ids.shape[1]]
