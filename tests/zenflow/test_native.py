@@ -23,7 +23,8 @@ CASES = {
     "accumulation": Case(file(), micro_batch=1),
     "stage 1": Case(file(stage=1)),
     "small buckets": Case(file(zero={"reduce_bucket_size": 50})),
-    "bf16": Case(file(update_interval=4, top={"bf16": {"enabled": True}})),
+    # Lockstep always reduces in fp32, which rounds differently from three ranks up.
+    "bf16": Case(file(update_interval=4, top={"bf16": {"enabled": True}, "communication_data_type": "fp32"})),
 }
 OVERLAPPED = {
     "plain": Case(file(overlap_step=True), steps=20),
