@@ -104,7 +104,10 @@ class FrameworkSupport(Training):
         self.team.roll_call("extract_model_for_serialization")
         masters = prepared.engine.masters
         weights: dict[str, Any] = {slot.name: self.team.assemble(masters[slot]) for slot in prepared.slots}
-        return prepared.blueprint.build(prepared.slots, weights) if self.is_coordinator() else None
+        if not self.is_coordinator():
+            return None
+        weights = {slot.name: weights[slot.name].to(slot.master_dtype) for slot in prepared.slots}
+        return prepared.blueprint.build(prepared.slots, weights)
 
     @classmethod
     def replace_model_from_serialization(cls, state: nn.Module | None) -> nn.Module:

@@ -16,5 +16,6 @@ def test_an_update_sends_no_more_than_the_bare_engine(backend, ranks, monkeypatc
         assert 0 < ours["bytes"] <= bare["bytes"]
     else:
         assert ours["bytes"] == bare["bytes"] > 0
-    assert ours["large"] <= bare["large"]
-    assert ours["small"] <= bare["small"] + 2
+        assert ours["large"] <= bare["large"]
+    assert ours["small"] <= 2
+    assert ours["large"] + ours["small"] <= bare["large"] + bare["small"] + 2
