@@ -128,7 +128,7 @@ def package(session: nox.Session) -> None:
         refusal = session.run(*example, "zero2", success_codes=[1], silent=True)
         if 'pip install ".[deepspeed]"' not in str(refusal):
             session.error(f"Without DeepSpeed, zero2 must give the install command, but said: {refusal}")
-        session.install("--force-reinstall", "--no-deps", f"torch-lockstep @ git+{ROOT.resolve().as_uri()}")
+        session.install("--force-reinstall", "--no-deps", f"git+{ROOT.resolve().as_uri()}")
         session.run(*example, "fsdp", "--ranks", "2")
 
 

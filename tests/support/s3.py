@@ -117,7 +117,9 @@ def s3_server():
         try:
             port = process.stdout.readline()
             if not port:
-                raise RuntimeError("moto's S3 server did not start. Are moto[s3], flask and flask-cors installed?")
+                raise RuntimeError(
+                    "moto's S3 server did not start. Are moto[s3], flask and flask-cors installed?"
+                )
             server = S3Server(int(port), process)
             with mock.patch.dict(os.environ, server.environment):
                 yield server

@@ -11,7 +11,7 @@ from lockstep.config.load import Spec
 from lockstep.config.options import OPTIONS
 from lockstep.errors import ConfigError, suggest
 from lockstep.strategies import ray_setup
-from lockstep.strategies.registry import set_aside_own_options, create_strategy, register_strategy
+from lockstep.strategies.registry import create_strategy, register_strategy, set_aside_own_options
 
 
 def create_trainer(train_fn: Callable[..., Any], strategy: Spec = "accelerate", **arguments: Any) -> Any:
