@@ -86,7 +86,6 @@ def bench(session: nox.Session) -> None:
 
 @nox.session(venv_backend="none")
 def types(session: nox.Session) -> None:
-    # With the test group, since pip searches for many minutes if moto comes after s3fs.
     python = shared_environment(session, "all", "test", "types")
     session.run(python, "-m", "mypy")
 
