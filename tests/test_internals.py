@@ -26,6 +26,10 @@ BY_MODULE = {
     "deepspeed.comm.comm": ["cdb"],
     "deepspeed.utils.groups": ["_WORLD_GROUP"],
     "deepspeed.runtime.zero.partition_parameters": ["free_param"],
+    "deepspeed.runtime.zero.stage3": [
+        "DeepSpeedZeroOptimizer_Stage3._create_param_groups_fp16_flat_cpu_memory",
+        "DeepSpeedZeroOptimizer_Stage3._partition_dtypes",
+    ],
     "transformers.modeling_utils": ["safe_open"],
     "transformers.loss.loss_utils": ["LOSS_MAPPING", "ForCausalLMLoss"],
 }

@@ -48,6 +48,25 @@ def _without_shared_memory_op() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _offloading_in_own_type() -> Iterator[None]:
+    """ZeRO-3 would convert offloaded parameters to the engine's type, which is always fp32 here."""
+    from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
+
+    allocate = Stage3._create_param_groups_fp16_flat_cpu_memory
+
+    def allocate_in_own_type(optimizer: Any) -> None:
+        engine_type, optimizer.dtype = optimizer.dtype, optimizer._partition_dtypes()[0]
+        allocate(optimizer)
+        optimizer.dtype = engine_type
+
+    Stage3._create_param_groups_fp16_flat_cpu_memory = allocate_in_own_type
+    try:
+        yield
+    finally:
+        Stage3._create_param_groups_fp16_flat_cpu_memory = allocate
+
+
+@contextlib.contextmanager
 def building(team: ProcessGroupTeam) -> Iterator[None]:
     """DeepSpeed reads its place from the environment, and its process group from globals."""
     import deepspeed
@@ -62,7 +81,7 @@ def building(team: ProcessGroupTeam) -> Iterator[None]:
         "WORLD_SIZE": str(team.size),
     }
     level = logger.level
-    with changed_environment(place), _without_shared_memory_op():
+    with changed_environment(place), _without_shared_memory_op(), _offloading_in_own_type():
         # Its warnings are about the stand-in optimizer.
         logger.setLevel(logging.ERROR)
         try:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lockstep.errors import LockstepWarning, RankMismatchError
+from lockstep.errors import LockstepError, LockstepWarning, RankMismatchError
 from lockstep.internals.torch import count_as_stepped
 from lockstep.overrides import override
 from lockstep.shards import Shard
@@ -115,6 +115,11 @@ class Update:
         with self._team.inside("step"), torch.no_grad():
             gradients = self._engine.gradients()
             squared_norm, loss, used_any, used_all, changed_buffers = self._totals(gradients)
+        if squared_norm and not used_any:
+            raise LockstepError(
+                "The model has gradients, but none came through strategy.backward, so nothing was updated. "
+                "Don't assign .grad or convert a parameter's data after prepare; pass a loss to backward."
+            )
         scale = self.loss_scale()
         unscale = self._step_factor / scale
         norm = math.sqrt(squared_norm) * unscale if math.isfinite(squared_norm) else math.inf
