@@ -1,10 +1,13 @@
 """Offload, activation checkpointing, hybrid sharding and `compile` don't change the numbers."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.utils.data import default_collate
 
 import lockstep
+from tests.sequence.jobs import packed_rows
 from tests.support import models
 from tests.support.parity import Job, assert_matches, distance, train
 from tests.support.ranks import BACKENDS, on_ranks
@@ -183,3 +186,22 @@ def test_a_compiled_transformers_model_trains_with_lora_and_checkpointing_and_ex
     plain = models.tiny_llama()
     assert distance(lockstep.read_state_dict(tmp_path / "checkpoint"), plain.state_dict()) == 0
     assert distance(type(plain).from_pretrained(tmp_path / "export").state_dict(), plain.state_dict()) == 0
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_training_pass_drops_its_cache_only_where_that_changes_no_number(compiles):
+    packed = default_collate(packed_rows(2))
+    if compiles:
+        # No loss, so that nothing needs compiling.
+        del packed["labels"]
+
+    def run(strategy):
+        model, _ = strategy.prepare(models.tiny_llama().train(), models.sgd)
+        with pytest.warns(lockstep.LockstepWarning, match="use_cache=False") if compiles else nullcontext():
+            logits = model(**packed).logits.detach()
+        assert compiles or model(**BATCH).get("cache") is None
+        return logits
+
+    plain = models.tiny_llama()
+    assert plain(**BATCH).get("cache") is not None
+    assert distance(on_ranks("local", 1, run, compile=compiles)[0], plain(**packed).logits.detach()) < 1e-5

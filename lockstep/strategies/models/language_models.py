@@ -23,8 +23,7 @@ def tune_language_models(model: nn.Module, *, compiles: bool) -> list[Any]:
         if hasattr(type(module), "can_generate") and module.can_generate():  # type: ignore[operator]
             names = list(inspect.signature(type(module).forward).parameters)[1:]
             if "use_cache" in names:
-                first = min(names.index(name) for name in CACHE_ARGUMENTS if name in names)
-                hook = Hook(functools.partial(_without_cache, first, compiles))
+                hook = Hook(functools.partial(_without_cache, names, compiles))
                 # peft calls the inner model's `forward`, which skips its hooks.
                 owners = [module, model] if hasattr(model, "peft_config") else [module]
                 changes += [
@@ -37,14 +36,18 @@ def tune_language_models(model: nn.Module, *, compiles: bool) -> list[Any]:
 
 
 def _without_cache(
-    first_position: int, compiles: bool, module: nn.Module, args: Any, kwargs: dict[str, Any]
+    names: list[str], compiles: bool, module: nn.Module, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """By default a training pass fills a key-value cache that nobody reads."""
-    is_training = (
-        module.training and torch.is_grad_enabled() and (compiles or kwargs.get("labels") is not None)
-    )
-    is_asked_for = len(args) > first_position or any(kwargs.get(name) is not None for name in CACHE_ARGUMENTS)
-    return (args, kwargs | {"use_cache": False}) if is_training and not is_asked_for else None
+    positional = names[: len(args)]
+    given = {*positional, *(name for name, value in kwargs.items() if value is not None)}
+    if not module.training or not torch.is_grad_enabled() or given.intersection(CACHE_ARGUMENTS):
+        return None
+    # Only without a cache does transformers keep packed documents apart, so dropping it would change numbers.
+    may_be_packed = "position_ids" in given and kwargs.get("attention_mask") is None
+    if may_be_packed or not (compiles or "labels" in given):
+        return None
+    return args, kwargs | {"use_cache": False}
 
 
 def holds_cache(args: Any, kwargs: dict[str, Any]) -> bool:

@@ -69,13 +69,24 @@ def compile_blocks(model: nn.Module, blocks: list[nn.Module]) -> list[Any]:
     """Blocks of one class share their compiled code. Engines' hooks stay outside it."""
     return [
         override(
-            block, "forward", functools.partial(_run_compiled, torch.compile(block.forward), block.forward)
+            block,
+            "forward",
+            functools.partial(_run_compiled, block, torch.compile(block.forward), block.forward),
         )
         for block in blocks or [model]
     ]
 
 
 def _run_compiled(
-    compiled: Callable[..., Any], plain: Callable[..., Any], /, *args: Any, **kwargs: Any
+    block: nn.Module, compiled: Callable[..., Any], plain: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    return (plain if holds_cache(args, kwargs) else compiled)(*args, **kwargs)
+    if not holds_cache(args, kwargs):
+        return compiled(*args, **kwargs)
+    if block.training and torch.is_grad_enabled():
+        warnings.warn(
+            "compile=True has no effect on a training pass that fills a key-value cache. Call the model with "
+            "use_cache=False, which also keeps packed documents apart.",
+            LockstepWarning,
+            stacklevel=1,
+        )
+    return plain(*args, **kwargs)
