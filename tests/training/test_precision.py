@@ -1,6 +1,10 @@
 """One meaning of precision on every backend."""
 
 import math
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -43,6 +47,23 @@ def test_the_first_bf16_update_is_that_of_one_process_up_to_fp32_rounding(backen
         assert run.losses[0] == pytest.approx(local.losses[0], rel=1e-6)
         assert run.norms[0] == pytest.approx(local.norms[0], rel=1e-6)
         assert distance(run.weights, local.weights) < 2e-3
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_an_lstm_trains_on_a_cpu_without_half_precision_kernels(precision):
+    script = f"""
+import lockstep
+from tests.support.parity import regression_job, train, train_plain
+from tests.training.test_models import Recurrent, build
+
+job = regression_job(build=build(Recurrent), epochs=1)
+with lockstep.create_strategy("local", device="cpu", global_batch_size=12, mixed_precision="{precision}") as strategy:
+    assert abs(train(strategy, job).losses[0] / train_plain(job).losses[0] - 1) < 2**-8
+"""
+    root = Path(__file__).parents[2]
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, cwd=root, check=True
+    )
 
 
 def tiny_steps(strategy):

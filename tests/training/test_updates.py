@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 import lockstep
 from tests.support import models
 from tests.support.parity import distance
-from tests.support.ranks import BACKENDS, SHARDED_WEIGHTS, on_ranks
+from tests.support.ranks import BACKENDS, on_ranks
 from tests.support.traffic import Traffic
 
 BATCHES = [default_collate(models.regression_rows(3, seed)) for seed in range(8)]
@@ -193,7 +193,6 @@ def test_changes_that_would_be_lost_are_refused(backend):
         if backend not in ("local", "ddp"):
             with pytest.raises(lockstep.LockstepError, match="load_full_state_dict"):
                 model.load_state_dict(models.tiny_lm(1).state_dict())
-        if backend in SHARDED_WEIGHTS:
             with pytest.raises(lockstep.LockstepError, match="Copy it before prepare"):
                 copy.deepcopy(model)
             with pytest.warns(lockstep.LockstepWarning, match="full_state_dict"):
@@ -304,3 +303,28 @@ def test_a_global_batch_that_is_no_multiple_of_the_micro_batch_is_refused():
         assert (misfit.epoch, len(list(misfit))) == (0, 5)
         loader = strategy.prepare_loader(torch.utils.data.DataLoader(range(20), batch_size=5))
         assert [len(window) for window in strategy.accumulate(loader)] == [2, 2]
+
+
+@pytest.mark.parametrize("backend", ["local", "ddp"])
+def test_gradients_that_went_round_backward_are_refused(backend):
+    def run(strategy):
+        model, optimizer = strategy.prepare(models.mlp(), models.sgd)
+        for parameter in model.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        with pytest.raises(lockstep.LockstepError, match="none came through strategy"):
+            strategy.step(optimizer)
+        return strategy.full_state_dict(model)
+
+    assert distance(on_ranks(backend, 2, run)[0], models.mlp().state_dict()) == 0
+
+
+@pytest.mark.parametrize("backend", ["zero1", "zero2"])
+def test_a_copy_of_a_model_with_whole_fp32_weights_is_a_plain_model(backend):
+    def run(strategy):
+        model, _ = strategy.prepare(models.tiny_lm(), models.sgd)
+        twin = copy.deepcopy(model)
+        twin(**default_collate(models.token_rows(2))).backward()
+        assert model.embed.weight.grad is None
+        return twin.state_dict()
+
+    assert distance(on_ranks(backend, 2, run)[0], models.tiny_lm().state_dict()) == 0

@@ -19,7 +19,8 @@ def guard_loading(model: nn.Module) -> list[Any]:
     return [module.register_load_state_dict_pre_hook(Hook(_refuse_loading)) for module in owners]
 
 
-def guard_sharded_weights(model: nn.Module) -> list[Any]:
+def guard_partial_weights(model: nn.Module) -> list[Any]:
+    """For a model that holds only shards of its weights, or rounded copies."""
     return [
         model.register_state_dict_pre_hook(Hook(_warn_of_shards)),
         override(model, "__deepcopy__", _refuse_copying, signature_of=_refuse_copying),
@@ -66,15 +67,15 @@ def _refuse_loading(*_: Any) -> NoReturn:
 
 def _refuse_copying(*_: Any) -> NoReturn:
     raise LockstepError(
-        "A sharded model can't be copied. Copy it before prepare, and refresh the copy later with "
-        "strategy.load_full_state_dict(copy, strategy.full_state_dict(model))."
+        "This model holds only shards or rounded copies of its weights, so it can't be copied. Copy it before "
+        "prepare, and refresh the copy with strategy.load_full_state_dict(copy, strategy.full_state_dict(model))."
     )
 
 
 def _warn_of_shards(*_: Any) -> None:
     warnings.warn(
-        "state_dict() of a sharded model doesn't hold its whole weights. Use strategy.full_state_dict(model), "
-        "strategy.export or a checkpoint handle.",
+        "On this backend state_dict() holds only shards or rounded copies of the weights. Use "
+        "strategy.full_state_dict(model), strategy.export or a checkpoint handle.",
         LockstepWarning,
         stacklevel=4,
     )

@@ -23,14 +23,16 @@ def autocast(device: torch.device, compute: torch.dtype) -> contextlib.AbstractC
     return torch.autocast(device.type, compute) if compute in HALF_TYPES else contextlib.nullcontext()
 
 
-def adapt_norm_layers(model: nn.Module, device: torch.device) -> list[Any]:
-    """Let norm layers take half-precision weights, which autocast doesn't expect. Returns what to remove."""
+def adapt_layers(model: nn.Module, device: torch.device) -> list[Any]:
+    """Let layers take half-precision weights, which autocast doesn't expect. Returns what to remove."""
     changes: list[Any] = []
     for module in model.modules():
         if isinstance(module, RunningNorm) and module.affine:
             changes.append(override(module, "forward", functools.partial(_in_fp32, module, module.forward)))
         elif isinstance(module, nn.LayerNorm | nn.GroupNorm) and device.type == "cpu":
             changes.append(module.register_forward_pre_hook(Hook(_input_like_weight)))
+        elif isinstance(module, nn.LSTM) and device.type == "cpu":
+            changes.append(module.register_forward_pre_hook(Hook(_sequence_like_weight), with_kwargs=True))
     return changes
 
 
@@ -49,3 +51,13 @@ def _input_like_weight(norm: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | No
     if args and norm.weight is not None and norm.weight.dtype in HALF_TYPES:
         return (args[0].to(norm.weight.dtype), *args[1:])
     return None
+
+
+def _sequence_like_weight(lstm: nn.LSTM, args: Any, kwargs: dict[str, Any]) -> Any:
+    """PyTorch picks the kernel by the input's type, and many CPUs lack the fp32 one's half-precision twin."""
+    dtype = next(lstm.parameters()).dtype
+    if dtype not in HALF_TYPES:
+        return None
+    return replace_tensors(
+        lambda value: value.to(dtype) if value.is_floating_point() else value, (args, kwargs)
+    )

@@ -21,7 +21,7 @@ from lockstep.strategies.models.buffers import Buffers
 from lockstep.strategies.models.entry import Entry
 from lockstep.strategies.models.language_models import tune_language_models
 from lockstep.strategies.models.plain_copy import Blueprint
-from lockstep.strategies.models.precision import adapt_norm_layers
+from lockstep.strategies.models.precision import adapt_layers
 from lockstep.strategies.models.slots import COMPUTE_TYPES, HALF_TYPES, Slot, find_slots
 from lockstep.strategies.models.transforms import checkpoint_activations, compile_blocks
 
@@ -83,7 +83,7 @@ class PreparedModel:
         self.buffers.arrive()
 
         blocks = repeated_blocks(module)
-        self._inner_changes = adapt_norm_layers(module, team.device) if compute in HALF_TYPES else []
+        self._inner_changes = adapt_layers(module, team.device) if compute in HALF_TYPES else []
         if backend.shards_optimizer:
             self._inner_changes += guards.keep_recurrent_weights_in_place(module)
         for adapter in backend.adapters:
@@ -112,8 +112,8 @@ class PreparedModel:
         self._outer_changes.append(guards.guard_conversion(module, team.device))
         if not self.engine.parameters_are_masters:
             self._outer_changes += guards.guard_loading(module)
-        if backend.shards_weights:
-            self._outer_changes += guards.guard_sharded_weights(module)
+        if backend.shards_weights or any(slot.parameter.dtype != slot.master_dtype for slot in self.trained):
+            self._outer_changes += guards.guard_partial_weights(module)
         # A change to these would not reach the masters.
         copies = (
             self.slots
