@@ -1,4 +1,4 @@
-"""Keeping the host's peak memory low while a model passes through, one parameter at a time.
+"""Steering the pages behind large host tensors.
 
 The C allocator reuses and keeps the pages of what was freed, so a rank would come to hold most of a model
 that it only ever saw in pieces.
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 LARGE = 2**18
+HUGE_PAGE = 2**21
 
 
 def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -53,3 +54,11 @@ def give_back_free_pages() -> None:
     # Only glibc has it.
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def use_huge_pages(tensor: torch.Tensor) -> None:
+    """For a contiguous tensor that is about to be filled. Faulting in small pages takes longer than the filling."""
+    start = -(-tensor.data_ptr() // HUGE_PAGE) * HUGE_PAGE
+    size = (tensor.data_ptr() + tensor.nbytes - start) // HUGE_PAGE * HUGE_PAGE
+    if tensor.device.type == "cpu" and size > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)

@@ -88,8 +88,11 @@ class _Heading(msgspec.Struct):
     version: int
 
 
-def checksum(data: bytes | memoryview) -> str:
-    return xxhash.xxh3_64_hexdigest(data)
+def checksum(*pieces: bytes | memoryview) -> str:
+    hasher = xxhash.xxh3_64()
+    for piece in pieces:
+        hasher.update(piece)
+    return hasher.hexdigest()
 
 
 def nesting(text: bytes) -> int:

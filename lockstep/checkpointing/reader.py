@@ -1,12 +1,10 @@
 """Reading a checkpoint in one process: any range of any tensor, with every block checked."""
 
-import dataclasses
 import itertools
 import posixpath
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
@@ -15,7 +13,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from lockstep.checkpointing import layout, values
+from lockstep.checkpointing import blocks, layout, values
 from lockstep.checkpointing.dtypes import DTYPES, as_bytes, host_memory
 from lockstep.checkpointing.faults import DamagedCheckpointError
 from lockstep.checkpointing.manifest import (
@@ -25,12 +23,12 @@ from lockstep.checkpointing.manifest import (
     PartRecord,
     TensorRecord,
     check_manifest_size,
-    checksum,
     decode_manifest,
 )
-from lockstep.checkpointing.storage import Bytes, Entry, Folder
+from lockstep.checkpointing.storage import Entry, Folder
 from lockstep.checkpointing.threads import map_in_threads
 from lockstep.errors import CheckpointError, CheckpointNotFoundError, suggest
+from lockstep.host_memory import use_huge_pages
 from lockstep.randomness import CPU
 
 # Tensors and parts that Lockstep adds start with a dot, which no key of a state dict does.
@@ -49,16 +47,6 @@ class Request(NamedTuple):
     tensor: TensorRecord
     out: torch.Tensor
     start: int = 0
-
-
-@dataclasses.dataclass
-class _Span:
-    """One read of whole blocks, and where parts of it go, by their offset in the file."""
-
-    file: FileRecord
-    start: int
-    stop: int
-    targets: list[tuple[int, torch.Tensor]] = dataclasses.field(default_factory=list)
 
 
 def read_manifest(folder: Folder) -> bytes:
@@ -111,7 +99,6 @@ class Reader:
         self.manifest = manifest
         # Once the coordinator has seen every file, one that a rank can't find is no sign of damage.
         self.is_known_whole = False
-        self._span_bytes = max(1, folder.read_size // manifest.block_size) * manifest.block_size
 
     @classmethod
     def open(cls, folder: Folder, raw: bytes | None = None) -> "Reader":
@@ -124,12 +111,9 @@ class Reader:
 
     def verify(self, files: Iterable[FileRecord], progress: Progress = lambda size: None) -> None:
         """Check every byte of these files."""
-        spans = [
-            _Span(file, start, min(start + self._span_bytes, file.size))
-            for file in files
-            for start in range(0, file.size, self._span_bytes)
-        ]
-        map_in_threads(lambda span: progress(len(self._fetch(span))), spans, self.folder.concurrency)
+        sizes = self.manifest.block_size, self.folder.read_size
+        spans = [span for file in files for span in blocks.all_spans(file, *sizes)]
+        map_in_threads(lambda span: progress(self._fetch(span)), spans, self.folder.concurrency)
 
     def part(self, name: str) -> PartRecord:
         if name not in self.manifest.parts:
@@ -173,59 +157,30 @@ class Reader:
         return documents
 
     def read(self, requests: Iterable[Request]) -> None:
-        ranges: dict[int, list[tuple[int, torch.Tensor]]] = {}
+        targets: dict[int, list[blocks.Target]] = {}
         for request in requests:
+            use_huge_pages(request.out)
             for file, offset, target in _locate(request):
-                ranges.setdefault(file, []).append((offset, target))
+                targets.setdefault(file, []).append((offset, target))
+        sizes = self.manifest.block_size, self.folder.read_size
         spans = [
-            span for file, found in ranges.items() for span in self._spans(self.manifest.files[file], found)
+            span
+            for file, own in targets.items()
+            for span in blocks.spans_for(self.manifest.files[file], own, *sizes)
         ]
-        map_in_threads(self._deliver, spans, self.folder.concurrency)
+        map_in_threads(self._fetch, spans, self.folder.concurrency)
 
-    def _spans(self, file: FileRecord, ranges: list[tuple[int, torch.Tensor]]) -> list[_Span]:
-        block = self.manifest.block_size
-        blocks: dict[int, list[tuple[int, torch.Tensor]]] = {}
-        for offset, target in ranges:
-            for index in range(offset // block, (offset + len(target) - 1) // block + 1):
-                begin = max(offset, index * block)
-                blocks.setdefault(index, []).append(
-                    (begin, target[begin - offset : (index + 1) * block - offset])
-                )
-        spans: list[_Span] = []
-        for index in sorted(blocks):
-            start = index * block
-            if not spans or spans[-1].stop != start or start - spans[-1].start >= self._span_bytes:
-                spans.append(_Span(file, start, start))
-            spans[-1].stop = min(start + block, file.size)
-            spans[-1].targets += blocks[index]
-        return spans
-
-    def _deliver(self, span: _Span) -> None:
-        data = np.frombuffer(self._fetch(span), dtype=np.uint8)
-        for offset, target in span.targets:
-            source = data[offset - span.start :][: len(target)]
-            if target.device.type == "cpu":
-                np.copyto(target.numpy(), source)
-            else:
-                target.copy_(torch.from_numpy(source.copy()))
-
-    def _fetch(self, span: _Span) -> Bytes:
-        where, block = self.folder.locate(span.file.path), self.manifest.block_size
+    def _fetch(self, span: blocks.Span) -> int:
         try:
-            data = memoryview(self.folder.read(span.file.path, span.start, span.stop))
+            return blocks.fetch(self.folder, span)
         except FileNotFoundError:
+            where = self.folder.locate(span.file.path)
             if self.is_known_whole:
                 raise CheckpointError(
                     f"Can't find {where}, which the coordinator has just seen. Give all ranks one path on a "
                     "disk that they share, or a URL such as s3://bucket/run."
                 ) from None
             raise DamagedCheckpointError(f"{where} is missing.") from None
-        for start in range(span.start, span.stop, block):
-            if checksum(data[start - span.start :][:block]) != span.file.checksums[start // block]:
-                raise DamagedCheckpointError(
-                    f"{where} is damaged: the checksum of the block at byte {start:,} does not match."
-                )
-        return data
 
 
 def _locate(request: Request) -> Iterable[tuple[int, int, torch.Tensor]]:

@@ -69,6 +69,14 @@ class Folder(abc.ABC):
     @abc.abstractmethod
     def remove_if_empty(self, name: str = "") -> None: ...
 
+    def read_into(self, name: str, start: int, buffers: Sequence[memoryview]) -> int:
+        """Fill one buffer after the other. Returns the bytes read, which are fewer where the file ends early."""
+        rest = data = memoryview(self.read(name, start, start + sum(map(len, buffers))))
+        for buffer in buffers:
+            piece, rest = rest[: len(buffer)], rest[len(buffer) :]
+            buffer[: len(piece)] = piece
+        return len(data)
+
     def exists(self, name: str = "") -> bool:
         try:
             self.stat(name)

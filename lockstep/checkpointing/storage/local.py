@@ -44,6 +44,11 @@ class LocalFolder(Folder):
             file.seek(start)
             return file.read(stop - start)
 
+    def read_into(self, name: str, start: int, buffers: Sequence[memoryview]) -> int:
+        with self._explained("read", name), open(self.locate(name), "rb") as file:
+            file.seek(start)
+            return sum(file.readinto(buffer) for buffer in buffers)
+
     def write(self, name: str, chunks: Sequence[Bytes]) -> None:
         try:
             _make_folder(os.path.dirname(self.locate(name)))

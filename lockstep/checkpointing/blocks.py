@@ -1,0 +1,105 @@
+"""Fetching whole blocks of a file, checked, and where possible straight into the tensors that want them."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+
+from lockstep.checkpointing.faults import DamagedCheckpointError
+from lockstep.checkpointing.manifest import FileRecord, checksum
+from lockstep.checkpointing.storage import Folder
+
+# Bytes to fill, with their offset in the file.
+Target = tuple[int, torch.Tensor]
+
+
+@dataclasses.dataclass
+class Block:
+    start: int
+    stop: int
+    checksum: str
+    targets: list[Target]
+
+
+@dataclasses.dataclass
+class Span:
+    """Consecutive blocks, which are one read."""
+
+    file: FileRecord
+    blocks: list[Block]
+
+
+def spans_for(file: FileRecord, targets: Iterable[Target], block_size: int, read_size: int) -> list[Span]:
+    wanted: dict[int, list[Target]] = {}
+    for offset, target in targets:
+        for index in range(offset // block_size, (offset + len(target) - 1) // block_size + 1):
+            begin = max(offset, index * block_size)
+            wanted.setdefault(index, []).append(
+                (begin, target[begin - offset : (index + 1) * block_size - offset])
+            )
+    return _join(file, wanted, block_size, read_size)
+
+
+def all_spans(file: FileRecord, block_size: int, read_size: int) -> list[Span]:
+    return _join(file, {index: [] for index in range(len(file.checksums))}, block_size, read_size)
+
+
+def _join(file: FileRecord, wanted: dict[int, list[Target]], block_size: int, read_size: int) -> list[Span]:
+    spans: list[Span] = []
+    for index in sorted(wanted):
+        start = index * block_size
+        if (
+            not spans
+            or spans[-1].blocks[-1].stop != start
+            or len(spans[-1].blocks) >= read_size // block_size
+        ):
+            spans.append(Span(file, []))
+        spans[-1].blocks.append(
+            Block(start, min(start + block_size, file.size), file.checksums[index], wanted[index])
+        )
+    return spans
+
+
+def fetch(folder: Folder, span: Span) -> int:
+    """Fill the targets, and return the bytes read. After an error, the targets may hold damaged data."""
+    tilings = [_tiling(block) for block in span.blocks]
+    rooms = [tiles or [_scratch(b.stop - b.start)] for b, tiles in zip(span.blocks, tilings, strict=True)]
+    start = span.blocks[0].start
+    size = folder.read_into(span.file.path, start, [tile for room in rooms for tile in room])
+    for block, room, tiles in zip(span.blocks, rooms, tilings, strict=True):
+        if block.stop > start + size or checksum(*room) != block.checksum:
+            raise DamagedCheckpointError(
+                f"{folder.locate(span.file.path)} is damaged: the checksum of the block at byte "
+                f"{block.start:,} does not match."
+            )
+        if not tiles:
+            _hand_out(room[0], block.start, block.targets)
+    return size
+
+
+def _tiling(block: Block) -> list[memoryview]:
+    """The targets in the file's order, with scratch memory between. Empty if any overlap or are on a device."""
+    tiles, position = [], block.start
+    for offset, target in sorted(block.targets, key=lambda pair: pair[0]):
+        if offset < position or target.device.type != "cpu":
+            return []
+        if offset > position:
+            tiles.append(_scratch(offset - position))
+        tiles.append(target.numpy().data)
+        position = offset + len(target)
+    return [*tiles, _scratch(block.stop - position)]
+
+
+def _scratch(size: int) -> memoryview:
+    return np.empty(size, dtype=np.uint8).data
+
+
+def _hand_out(data: memoryview, start: int, targets: Sequence[Target]) -> None:
+    for offset, target in targets:
+        source = np.frombuffer(data[offset - start :][: len(target)], dtype=np.uint8)
+        if target.device.type == "cpu":
+            # PyTorch's copy would start threads of its own within each of ours.
+            np.copyto(target.numpy(), source)
+        else:
+            target.copy_(torch.from_numpy(source))
