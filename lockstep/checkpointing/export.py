@@ -22,6 +22,7 @@ from lockstep.checkpointing.storage import Bytes, Folder, Location, open_folder
 from lockstep.checkpointing.tensor_files import lay_out
 from lockstep.checkpointing.weights import state_dict_keys
 from lockstep.errors import CheckpointError, ConfigError, LockstepWarning, abridge, suggest
+from lockstep.host_memory import give_back_free_pages
 from lockstep.ranks.team import Team
 
 ExportOption = bool | Mapping[str, Any] | None
@@ -217,6 +218,7 @@ class Export:
         """Collective. The index and configs come last, so that a cut-off export does not look whole."""
         for name, outputs in self.plan.weights.items():
             self._write_weights(team, write_file, name, outputs)
+            give_back_free_pages()
         on_coordinator(team, self.call, lambda: self._write_texts(write_file))
 
     def _write_texts(self, write_file: WriteFile) -> None:

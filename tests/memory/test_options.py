@@ -205,3 +205,26 @@ def test_a_training_pass_drops_its_cache_only_where_that_changes_no_number(compi
     plain = models.tiny_llama()
     assert plain(**BATCH).get("cache") is not None
     assert distance(on_ranks("local", 1, run, compile=compiles)[0], plain(**packed).logits.detach()) < 1e-5
+
+
+@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero3"])
+def test_with_no_memory_to_spare_the_numbers_are_the_same(backend, monkeypatch):
+    monkeypatch.setattr("lockstep.strategies.backends.base.memory_for_each_rank", lambda *_: 0)
+    for job, run in zip(JOBS, on_ranks(backend, 2, train_all, global_batch_size=12)[0], strict=True):
+        assert_matches(run, job)
+
+
+def test_with_no_memory_to_spare_ddp_accumulates_in_its_buckets(monkeypatch):
+    monkeypatch.setattr("lockstep.strategies.backends.base.memory_for_each_rank", lambda *_: 0)
+
+    def run(strategy):
+        model, optimizer = strategy.prepare(models.tiny_lm(), models.sgd)
+        strategy.backward(model(**BATCH), model)
+        in_bucket = model.embed.weight.grad
+        strategy.step(optimizer)
+        strategy.zero_grad(optimizer)
+        with strategy.no_sync(model):
+            strategy.backward(model(**BATCH), model)
+        return model.embed.weight.grad.data_ptr() == in_bucket.data_ptr()
+
+    assert on_ranks("ddp", 2, run) == [True, True]

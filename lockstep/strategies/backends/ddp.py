@@ -25,11 +25,14 @@ class DdpEngine(ReplicatedEngine):
             raise LockstepError(f"Accelerate built a {type(self.native).__name__} where DDP was asked for.")
         fix_bucket_order(self.native)
         self._bucket_views: list[torch.Tensor | None] = [None] * len(self.trained)
+        # Accumulating in the buckets takes two more passes over memory, which only a CPU is slow at.
+        gradient_bytes = sum(slot.parameter.nbytes for slot in self.trained)
+        self._spares_memory = team.device.type != "cpu" or not plan.fits_whole(gradient_bytes)
 
     @contextlib.contextmanager
     def backward_pass(self, role: Role) -> Iterator[None]:
         overlaps = role.is_target and role.is_last and role.overlaps
-        if role.is_target and not overlaps:
+        if role.is_target and not overlaps and self._spares_memory:
             self._accumulate_in_buckets()
         if overlaps:
             self.native.reducer.prepare_for_backward([])
