@@ -58,7 +58,7 @@ def describe(ours: list[float], theirs: list[float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--updates", type=int, default=30)
+    parser.add_argument("--updates", type=int, default=100)
     parser.add_argument("--backends", nargs="+", default=["ddp", "fsdp", "zero1", "zero2", "zero3"])
     arguments = parser.parse_args()
     # Once here, and not in every forked rank.
