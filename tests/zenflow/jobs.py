@@ -63,7 +63,8 @@ class Run:
     results: list = dataclasses.field(default_factory=list)
 
     def note(self, model, is_full):
-        self.weights.append({key: value.float().clone() for key, value in model.state_dict().items()})
+        # The working weights, which are all that native DeepSpeed shows.
+        self.weights.append({key: value.detach().float().clone() for key, value in model.named_parameters()})
         self.full_updates.append(is_full)
 
 
