@@ -63,32 +63,33 @@ def _join(file: FileRecord, wanted: dict[int, list[Target]], block_size: int, re
 
 def fetch(folder: Folder, span: Span) -> int:
     """Fill the targets, and return the bytes read. After an error, the targets may hold damaged data."""
-    tilings = [_tiling(block) for block in span.blocks]
-    rooms = [tiles or [_scratch(b.stop - b.start)] for b, tiles in zip(span.blocks, tilings, strict=True)]
+    landings = [_landing(block) for block in span.blocks]
     start = span.blocks[0].start
-    size = folder.read_into(span.file.path, start, [tile for room in rooms for tile in room])
-    for block, room, tiles in zip(span.blocks, rooms, tilings, strict=True):
-        if block.stop > start + size or checksum(*room) != block.checksum:
+    size = folder.read_into(span.file.path, start, [tile for tiles, _ in landings for tile in tiles])
+    for block, (tiles, to_copy) in zip(span.blocks, landings, strict=True):
+        if block.stop > start + size or checksum(*tiles) != block.checksum:
             raise DamagedCheckpointError(
                 f"{folder.locate(span.file.path)} is damaged: the checksum of the block at byte "
                 f"{block.start:,} does not match."
             )
-        if not tiles:
-            _hand_out(room[0], block.start, block.targets)
+        _hand_out(tiles[0], block.start, to_copy)
     return size
 
 
-def _tiling(block: Block) -> list[memoryview]:
-    """The targets in the file's order, with scratch memory between. Empty if any overlap or are on a device."""
+def _landing(block: Block) -> tuple[list[memoryview], list[Target]]:
+    """The memory that the block is read into, and the targets that must then be copied out of it.
+
+    Targets take their bytes directly, with scratch memory between, unless any overlap or are on a device.
+    """
     tiles, position = [], block.start
     for offset, target in sorted(block.targets, key=lambda pair: pair[0]):
         if offset < position or target.device.type != "cpu":
-            return []
+            return [_scratch(block.stop - block.start)], block.targets
         if offset > position:
             tiles.append(_scratch(offset - position))
         tiles.append(target.numpy().data)
         position = offset + len(target)
-    return [*tiles, _scratch(block.stop - position)]
+    return [*tiles, _scratch(block.stop - position)], []
 
 
 def _scratch(size: int) -> memoryview:
