@@ -165,8 +165,11 @@ def test_a_global_batch_that_is_no_multiple_of_the_loaders_is_refused_and_change
     with lockstep.create_strategy("local", device="cpu", global_batch_size=10) as strategy:
         # It is fine for evaluation.
         misfit = strategy.prepare_loader(DataLoader(range(20), batch_size=4))
-        with pytest.raises(ConfigError, match=r"global_batch_size=10.*not a multiple.*4\. Make it 8 or 12"):
+        with pytest.raises(
+            ConfigError,
+            match=r"global_batch_size=10.*not a multiple of the micro-batch size, 4\. Make it 8 or 12",
+        ):
             strategy.accumulate(misfit)
-        assert len(list(misfit)) == 5
+        assert (misfit.epoch, len(list(misfit))) == (0, 5)
         loader = strategy.prepare_loader(DataLoader(range(20), batch_size=5))
         assert [len(window) for window in strategy.accumulate(loader)] == [2, 2]

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from tests.memory.test_options import EVERYTHING
 from tests.support import models
 from tests.support.parity import Job, assert_matches, train
 from tests.support.ranks import on_ranks
@@ -23,7 +24,6 @@ FAMILIES = {
     "ViTForImageClassification": ENCODER | {"image_size": 16, "patch_size": 8},
     "ConvNextForImageClassification": {"num_stages": 2, "hidden_sizes": [8, 8], "depths": [2, 2]},
 }
-LEAN = {"offload_optimizer": True, "offload_parameters": True, "activation_checkpointing": True}
 
 
 def job_for(family):
@@ -47,7 +47,14 @@ def job_for(family):
 
 @pytest.mark.parametrize(
     ("backend", "options"),
-    [("ddp", {}), ("zero2", {}), ("fsdp", {}), ("zero3", {}), ("fsdp-tight", LEAN), ("zero3-tight", LEAN)],
+    [
+        ("ddp", {}),
+        ("zero2", {}),
+        ("fsdp", {}),
+        ("zero3", {}),
+        ("fsdp-tight", EVERYTHING),
+        ("zero3-tight", EVERYTHING),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("family", FAMILIES)

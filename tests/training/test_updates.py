@@ -295,16 +295,6 @@ def test_arguments_of_the_wrong_kind_show_the_right_call():
                 strategy.backward(total, model)
 
 
-def test_a_global_batch_that_is_no_multiple_of_the_micro_batch_is_refused():
-    with lockstep.create_strategy("local", global_batch_size=10) as strategy:
-        misfit = strategy.prepare_loader(torch.utils.data.DataLoader(range(20), batch_size=4))
-        with pytest.raises(lockstep.ConfigError, match="not a multiple of the micro-batch size, 4"):
-            strategy.accumulate(misfit)
-        assert (misfit.epoch, len(list(misfit))) == (0, 5)
-        loader = strategy.prepare_loader(torch.utils.data.DataLoader(range(20), batch_size=5))
-        assert [len(window) for window in strategy.accumulate(loader)] == [2, 2]
-
-
 @pytest.mark.parametrize("backend", ["local", "ddp"])
 def test_gradients_that_went_round_backward_are_refused(backend):
     def run(strategy):
