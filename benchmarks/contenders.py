@@ -308,3 +308,15 @@ def line_up(*, compiled: bool) -> dict[tuple[str, str], Callable[[Workload], Con
             enter(backend, "Accelerate, best settings, compiled", Accelerate, best=True, tuned=True)
             enter(backend, "PyTorch by hand, compiled", PyTorch, tuned=True)
     return entries
+
+
+# What the GPU targets compare, with rivals next to each other. A run that is cut off loses the last ones.
+HEADLINE = [
+    *((backend, name) for backend in ("ddp", "fsdp") for name in ("Lockstep", "Accelerate")),
+    *((f"zero{stage}", name) for stage in (3, 2, 1) for name in ("Lockstep", "Accelerate")),
+    *(
+        (backend, f"{name}, compiled")
+        for backend in ("fsdp", "ddp")
+        for name in ("Lockstep", "PyTorch by hand", "Accelerate, best settings")
+    ),
+]

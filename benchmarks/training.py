@@ -1,18 +1,17 @@
 """One workload through Lockstep and its peers, each in fresh processes, interleaved and repeated.
 
     python benchmarks/training.py                      # the GPU preset if there is a GPU, else two CPU ranks
+    python benchmarks/training.py --headline           # only what the targets compare, in a few minutes
     torchrun --nproc-per-node 8 benchmarks/training.py --preset gpu
 
-It writes results.json and results.png to --output, and fails if a contender fails or the losses disagree.
+It rewrites results.json and results.txt in --output after each contender, so a run that is cut off still
+reports. At the end it draws results.png, and fails if a contender failed or the losses disagree.
 """
 
 import argparse
-import contextlib
 import dataclasses
-import importlib
 import json
 import logging
-import multiprocessing
 import os
 import platform
 import re
@@ -20,20 +19,19 @@ import shutil
 import statistics
 import sys
 import time
+import traceback
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from contenders import Lockstep, line_up
+from contenders import HEADLINE, Lockstep, line_up
+from processes import fresh_processes
 from rich.console import Console
 from rich.table import Table
 from workload import PRESETS, Workload
-
-import lockstep
 
 # How far a contender's loss may be from the median of all, as a fraction of how far the loss fell.
 LOSS_AGREEMENT = {False: 0.002, True: 0.05}
@@ -70,6 +68,7 @@ def measure(key: tuple[str, str], workload: Workload, folder: str, checkpoints: 
         "losses": (mean_losses / dist.get_world_size()).tolist(),
         "peak_bytes": peak_memory(workload.device) - (memory_before if workload.device == "cpu" else 0),
         "start_up": moments[0] - started,
+        "hardware": describe_hardware(workload),
     }
     if checkpoints:
         # The second save is timed: a run saves many times, and buffers are set up by the first.
@@ -84,6 +83,12 @@ def measure(key: tuple[str, str], workload: Workload, folder: str, checkpoints: 
     return result
 
 
+def describe_hardware(workload: Workload) -> str:
+    if workload.device == "cuda":
+        return torch.cuda.get_device_name()
+    return f"{os.cpu_count()} {platform.machine()} cores"
+
+
 def peak_memory(device: str, *, reset: bool = False) -> int:
     if device == "cuda":
         return torch.cuda.max_memory_allocated()
@@ -92,24 +97,15 @@ def peak_memory(device: str, *, reset: bool = False) -> int:
     return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def in_fresh_processes(turn: int, ranks: int, *arguments: Any) -> dict[str, Any]:
-    if "RANK" not in os.environ:
-        return lockstep.launch(measure, ranks, *arguments)[0]
-    # Under torchrun each rank starts a child, and the children meet on a port of their own.
-    os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
-    os.environ["MASTER_PORT"] = str(
-        int(os.environ.setdefault("FIRST_PORT", os.environ["MASTER_PORT"])) + 1 + turn
-    )
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, *arguments).result()
-
-
 def summarise(runs: dict[tuple[str, str], list[dict[str, Any]]]) -> list[dict[str, Any]]:
     rows = []
     for (backend, name), rounds in runs.items():
         medians = [statistics.median(run["rates"]) for run in rounds]
         row = {"backend": backend, "name": name, "tokens_per_second": statistics.median(medians)}
-        row |= {"lowest": min(medians), "highest": max(medians), "losses": rounds[0]["losses"]}
+        # The spread is that of the rounds, or of the updates while there is only one.
+        spread = medians if len(rounds) > 1 else rounds[0]["rates"]
+        row |= {"rounds": len(rounds), "lowest": min(spread), "highest": max(spread)}
+        row["losses"] = rounds[0]["losses"]
         for field in ("peak_bytes", *TIMES):
             values = [run[field] for run in rounds if field in run]
             row[field] = statistics.median(values) if values else None
@@ -129,7 +125,7 @@ def disagreeing(rows: list[dict[str, Any]], workload: Workload) -> list[str]:
     return [f"{row['backend']} {row['name']}" for row in rows if not row["loss_difference"] <= allowed]
 
 
-def show(rows: list[dict[str, Any]]) -> None:
+def tabulate(rows: list[dict[str, Any]]) -> Table:
     headings = [
         "tokens/s",
         "spread",
@@ -148,7 +144,7 @@ def show(rows: list[dict[str, Any]]) -> None:
             *("" if figure is None else f"{figure:.2f}" for figure in figures),
             f"{row['loss_difference']:.0e}",
         )
-    Console(width=170).print(table)
+    return table
 
 
 def plot(rows: list[dict[str, Any]], path: Path) -> None:
@@ -161,72 +157,87 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
     colours = ["tab:blue" if row["name"].startswith("Lockstep") else "silver" for row in rows]
     axes.barh([f"{row['backend']}: {row['name']}" for row in rows], rates, xerr=spread, color=colours)
     axes.invert_yaxis()
-    axes.set_xlabel("tokens/s (median, with the slowest and fastest round)")
+    axes.set_xlabel("tokens/s (median, with the spread)")
     figure.savefig(path, dpi=120)
 
 
-def main() -> None:
+def report(
+    runs: dict[tuple[str, str], list[dict[str, Any]]],
+    failures: dict[str, str],
+    workload: Workload,
+    output: Path,
+) -> dict[str, Any]:
+    """Write what has been measured so far."""
+    rows = summarise(runs)
+    differing = dict.fromkeys(
+        disagreeing(rows, workload) if rows else [], "its losses differ from the others'"
+    )
+    record = {
+        "hardware": next((rounds[0]["hardware"] for rounds in runs.values()), None),
+        "workload": dataclasses.asdict(workload),
+        "versions": {name: version(name) for name in ("torch", "accelerate", "deepspeed", "transformers")},
+        "rows": rows,
+        "failures": failures | differing,
+    }
+    output.mkdir(parents=True, exist_ok=True)
+    (output / "results.json").write_text(json.dumps(record, indent=2))
+    with (output / "results.txt").open("w", encoding="utf-8") as file:
+        Console(file=file, width=170).print(tabulate(rows))
+    return record
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--preset", choices=PRESETS, default="gpu" if torch.cuda.device_count() else "cpu")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--headline", action="store_true", help="fewer contenders, and no checkpoints")
+    parser.add_argument("--rounds", type=int, help="default: 3, or 1 with --headline")
     parser.add_argument("--only", default="", help="a regular expression for 'backend contender'")
-    parser.add_argument("--compiled", action=argparse.BooleanOptionalAction, help="default: on a GPU")
+    parser.add_argument(
+        "--compiled", action=argparse.BooleanOptionalAction, help="default: with the gpu preset"
+    )
     parser.add_argument("--updates", type=int, help="timed updates in each round")
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"), help="shared by all machines")
-    arguments = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = parse_arguments()
     workload = PRESETS[arguments.preset]
     workload = dataclasses.replace(workload, timed_updates=arguments.updates or workload.timed_updates)
-    compiled = workload.device == "cuda" if arguments.compiled is None else arguments.compiled
-    keys = [key for key in line_up(compiled=compiled) if re.search(arguments.only, " ".join(key))]
-    if workload.device == "cpu":
-        # Forked ranks then start with their imports done, and start-up time is the set-up alone.
-        os.environ["DS_ACCELERATOR"] = "cpu"
-        for name in ("accelerate", "deepspeed", "lightning.fabric", "lockstep.strategies.registry"):
-            with contextlib.suppress(ImportError):
-                importlib.import_module(name)
+    compiled = arguments.preset == "gpu" if arguments.compiled is None else arguments.compiled
+    field = line_up(compiled=compiled)
+    keys = [key for key in HEADLINE if key in field] if arguments.headline else list(field)
+    if not (keys := [key for key in keys if re.search(arguments.only, " ".join(key))]):
+        sys.exit(f"No contender matches --only {arguments.only!r}.")
+    rounds = arguments.rounds or (1 if arguments.headline else 3)
 
     is_first = os.environ.get("RANK", "0") == "0"
     scratch = arguments.output / "checkpoints"
     runs: dict[tuple[str, str], list[dict[str, Any]]] = {}
-    failures = {}
-    turns = [(number, key) for number in range(arguments.rounds) for key in keys[:: -1 if number % 2 else 1]]
-    for turn, (number, key) in enumerate(turns):
-        if is_first:
-            print(f"Round {number + 1} of {arguments.rounds}: {' '.join(key)}", file=sys.stderr, flush=True)
-        try:
-            run = in_fresh_processes(turn, workload.ranks, key, workload, f"{scratch}/{turn}", number == 0)
-            runs.setdefault(key, []).append(run)
-        except Exception as error:
-            failures[" ".join(key)] = f"{type(error).__name__}: {error}"
-        if is_first:
-            shutil.rmtree(scratch / str(turn), ignore_errors=True)
+    failures: dict[str, str] = {}
+    for number in range(rounds):
+        saves = number == 0 and not arguments.headline
+        for key, run_fresh in zip(
+            keys[:: -1 if number % 2 else 1], fresh_processes(len(keys), workload), strict=True
+        ):
+            if is_first:
+                print(f"Round {number + 1} of {rounds}: {' '.join(key)}", file=sys.stderr, flush=True)
+            folder = scratch / f"{keys.index(key)}"
+            try:
+                run = run_fresh(measure, key, workload, str(folder), saves)
+                runs.setdefault(key, []).append(run)
+            except Exception as error:
+                traceback.print_exc()
+                failures[" ".join(key)] = f"{type(error).__name__}: {error}"
+            if is_first:
+                shutil.rmtree(folder, ignore_errors=True)
+                record = report(runs, failures, workload, arguments.output)
     if not is_first:
         return
-
-    rows = summarise(runs)
-    failures |= dict.fromkeys(
-        disagreeing(rows, workload) if rows else [], "its losses differ from the others'"
-    )
-    hardware = (
-        torch.cuda.get_device_name()
-        if workload.device == "cuda"
-        else f"{os.cpu_count()} {platform.machine()} cores"
-    )
-    record = {
-        "hardware": hardware,
-        "workload": dataclasses.asdict(workload),
-        "rows": rows,
-        "failures": failures,
-    }
-    record["versions"] = {
-        name: version(name) for name in ("torch", "accelerate", "deepspeed", "transformers")
-    }
-    arguments.output.mkdir(parents=True, exist_ok=True)
-    (arguments.output / "results.json").write_text(json.dumps(record, indent=2))
-    show(rows)
-    plot(rows, arguments.output / "results.png")
-    if failures:
-        sys.exit("\n".join(f"{name}: {reason}" for name, reason in failures.items()))
+    Console(width=170).print(tabulate(record["rows"]))
+    plot(record["rows"], arguments.output / "results.png")
+    if record["failures"]:
+        sys.exit("\n".join(f"{name}: {reason}" for name, reason in record["failures"].items()))
 
 
 if __name__ == "__main__":

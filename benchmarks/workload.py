@@ -38,7 +38,9 @@ class Workload:
             use_cache=False,
         )
         torch.manual_seed(0)
-        return LlamaForCausalLM(config)
+        # On a GPU, initialising a billion weights takes a moment, and on its host a quarter of a minute.
+        with torch.device(self.device):
+            return LlamaForCausalLM(config)
 
     def build_optimizer(self, model: torch.nn.Module, **kernel: bool) -> torch.optim.Optimizer:
         return torch.optim.AdamW(model.parameters(), lr=1e-4, **kernel)
@@ -80,3 +82,7 @@ PRESETS = {
         timed_updates=12,
     ),
 }
+# The GPU preset's code paths at a size that a simulated device can run. Its figures mean nothing.
+PRESETS["rehearsal"] = dataclasses.replace(
+    PRESETS["gpu"], vocabulary=256, width=128, mlp_width=64, layers=2, heads=4, key_value_heads=2, length=16
+)

@@ -44,6 +44,8 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     add("--length", type=positive, default=64, help="tokens in one sequence (default: 64)")
     add("--learning-rate", type=float, help="default: 1e-3, or 5e-5 with --model")
     add("--mixed-precision", choices=["no", "bf16", "fp16"])
+    add("--device", help="cpu or cuda (default: cuda where there is a GPU)")
+    add("--process-group-backend", choices=["gloo", "nccl"], help="gloo lets several ranks share one GPU")
     add("--compile", action="store_true", default=None, help="compile each block")
     add("--shuffle", action=argparse.BooleanOptionalAction, default=True)
     add("--prompt", default="The ", help="the start of the sample at the end")
@@ -62,6 +64,8 @@ def strategy_options(arguments: argparse.Namespace) -> dict[str, Any]:
         "global_batch_size": arguments.global_batch_size,
         "mixed_precision": arguments.mixed_precision,
         "compile": arguments.compile,
+        "device": arguments.device,
+        "process_group_backend": arguments.process_group_backend,
         "seed": 0,
     }
 
@@ -75,7 +79,9 @@ def main(arguments: argparse.Namespace) -> dict[int, float]:
         )
         start = checkpoints.resume() if checkpoints else 0
         say = (lambda *_: None) if arguments.quiet else strategy.print
-        say(f"{strategy}: {f'resumed at update {start}' if start else 'starting afresh'}")
+        say(
+            f"{strategy} on {strategy.device}: {f'resumed at update {start}' if start else 'starting afresh'}"
+        )
 
         losses = {}
         is_silent = arguments.quiet or not strategy.is_coordinator()

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from lockstep.strategies import current
+from tests.support import gpus
 
 # Nothing that a test starts may ask a cloud's metadata address, a model hub or a statistics server.
 os.environ.update(
@@ -18,6 +19,13 @@ os.environ.update(
 )
 # Ranks are forked from this process, and a forked child can't use its parent's OpenMP threads.
 torch.set_num_threads(1)
+gpus.hide()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-cuda", action="store_true", help="fail the GPU tests that would find no device"
+    )
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -23,6 +23,7 @@ from lockstep.checkpointing.storage import Location, open_folder
 from lockstep.checkpointing.writer import Save
 from lockstep.errors import CheckpointError, ConfigError, RankMismatchError, suggest
 from lockstep.ranks.team import describe_by_rank, name_ranks
+from lockstep.transfers import wait_for_stream
 
 GENERATORS = ".generators"
 LOSS_SCALER = ".loss_scaler"
@@ -105,9 +106,9 @@ class CheckpointHandle:
             save = Save(folder, self._header(save_id, step), kinds, items, team.rank)
             if not wait:
                 save.stage(self._staging)
-            elif team.device.type == "cuda":
+            else:
                 # The writing threads don't wait for the caller's stream.
-                torch.cuda.synchronize(team.device)
+                wait_for_stream(team.device)
             return save
 
         save = together(team, "save", fix_content)

@@ -45,8 +45,8 @@ class LiveOptimizer(Protocol):
     def state(self) -> dict[str, dict[str, Any]]:
         """By parameter name and key: a `Shard` for element-wise state, else a value equal on all ranks."""
 
-    def allocate(self, parameter: str, dtype: torch.dtype) -> Shard:
-        """New memory for this rank's part of one element-wise state. Nothing live changes."""
+    def allocate(self, parameter: str, key: str, dtype: torch.dtype) -> Shard:
+        """Memory into which to read this rank's part of one element-wise state. Nothing live changes."""
 
     def install(self, groups: list[dict[str, Any]], state: dict[str, dict[str, Any]]) -> None:
         """Replace settings and all state, given in the forms above with shards from `allocate`."""

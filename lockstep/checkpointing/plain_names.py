@@ -76,8 +76,8 @@ class _PlainOptimizer:
     def state(self) -> dict[str, dict[str, Any]]:
         return with_plain_keys(self._inner.state())
 
-    def allocate(self, parameter: str, dtype: torch.dtype) -> Shard:
-        return self._inner.allocate(self._names[parameter], dtype)
+    def allocate(self, parameter: str, key: str, dtype: torch.dtype) -> Shard:
+        return self._inner.allocate(self._names[parameter], key, dtype)
 
     def install(self, groups: list[dict[str, Any]], state: dict[str, dict[str, Any]]) -> None:
         self._inner.install(

@@ -135,8 +135,13 @@ class Reader:
         self.read(Request(tensors[key], out) for key, out in found.items())
         return found
 
-    def read_documents(self, wanted: Mapping[str, str], device: torch.device = CPU) -> dict[str, Any]:
-        """The value of one document from each of some parts, in one pass over the files."""
+    def read_documents(
+        self, wanted: Mapping[str, str], devices: Mapping[str, torch.device] | None = None
+    ) -> dict[str, Any]:
+        """The value of one document from each of some parts, in one pass over the files.
+
+        Tensors that were saved from a GPU go to the part's entry in `devices`, and without those to the CPU.
+        """
         tensors = self.read_whole(
             {
                 (part, name.removeprefix(document)): tensor
@@ -148,8 +153,12 @@ class Reader:
         documents = {}
         for part in wanted:
             own = {place[1:]: tensor for (owner, place), tensor in tensors.items() if owner == part and place}
+            device = devices[part] if devices else CPU
             try:
                 documents[part] = values.decode(bytes(host_memory(tensors[part, ""])), own, device)
+            except torch.OutOfMemoryError:
+                # It is a RuntimeError, but says nothing about the checkpoint.
+                raise
             except (ValueError, TypeError, LookupError, RuntimeError) as error:
                 raise DamagedCheckpointError(
                     f"The state of {part!r} in {self.folder} is malformed: {type(error).__name__}: {error}"

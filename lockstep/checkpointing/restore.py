@@ -11,6 +11,7 @@ from lockstep.checkpointing.reader import Reader, read_manifest
 from lockstep.checkpointing.storage import Folder
 from lockstep.errors import CheckpointError, ConfigError
 from lockstep.ranks.team import Team
+from lockstep.transfers import wait_for_stream
 
 KIND_NAMES = {
     "model": "a prepared model",
@@ -34,7 +35,9 @@ def open_together(team: Team, call: str, folder: Folder) -> Reader:
 def restore(job: LiveJob, folder: Folder, parts: Sequence[Part]) -> int:
     team = job.team
     reader = open_together(team, "load", folder)
-    plan = together(team, "load", lambda: _prepare(reader, parts, team.device))
+    plan = together(team, "load", lambda: _prepare(reader, parts))
+    # The reading threads don't wait for this stream, which may still be using memory that `plan` just got.
+    wait_for_stream(team.device)
     together(team, "load", lambda: reader.read(request for _, step in plan for request in step.requests))
     # Objects come first: they are the ones that may refuse a state, and they can be put back. And an
     # optimizer that comes later has the last word on learning rates, whatever a scheduler did to them.
@@ -54,7 +57,7 @@ def restore(job: LiveJob, folder: Folder, parts: Sequence[Part]) -> int:
     return reader.manifest.step
 
 
-def _prepare(reader: Reader, parts: Sequence[Part], device: torch.device) -> Plan:
+def _prepare(reader: Reader, parts: Sequence[Part]) -> Plan:
     for part in parts:
         if part.name not in reader.manifest.parts:
             held = [name for name in reader.manifest.parts if not name.startswith(".")]
@@ -69,7 +72,7 @@ def _prepare(reader: Reader, parts: Sequence[Part], device: torch.device) -> Pla
                 "lockstep.read_state_dict reads any part."
             )
     wanted = {part.name: document for part in parts if (document := part.document(reader))}
-    states = reader.read_documents(wanted, device)
+    states = reader.read_documents(wanted, {part.name: part.state_device() for part in parts})
     # Models first: that it is another model says more than what follows from it for the optimizer.
     ordered = sorted(parts, key=lambda part: not isinstance(part, ModelPart))
     return [(part, part.prepare(reader, states.get(part.name))) for part in ordered]

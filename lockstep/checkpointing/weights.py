@@ -74,9 +74,9 @@ def load_full_state_dict(team: Team, model: LiveModel, state: Mapping[str, Any] 
     extra = team.broadcast_object({key: value for key, value in given.items() if key not in shards})
     for key, shard in shards.items():
         if team.rank:
-            whole = torch.empty(shard.shape, dtype=shard.data.dtype, device="cpu")
+            whole = torch.empty(shard.shape, dtype=shard.data.dtype, device=team.bulk_device)
         else:
-            whole = given[key].detach().to("cpu", shard.data.dtype).contiguous()
+            whole = given[key].detach().to(team.bulk_device, shard.data.dtype).contiguous()
         team.broadcast_(whole)
         shard.fill_from(whole)
     model.publish()

@@ -21,7 +21,7 @@ SINGLETONS = (PartialState, AcceleratorState, GradientState)
 
 
 @contextlib.contextmanager
-def _own_state(team: ProcessGroupTeam, **variables: str | None) -> Iterator[None]:
+def _own_state(team: ProcessGroupTeam, kind: DistributedType, **variables: str | None) -> Iterator[None]:
     inherited = [name for name in os.environ if name.startswith(("ACCELERATE_", "FSDP_", "PARALLELISM_"))]
     before = [dict(singleton._shared_state) for singleton in SINGLETONS]
     try:
@@ -32,9 +32,7 @@ def _own_state(team: ProcessGroupTeam, **variables: str | None) -> Iterator[None
             backend=team.transport,
             debug=False,
             device=team.device,
-            distributed_type=DistributedType.MULTI_CPU
-            if team.device.type == "cpu"
-            else DistributedType.MULTI_GPU,
+            distributed_type=kind,
             fork_launched=False,
             local_process_index=team.device.index or 0,
             num_processes=team.size,
@@ -62,7 +60,8 @@ class _DdpArguments:
 
 
 def wrap_in_ddp(module: torch.nn.Module, team: ProcessGroupTeam, **arguments: Any) -> Any:
-    with _own_state(team):
+    # Only as MULTI_CPU does it wrap a job of one rank. DDP takes its device from the parameters all the same.
+    with _own_state(team, DistributedType.MULTI_CPU):
         accelerator = Accelerator(device_placement=False)
         accelerator.ddp_handler = _DdpArguments({"process_group": team.group, **arguments})
         return accelerator.prepare_model(module)
@@ -76,6 +75,7 @@ class _QuietPlugin(DeepSpeedPlugin):
 def wrap_in_deepspeed(
     module: torch.nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any], team: ProcessGroupTeam
 ) -> Any:
-    with _own_state(team, ACCELERATE_USE_DEEPSPEED="true"):
+    kind = DistributedType.MULTI_CPU if team.device.type == "cpu" else DistributedType.MULTI_GPU
+    with _own_state(team, kind, ACCELERATE_USE_DEEPSPEED="true"):
         plugin = _QuietPlugin(hf_ds_config=config, zero3_init_flag=False)
         return Accelerator(deepspeed_plugin=plugin, device_placement=False).prepare(module, optimizer)[0]

@@ -6,7 +6,7 @@ uses ZeRO's partitioning, bucketed reduction and gathering, which lie below them
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +15,9 @@ from torch import nn
 
 from lockstep.environment import changed_environment
 from lockstep.errors import ConfigError
+from lockstep.overrides import do_nothing, override
 from lockstep.ranks.process_group import ProcessGroupTeam
+from lockstep.transfers import copy_flat, pin_together, upload
 
 
 def load(device: torch.device) -> None:
@@ -87,23 +89,41 @@ def building(team: ProcessGroupTeam) -> Iterator[None]:
         try:
             deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
             groups._WORLD_GROUP = team.group
-            _use_current_collectives()
+            _use_torchs_collectives()
             yield
         finally:
             logger.setLevel(level)
 
 
-def _use_current_collectives() -> None:
-    """It calls two collectives by names that PyTorch has deprecated, which warns on every call."""
+def _use_torchs_collectives() -> None:
+    """ZeRO calls these two with an input and an output that overlap.
+
+    Over gloo, DeepSpeed would stage GPU tensors on the host and copy both back, the unreduced input last.
+    Gloo stages them correctly by itself. DeepSpeed also uses names that PyTorch has deprecated.
+    """
     from deepspeed.comm import comm
 
-    if hasattr(dist, "all_gather_single"):
-        comm.cdb.all_gather_function = lambda output_tensor, input_tensor, **options: dist.all_gather_single(
-            output_tensor, input_tensor, **options
-        )
-        comm.cdb.reduce_scatter_function = lambda output, input, **options: dist.reduce_scatter_single(
-            output, input, **options
-        )
+    backend = comm.cdb
+    all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+    reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+    backend.all_gather_into_tensor = lambda output_tensor, input_tensor, **options: all_gather(
+        output_tensor, input_tensor, **options
+    )
+    backend.reduce_scatter_tensor = lambda output_tensor, input_tensor, op, **options: reduce_scatter(
+        output_tensor, input_tensor, backend._reduce_op(op), **options
+    )
+
+
+@contextlib.contextmanager
+def _waiting_on_the_gpu(stream: Any) -> Iterator[None]:
+    """Where DeepSpeed would stall the host until `stream` is done, only the current stream waits for it."""
+    from deepspeed import get_accelerator
+
+    with contextlib.ExitStack() as changes:
+        for owner in (stream, get_accelerator()) if stream is not None else ():
+            change = override(owner, "synchronize", lambda: torch.cuda.current_stream().wait_stream(stream))
+            changes.callback(change.remove)
+        yield
 
 
 def forget_process_group(team: ProcessGroupTeam) -> None:
@@ -137,6 +157,7 @@ class FlatPartition:
         rank = dist.get_rank(optimizer.real_dp_process_group[0])
         self._weights = optimizer.bit16_groups_flat[0]
         own = optimizer.parallel_partitioned_bit16_groups[0][rank]
+        self._own = own.data
         self.start: int = own.storage_offset() - self._weights.storage_offset()
         master = optimizer.single_partition_of_fp32_groups[0]
         self.is_master_live = master.dtype == own.dtype and not optimizer.cpu_offload
@@ -160,7 +181,8 @@ class FlatPartition:
         self._optimizer.reduce_independent_p_g_buckets_and_remove_grads(parameter, 0)
 
     def finish_reduction(self) -> None:
-        self._optimizer.independent_gradient_partition_epilogue()
+        with _waiting_on_the_gpu(self._optimizer.reduction_stream):
+            self._optimizer.independent_gradient_partition_epilogue()
         self._optimizer.zero_grad()
 
     def gradient(self) -> torch.Tensor:
@@ -180,7 +202,14 @@ class FlatPartition:
             self.finish_reduction()
 
     def publish(self) -> None:
-        self._optimizer.update_lp_params()
+        from deepspeed import comm
+
+        if not self.is_master_live:
+            copy_flat(self._own, self.master)
+        if len(self._own) < len(self._weights):
+            comm.all_gather_into_tensor(
+                self._weights.data, self._own, self._optimizer.real_dp_process_group[0]
+            )
 
 
 def partition_parameters(holder: nn.Module, config: dict[str, Any], team: ProcessGroupTeam) -> None:
@@ -195,9 +224,32 @@ def piece_of(parameter: Any) -> torch.Tensor:
     return parameter.ds_tensor.data
 
 
-def start_gather(parameters: list[Any]) -> Any:
-    """Returns a handle, after whose `wait` each parameter's data is whole."""
-    return parameters[0].all_gather_coalesced(parameters)
+def pin_pieces_together(parameters: list[Any]) -> None:
+    """For frozen parameters, whose offloaded pieces DeepSpeed pins one by one."""
+    pieces = [parameter.ds_tensor for parameter in parameters if parameter.ds_tensor.is_pinned()]
+    for piece, pinned in zip(pieces, pin_together([piece.data for piece in pieces]), strict=True):
+        piece.data = pinned
+
+
+def start_gather(parameters: list[Any]) -> Callable[[], None]:
+    """Returns a function, after whose call each parameter's data is whole for the current stream."""
+    from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+
+    # DeepSpeed would upload offloaded pieces one by one, and wait for each.
+    pieces = [piece_of(parameter) for parameter in parameters]
+    for parameter, uploaded in zip(parameters, upload(pieces, parameters[0].device), strict=True):
+        parameter.ds_tensor.data = uploaded
+    try:
+        handle = parameters[0].all_gather_coalesced(parameters)
+    finally:
+        for parameter, piece in zip(parameters, pieces, strict=True):
+            parameter.ds_tensor.data = piece
+    if dist.get_world_size(parameters[0].ds_process_group) > 1:
+        return handle.wait
+    # On one rank the data is whole already, and the handle would only stall the host.
+    for parameter in parameters:
+        parameter.ds_status = ZeroParamStatus.AVAILABLE
+    return do_nothing
 
 
 def free(parameters: list[Any]) -> None:
@@ -228,7 +280,8 @@ class PiecewisePartition:
         self._optimizer.reduce_ready_partitions_and_remove_grads(parameter)
 
     def finish_reduction(self) -> None:
-        self._optimizer.independent_gradient_partition_epilogue()
+        with _waiting_on_the_gpu(self._optimizer.reduce_and_partition_stream):
+            self._optimizer.independent_gradient_partition_epilogue()
 
     def gradient_of(self, parameter: Any) -> torch.Tensor | None:
         is_written = parameter.ds_id in self._optimizer._offload_boundary_param_ids
@@ -241,5 +294,7 @@ class PiecewisePartition:
             bucket.elements = 0
 
     def publish(self) -> None:
-        for group in range(len(self._optimizer.fp32_partitioned_groups_flat)):
-            self._optimizer._reassign_or_swap_out_partitioned_parameters(group)
+        flats = self._optimizer.fp16_partitioned_groups_flat, self._optimizer.fp32_partitioned_groups_flat
+        for pieces, masters in zip(*flats, strict=True):
+            if pieces is not masters:
+                copy_flat(pieces.data, masters.data)

@@ -1,5 +1,6 @@
 """FSDP2's private names."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -59,6 +60,38 @@ class Group:
             post_backward(*args)
 
         self._group.post_backward = preceded
+
+    def divert_reduced_gradients(
+        self, take: Callable[[torch.Tensor], None], locate: Callable[[torch.Tensor, int, int], None]
+    ) -> None:
+        """In place of FSDP's own gradient offload. Sharded parameters then get no `.grad`.
+
+        After each reduce-scatter and on its stream, `take` gets the flat result, and `locate` each sharded
+        parameter with the start and length of its gradient in that.
+        """
+        members, post_backward = self._group.fsdp_params, self._group.post_backward
+        is_taken = False
+
+        def receive(member: Any, gradient: Any) -> None:
+            nonlocal is_taken
+            if not is_taken:
+                take(gradient._base)
+                is_taken = True
+            locate(member.sharded_param, gradient.storage_offset(), gradient.numel())
+
+        def diverted(*args: Any) -> None:
+            nonlocal is_taken
+            is_taken = False
+            for member in members:
+                member.offload_to_cpu, member.to_sharded_dtensor = False, functools.partial(receive, member)
+            try:
+                post_backward(*args)
+            finally:
+                for member in members:
+                    member.offload_to_cpu = True
+                    del member.to_sharded_dtensor
+
+        self._group.post_backward = diverted
 
     def set_post_backward(self, *, reduce: bool, reshard: bool) -> None:
         self._group.reduce_grads = reduce

@@ -115,3 +115,8 @@ def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
 def may_hold_buffers(module: nn.Module) -> bool:
     """Also true for a buffer that is still None."""
     return bool(module._buffers)
+
+
+def abort_process_group(group: Any) -> None:
+    """Like `destroy_process_group`, but NCCL drops its collectives and waits for no other rank."""
+    torch.distributed.distributed_c10d._abort_process_group(group)

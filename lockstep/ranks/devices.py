@@ -1,11 +1,13 @@
 """Choosing this rank's device, and the transport between devices."""
 
 import os
+import socket
 
 import psutil
 import torch
 
 from lockstep.errors import ConfigError
+from lockstep.ranks.team import Team, name_ranks
 
 
 def choose_device(wanted: str, local_rank: int) -> torch.device:
@@ -26,22 +28,45 @@ def choose_device(wanted: str, local_rank: int) -> torch.device:
         )
     if device.index is None:
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    if device.index >= torch.cuda.device_count():
+        raise ConfigError(
+            f"device={str(device)!r} was asked for, but this process sees {torch.cuda.device_count()} CUDA "
+            "devices, numbered from 0. Pass device='cuda', or check CUDA_VISIBLE_DEVICES."
+        )
     torch.cuda.set_device(device)
     return device
 
 
-def choose_transport(wanted: str, device: torch.device, local_size: int) -> str:
+def choose_transport(wanted: str, device: torch.device) -> str:
     transport = wanted if wanted != "auto" else "nccl" if device.type == "cuda" else "gloo"
     if transport == "nccl" and device.type != "cuda":
         raise ConfigError("process_group_backend='nccl' needs CUDA devices. On CPUs, use 'gloo'.")
-    # With one visible device, the launcher may have given each rank its own.
-    own_device = "CUDA_VISIBLE_DEVICES" in os.environ and torch.cuda.device_count() == 1
-    if transport == "nccl" and local_size > torch.cuda.device_count() and not own_device:
-        raise ConfigError(
-            f"{local_size} ranks on this machine would share {torch.cuda.device_count()} GPUs, which NCCL "
-            "refuses. Start fewer ranks, or pass process_group_backend='gloo' or device='cpu'."
-        )
     return transport
+
+
+def require_own_gpu(team: Team) -> None:
+    """Refuse local ranks on one GPU, over the host's connections and so before NCCL starts. Collective."""
+    users: dict[tuple[str, ...], dict[int, int]] = {}
+    for rank, (gpu, local_rank) in enumerate(
+        team.allgather_object((_identify(team.device), team.local_rank))
+    ):
+        users.setdefault(gpu, {})[local_rank] = rank
+    for (host, number, _), ranks in users.items():
+        if len(ranks) > 1:
+            raise ConfigError(
+                f"The {name_ranks(list(ranks.values()))} would share GPU {number} of {host}, which NCCL "
+                "refuses. Start at most one rank for each GPU, with device='cuda' or no device option. To "
+                "share a GPU, pass process_group_backend='gloo'."
+            )
+
+
+def _identify(device: torch.device) -> tuple[str, str, str]:
+    """Slurm numbers each rank's own GPU 0, and MIG slices may share a UUID, so neither is enough alone."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    number = visible[device.index].strip() if any(visible) and device.index < len(visible) else device.index
+    # NCCL's own override of a machine's identity.
+    host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
+    return host, str(number), str(torch.cuda.get_device_properties(device).uuid)
 
 
 def memory_for_each_rank(device: torch.device, local_size: int) -> int:

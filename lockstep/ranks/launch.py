@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from lockstep.errors import ConfigError, LockstepError, RankMismatchError
-from lockstep.ranks.rendezvous import LOOPBACK_INTERFACE
+from lockstep.ranks.network import LOOPBACK_INTERFACE
 
 T = TypeVar("T")
 
@@ -121,6 +121,7 @@ def _run_rank(job: Any, rank: int, size: int, port: int, pipe: Connection) -> No
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=str(port),
         GLOO_SOCKET_IFNAME=LOOPBACK_INTERFACE,
+        NCCL_SOCKET_IFNAME=LOOPBACK_INTERFACE,
         OMP_NUM_THREADS="1",
     )
     # The parent's OpenMP threads did not survive the fork; asking for them would hang.

@@ -5,16 +5,19 @@ import contextlib
 import datetime
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from lockstep.config.launcher import Launcher
+from lockstep.environment import changed_environment
 from lockstep.errors import ConfigError
-from lockstep.ranks.devices import choose_device, choose_transport
-from lockstep.ranks.rendezvous import find_place, job_store, loopback_if_alone, wait_for_ranks
+from lockstep.internals.torch import abort_process_group
+from lockstep.ranks import network
+from lockstep.ranks.devices import choose_device, choose_transport, require_own_gpu
+from lockstep.ranks.rendezvous import find_place, job_store, wait_for_ranks
 from lockstep.ranks.team import Team, different_calls
 from lockstep.ranks.watchdog import Watchdog
 
@@ -47,6 +50,8 @@ class ProcessGroupTeam(Team):
         self.watchdog: Watchdog | None = None
         self.group: Any = None
         self._host_group: Any = None
+        self._gloo_settings: dict[str, str] = {}
+        self._nccl_groups: list[Any] = []
 
     @classmethod
     def connect(
@@ -56,10 +61,11 @@ class ProcessGroupTeam(Team):
         adopted = dist.is_initialized()
         place = find_place(timeout)
         chosen = choose_device(device, place.local_rank)
-        team = cls(place, chosen, choose_transport(transport, chosen, place.local_size), timeout)
+        team = cls(place, chosen, choose_transport(transport, chosen), timeout)
         try:
             team._open(job_store(place, timeout), adopted)
         except BaseException:
+            team.abort()
             team.close()
             raise
         return team
@@ -70,32 +76,47 @@ class ProcessGroupTeam(Team):
             atexit.register(self.watchdog.close)
             self._cleanup.callback(atexit.unregister, self.watchdog.close)
         with self.inside("create_strategy"):
+            network.announce_address(store, self._place)
             wait_for_ranks(store, self.size, self._timeout)
-            if adopted:
+            if interface := network.choose_interface(store, self._place):
+                self._gloo_settings = {network.INTERFACE_VARIABLE: interface}
+            is_gloo = self.transport == "gloo"
+            with network.explaining_gloo_failure() if is_gloo else contextlib.nullcontext():
                 # The caller's group has the caller's timeout, and may be in use by the caller.
-                self.group = self.new_group()
-            else:
-                with loopback_if_alone(self.size):
-                    dist.init_process_group(
-                        self.transport,
-                        store=dist.PrefixStore("group", store),
-                        rank=self.rank,
-                        world_size=self.size,
-                        timeout=datetime.timedelta(seconds=self._timeout),
-                    )
-                self.group = dist.group.WORLD
-                self._cleanup.callback(_destroy, self.group)
-            self._host_group = self.new_group(transport="gloo")
+                self.group = self.new_group() if adopted else self._init_default_group(store)
+            with network.explaining_gloo_failure():
+                self._host_group = self.new_group(transport="gloo")
+            if not is_gloo:
+                require_own_gpu(self)
+
+    def _init_default_group(self, store: dist.Store) -> Any:
+        """With no `device_id`, NCCL starts only at its first collective."""
+        with changed_environment(self._gloo_settings):
+            dist.init_process_group(
+                self.transport,
+                store=dist.PrefixStore("group", store),
+                rank=self.rank,
+                world_size=self.size,
+                timeout=datetime.timedelta(seconds=self._timeout),
+            )
+        self._own(dist.group.WORLD, self.transport)
+        return dist.group.WORLD
 
     def new_group(self, ranks: Sequence[int] | None = None, *, transport: str | None = None) -> Any:
         """A process group with this team's timeout, destroyed with the team. All ranks must call it."""
-        with loopback_if_alone(self.size):
+        transport = transport or self.transport
+        with changed_environment(self._gloo_settings):
             group = dist.new_group(
-                ranks, timeout=datetime.timedelta(seconds=self._timeout), backend=transport or self.transport
+                ranks, timeout=datetime.timedelta(seconds=self._timeout), backend=transport
             )
         if ranks is None or self.rank in ranks:
-            self._cleanup.callback(_destroy, group)
+            self._own(group, transport)
         return group
+
+    def _own(self, group: Any, transport: str) -> None:
+        self._cleanup.callback(_unless_gone, dist.destroy_process_group, group)
+        if transport == "nccl":
+            self._nccl_groups.append(group)
 
     def split(self, inner_size: int) -> tuple[Any, Any]:
         """This rank's two groups in a grid: its `inner_size` neighbours, and its peers in the other rows."""
@@ -169,7 +190,9 @@ class ProcessGroupTeam(Team):
     def collect_runs(self, run: torch.Tensor, start: int, whole: torch.Tensor) -> None:
         spans = self.roll_call("gathering a tensor", [start, len(run)])
         with self.inside("gathering a tensor"):
-            if self.rank == 0:
+            if run.is_cuda and self.transport == "nccl":
+                self._collect_over_nccl(run, spans, whole)
+            elif self.rank == 0:
                 whole[start : start + len(run)] = run
                 for rank, (begin, length) in enumerate(spans):
                     if rank and length:
@@ -177,6 +200,24 @@ class ProcessGroupTeam(Team):
                         dist.recv(_as_bytes(part), src=rank, group=self._host_group)
             elif len(run):
                 dist.send(_as_bytes(run.cpu()), dst=0, group=self._host_group)
+
+    def _collect_over_nccl(self, run: torch.Tensor, spans: list[list[float]], whole: torch.Tensor) -> None:
+        """One uneven all-to-all. With send and recv, NCCL would set up a communicator for each pair of ranks."""
+        lengths = [int(length) if self.rank == 0 else 0 for _, length in spans]
+        received = torch.empty(sum(lengths), dtype=run.dtype, device=run.device)
+        dist.all_to_all_single(
+            _as_bytes(received),
+            _as_bytes(run),
+            [length * run.itemsize for length in lengths],
+            [run.nbytes] + [0] * (self.size - 1),
+            group=self.group,
+        )
+        for (begin, _), part in zip(spans, received.split(lengths), strict=True):
+            whole[int(begin) : int(begin) + len(part)] = part
+
+    @property
+    def bulk_device(self) -> torch.device:
+        return self.device if self.transport == "nccl" and self.size > 1 else super().bulk_device
 
     def for_background(self) -> Team:
         if self._background is None:
@@ -186,10 +227,17 @@ class ProcessGroupTeam(Team):
             self._background = twin
         return self._background
 
+    def abort(self) -> None:
+        groups, self._nccl_groups = self._nccl_groups, []
+        # The default group takes all others with it, in the one NCCL call that can't deadlock among them.
+        for group in groups[:1] if groups and groups[0] is dist.group.WORLD else groups:
+            _unless_gone(abort_process_group, group)
+
     def close(self) -> None:
         if self.watchdog:
             self.watchdog.close()
             self.watchdog = None
+        self._nccl_groups = []
         self._cleanup.close()
 
     def _group_for(self, tensor: torch.Tensor) -> Any:
@@ -211,8 +259,8 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def _destroy(group: Any) -> None:
-    # The caller may have destroyed the default group, and every other one with it.
+def _unless_gone(end: Callable[[Any], None], group: Any) -> None:
+    # The group may have been aborted, or the caller may have destroyed the default group and all others.
     with contextlib.suppress(ValueError):
         if dist.is_initialized():
-            dist.destroy_process_group(group)
+            end(group)

@@ -6,17 +6,12 @@ import datetime
 import itertools
 import os
 import socket
-import sys
 import time
-from collections.abc import Iterator
 
 import torch.distributed as dist
 
 from lockstep.config.launcher import Launcher, detect_launcher
-from lockstep.environment import changed_environment
 from lockstep.errors import ConfigError, RankMismatchError
-
-LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 # Kept for the life of the process: a rank that is ahead would else reach a server about to close.
 _stores: dict[tuple[str, int], dist.Store] = {}
@@ -136,14 +131,6 @@ def _among_neighbours(place: Launcher, timeout: float) -> Launcher:
     return dataclasses.replace(
         place, local_rank=local_rank, local_size=local_size, knows_local_place=True, knows_local_rank=True
     )
-
-
-@contextlib.contextmanager
-def loopback_if_alone(size: int) -> Iterator[None]:
-    """Gloo would look up the host's name and listen there, even for one rank."""
-    alone = size == 1 and "GLOO_SOCKET_IFNAME" not in os.environ
-    with changed_environment({"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE} if alone else {}):
-        yield
 
 
 os.register_at_fork(after_in_child=_forget_parent)

@@ -106,13 +106,18 @@ class Team(abc.ABC):
         sent = tensor.detach().to("cpu", copy=True) if self.rank == src else tensor.new_empty(0)
         tensor.detach().copy_(self.broadcast_object(sent, src))
 
+    @property
+    def bulk_device(self) -> torch.device:
+        """Where whole weights should lie to travel fastest between ranks."""
+        return torch.device("cpu")
+
     def assemble(self, shard: Shard) -> torch.Tensor | None:
         """A new whole CPU tensor on rank 0, and None elsewhere. The first replica of each run counts."""
         if shard.replicas == self.size:
             return shard.data.detach().to("cpu", copy=True).reshape(shard.shape) if self.rank == 0 else None
         run = shard.data.detach().reshape(-1) if shard.replica == 0 else shard.data.new_empty(0)
         whole = torch.empty(math.prod(shard.shape) if self.rank == 0 else 0, dtype=shard.data.dtype)
-        self.collect_runs(run, shard.start, whole)
+        self.collect_runs(run.to(self.bulk_device), shard.start, whole)
         return whole.reshape(shard.shape) if self.rank == 0 else None
 
     def collect_runs(self, run: torch.Tensor, start: int, whole: torch.Tensor) -> None:
@@ -131,6 +136,9 @@ class Team(abc.ABC):
         The first call is collective.
         """
         return None
+
+    def abort(self) -> None:  # noqa: B027
+        """After a failure on this rank: drop collectives under way, so that `close` waits for no other rank."""
 
     def close(self) -> None:  # noqa: B027
         """Release what this team created."""

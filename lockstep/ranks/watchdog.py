@@ -71,12 +71,13 @@ class Watchdog:
         except RuntimeError as error:
             if not is_transport_failure(error):
                 raise
-            raise self.explain(call) from error
+            reported = str(error).strip().partition("\n")[0]
+            raise RankMismatchError(f"{self.explain(call)} The collective failed with: {reported}") from error
         finally:
             self.leave(call, outer)
 
-    def explain(self, call: str) -> RankMismatchError:
-        """The error for a collective in `call` that failed. It is passed on to ranks that are stuck."""
+    def explain(self, call: str) -> str:
+        """Why a collective in `call` may have failed. It is passed on to ranks that are stuck."""
         try:
             if self._verdict is None and self._has_store:
                 verdict = f"The ranks did not all reach {call} ({self._survey()}). {ADVICE}"
@@ -90,7 +91,7 @@ class Watchdog:
             if self._has_store
             else f"rank 0: {LEFT}"
         )
-        return RankMismatchError(
+        return (
             self._verdict
             or f"The ranks did not all reach {call} ({other}; rank {self._rank}: in {call}). {ADVICE}"
         )

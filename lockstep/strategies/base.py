@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import inspect
+import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self, TypeVar
@@ -280,7 +281,10 @@ class DistributedStrategy(FrameworkSupport, abc.ABC):
         self._job.finish()
 
     def shutdown(self) -> None:
-        """Finish background saves and release what this strategy created. A second call does nothing."""
+        """Finish background saves and release what this strategy created. A second call does nothing.
+
+        While an exception is being handled, as in `finally` or `with`, it waits for no other rank's collectives.
+        """
         if self._job.is_over:
             return
         try:
@@ -290,6 +294,9 @@ class DistributedStrategy(FrameworkSupport, abc.ABC):
             for entries, entry in [(current.live, self), (rank_finalizers, self.shutdown)]:
                 if entry in entries:
                     entries.remove(entry)
+            # Before the engines go, as DeepSpeed's wait for the GPU, which may be stuck in a collective.
+            if _is_failure(sys.exception()):
+                self._place.abort()
             self._cleanup.close()
 
     def __enter__(self) -> Self:
@@ -303,3 +310,7 @@ class DistributedStrategy(FrameworkSupport, abc.ABC):
         return (
             f"{type(self).__name__}(backend={self.backend!r}{stage}, rank={self.rank()}, size={self.size()})"
         )
+
+
+def _is_failure(error: BaseException | None) -> bool:
+    return bool(error.code) if isinstance(error, SystemExit) else not isinstance(error, GeneratorExit | None)

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lockstep.data.gathering import on_host
+from lockstep.data.batches import map_tensors, tensors_in
 from lockstep.errors import ConfigError
+from lockstep.ranks.team import Team
 from lockstep.strategies.current import also_on_class
 from lockstep.strategies.training import Training
 
@@ -61,7 +62,7 @@ class FrameworkSupport(Training):
         else:
             tensors = [shard.data for shard in prepared.shards().values() if shard.replicas == team.size]
         for tensor in tensors:
-            team.broadcast_(tensor)
+            _broadcast_bulk(team, tensor)
         if prepared is not None:
             prepared.publish()
 
@@ -78,7 +79,7 @@ class FrameworkSupport(Training):
             for group, settings in zip(optimizer.param_groups, team.broadcast_object(own), strict=True):
                 group.update(settings)
         elif team.size > 1:
-            state: Any = team.broadcast_object(on_host(optimizer.state_dict()) if team.rank == 0 else None)
+            state = _coordinators_state(team, optimizer.state_dict())
             if team.rank:
                 optimizer.load_state_dict(state)
 
@@ -147,6 +148,26 @@ class FrameworkSupport(Training):
     def release(self, model: nn.Module) -> None:
         """Forget a prepared model and its optimizer, so that their memory can be freed."""
         self._roster.release(self._roster.model(model, "release(model)"))
+
+
+def _broadcast_bulk(team: Team, tensor: torch.Tensor) -> None:
+    """In place, and over the device's process group also for a tensor in host memory."""
+    sent = tensor.detach().to(team.bulk_device)
+    team.broadcast_(sent)
+    if sent.device != tensor.device:
+        tensor.detach().copy_(sent)
+
+
+def _coordinators_state(team: Team, state: Any) -> Any:
+    """Only the structure is pickled. The other ranks get the tensors in host memory."""
+    outline = team.broadcast_object(
+        map_tensors(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), state)
+    )
+    if team.rank:
+        state = map_tensors(lambda tensor: torch.empty_like(tensor, device="cpu"), outline)
+    for tensor in tensors_in(state):
+        _broadcast_bulk(team, tensor)
+    return state
 
 
 def _require_module(model: object, right_call: str) -> nn.Module:

@@ -194,11 +194,11 @@ class Update:
 
 def _squared_norm(masters: list[Shard], gradients: list[torch.Tensor | None], device: torch.device) -> Any:
     """This rank's term of the sum. Ranks that hold the same elements each count their part of them."""
-    by_replicas: dict[int, list[torch.Tensor]] = {}
+    groups: dict[tuple[int, torch.device], list[torch.Tensor]] = {}
     for master, gradient in zip(masters, gradients, strict=True):
         if gradient is not None and gradient.numel():
-            by_replicas.setdefault(master.replicas, []).append(gradient)
+            groups.setdefault((master.replicas, gradient.device), []).append(gradient)
     return sum(
-        torch.nn.utils.get_total_norm(alike).to(device, torch.float64).square() / replicas
-        for replicas, alike in by_replicas.items()
+        torch.nn.utils.get_total_norm(alike).to(device, torch.float64, non_blocking=True).square() / replicas
+        for (replicas, _), alike in groups.items()
     )

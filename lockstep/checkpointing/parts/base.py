@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from lockstep.checkpointing import values
 from lockstep.checkpointing.dtypes import from_bytes
 from lockstep.checkpointing.manifest import PartKind
@@ -44,6 +46,10 @@ class Part(abc.ABC):
     def document(self, reader: Reader) -> str | None:
         """The name of the document that this rank needs."""
         return SHARED_DOCUMENT
+
+    def state_device(self) -> torch.device:
+        """Where to put the document's tensors that were saved from a GPU."""
+        return self.team.device
 
     @abc.abstractmethod
     def prepare(self, reader: Reader, state: Any) -> Restoration: ...

@@ -2,14 +2,19 @@
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from typing import Any
+
+import torch
+from torch import nn
 
 from lockstep.checkpointing import values
 from lockstep.checkpointing.live import LiveJob, Stateful
 from lockstep.checkpointing.manifest import PartKind
 from lockstep.checkpointing.parts.base import Capture, Part, Restoration
 from lockstep.checkpointing.reader import SHARED_DOCUMENT, Reader, rank_document
-from lockstep.randomness import capture_generators, derive_seed, restore_generators, seed_generators
+from lockstep.data.batches import tensors_in
+from lockstep.randomness import CPU, capture_generators, derive_seed, restore_generators, seed_generators
 from lockstep.ranks.team import Team
 
 
@@ -21,6 +26,18 @@ class ObjectPart(Part):
     def __init__(self, name: str, team: Team, target: Stateful) -> None:
         super().__init__(name, team)
         self.target = target
+
+    def state_device(self) -> torch.device:
+        # A module copies into its parameters and buffers, so their values need not lie on the GPU twice.
+        module = self.target
+        if isinstance(module, nn.Module) and type(module).load_state_dict is nn.Module.load_state_dict:
+            own = [
+                *module.named_parameters(remove_duplicate=False),
+                *module.named_buffers(remove_duplicate=False),
+            ]
+            if module.state_dict().keys() <= dict(own).keys():
+                return CPU
+        return super().state_device()
 
     def capture(self) -> Capture:
         document = values.encode(self.target.state_dict(), self.name)
@@ -35,10 +52,20 @@ class ObjectPart(Part):
         return Capture(items, document.fingerprint() if self.team.size > 1 else "")
 
     def prepare(self, reader: Reader, state: Any) -> Restoration:
-        before = copy.deepcopy(self.target.state_dict())
+        before = _snapshot_on_host(self.target.state_dict())
         return Restoration(
-            lambda: self.target.load_state_dict(state), undo=lambda: self.target.load_state_dict(before)
+            lambda: self.target.load_state_dict(state), undo=lambda: self.target.load_state_dict(before())
         )
+
+
+def _snapshot_on_host(state: Any) -> Callable[[], Any]:
+    """Returns a function that gives `state` as it is now. Until then the copy takes no GPU memory."""
+    on_gpu = [tensor for tensor in tensors_in(state) if tensor.is_cuda]
+    parked = [(tensor.detach().cpu(), tensor.device) for tensor in on_gpu]
+    snapshot = copy.deepcopy(
+        state, {id(tensor): host for tensor, (host, _) in zip(on_gpu, parked, strict=True)}
+    )
+    return lambda: copy.deepcopy(snapshot, {id(host): host.to(device) for host, device in parked})
 
 
 class PerRankPart(ObjectPart):

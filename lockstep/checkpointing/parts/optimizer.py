@@ -48,7 +48,7 @@ class OptimizerPart(Part):
         for name, tensor in reader.named_tensors(self.name).items():
             parameter, _, key = name.rpartition("/")
             shard = entries.setdefault(parameter, {})[key] = self.optimizer.allocate(
-                parameter, DTYPES[tensor.dtype]
+                parameter, key, DTYPES[tensor.dtype]
             )
             if tuple(shard.shape) != tensor.shape:
                 raise self._misfit(

@@ -21,12 +21,14 @@ from lockstep.overrides import Hook
 from lockstep.ranks.process_group import ProcessGroupTeam
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import BYSTANDER, Backend, Engine, Plan, Role
+from lockstep.strategies.backends.fsdp_offload import HostGradients
 from lockstep.strategies.backends.replicated import average_gradients, whole_shard
 from lockstep.strategies.models.blocks import blocks_to_shard
 from lockstep.strategies.models.guards import refuse_double_backward
 from lockstep.strategies.models.slots import COMPUTE_TYPES, Slot
 from lockstep.strategies.models.taps import GradientTaps
 from lockstep.strategies.models.working_copies import WorkingCopies
+from lockstep.transfers import wait_for_stream
 
 
 class Caller(nn.Module):
@@ -83,6 +85,8 @@ class FsdpEngine(Engine):
         for group in self._root.groups:
             group.keep_freezes()
             group.before_post_backward(self._decide_post_backward)
+        leaves_gpu = offloads and self.team.device.type == "cuda"
+        self._host_gradients = [HostGradients(group) for group in self._groups_with_gradients if leaves_gpu]
 
     def _shard(self, mesh: DeviceMesh, offloads: bool) -> list[Slot]:
         """Returns the parameters that FSDP can't take, and which stay whole: scalars and odd types."""
@@ -200,17 +204,24 @@ class FsdpEngine(Engine):
         if not self._is_whole_reduced:
             average_gradients([slot.parameter for slot in self._whole if slot.is_trained], self.team)
             self._is_whole_reduced = True
-        gradients = [self._sharded.get(slot, slot.parameter).grad for slot in self.trained]
-        return [
-            internals.local_tensor(gradient).view(-1)
-            if gradient is not None and slot in self._sharded
-            else gradient
-            for slot, gradient in zip(self.trained, gradients, strict=True)
-        ]
+        on_host = {key: view for block in self._host_gradients for key, view in block.by_parameter.items()}
+        if on_host:
+            wait_for_stream(self.team.device)
+
+        def gradient_of(slot: Slot) -> torch.Tensor | None:
+            if (sharded := self._sharded.get(slot)) is None:
+                return slot.parameter.grad
+            if sharded.grad is None:
+                return on_host.get(id(sharded))
+            return internals.local_tensor(sharded.grad).view(-1)
+
+        return [gradient_of(slot) for slot in self.trained]
 
     def clear_gradients(self) -> None:
         for group in self._root.groups:
             group.clear_gradients()
+        for gradients in self._host_gradients:
+            gradients.clear()
         for slot in self._whole:
             slot.parameter.grad = None
         self._unreduced.clear()

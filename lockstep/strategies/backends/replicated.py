@@ -11,7 +11,7 @@ from lockstep.overrides import override
 from lockstep.ranks.team import Team
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import Backend, Engine, Plan, Role
-from lockstep.strategies.models.slots import Slot
+from lockstep.strategies.models.slots import Slot, pin_block
 from lockstep.strategies.models.taps import GradientTaps
 from lockstep.strategies.models.working_copies import WorkingCopies
 
@@ -40,8 +40,11 @@ class ReplicatedEngine(Engine):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         device = self.team.device
-        for slot in plan.slots:
-            slot.arrive(self.team, torch.device("cpu") if plan.offload else device)
+        for unit in plan.units:
+            for slot in unit.slots:
+                slot.arrive(self.team, torch.device("cpu") if plan.offload else device)
+            if plan.offload and device.type == "cuda":
+                pin_block(unit.slots)
         for module in plan.module.modules():
             if isinstance(module, torch.nn.RNNBase):
                 module.flatten_parameters()

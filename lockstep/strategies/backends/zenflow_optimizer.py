@@ -130,7 +130,7 @@ class ZenFlowOptimizer(PreparedOptimizer):
         }
         return state
 
-    def allocate(self, parameter: str, dtype: torch.dtype) -> Shard:
+    def allocate(self, parameter: str, key: str, dtype: torch.dtype) -> Shard:
         if parameter not in self._index:
             raise ConfigError(f"The checkpoint has ZenFlow's state for {parameter}, which is frozen here.")
         return self._zenflow.blank(self._index[parameter], dtype)

@@ -26,6 +26,7 @@ from lockstep.strategies.backends.zero_config import engine_config, start_engine
 from lockstep.strategies.models.guards import refuse_double_backward
 from lockstep.strategies.models.slots import Slot
 from lockstep.strategies.models.taps import GradientTaps, accumulation_node
+from lockstep.transfers import wait_for_stream
 
 
 class Zero3Engine(Engine):
@@ -65,6 +66,7 @@ class Zero3Engine(Engine):
             nodes += [accumulation_node(slot.parameter) for slot in unit.slots if slot.is_trained]
             with internals.building(team), BlankBuffers():
                 internals.partition_parameters(ParameterHolder(s.parameter for s in unit.slots), config, team)
+            internals.pin_pieces_together([slot.parameter for slot in unit.slots if not slot.is_trained])
         if self.trained:
             self.native = start_engine(self.plan, team)
             self._partition = internals.PiecewisePartition(self.native)
@@ -208,6 +210,8 @@ class Zero3Engine(Engine):
                 f"{unreduced[0]} got a gradient from outside its block's forward pass, which ZeRO-3 can't "
                 "follow. Use the parameter only inside that block, or use ddp, zero1 or zero2."
             )
+        if self.plan.config.offload_optimizer:
+            wait_for_stream(self.team.device)
         pieces = [self._partition.gradient_of(slot.parameter) for slot in self.trained]
         return [
             None if piece is None else piece[: len(self.masters[slot].data)]

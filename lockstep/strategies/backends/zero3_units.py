@@ -1,5 +1,7 @@
 """Gathering and freeing the parameters of one block under ZeRO-3."""
 
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,7 +22,7 @@ class Gatherable:
         self.numel = sum(slot.numel for slot in slots)
         self.is_gathered = False
         self._parameters = [slot.parameter for slot in slots]
-        self._in_flight: Any = None
+        self._in_flight: Callable[[], None] | None = None
         self._homes: list[torch.Tensor] = []
 
     def prefetch(self) -> None:
@@ -33,9 +35,9 @@ class Gatherable:
         if self._in_flight is None:
             return
         with torch.inference_mode(False), torch.no_grad(), _no_autocast(self._parameters[0]):
-            self._in_flight.wait()
+            self._in_flight()
             if not self._homes:
-                self._homes = [slot.parameter.data.to(slot.compute_dtype) for slot in self.slots]
+                self._homes = self._make_homes()
             for parameter, home in zip(self._parameters, self._homes, strict=True):
                 if home.untyped_storage().nbytes() == 0:
                     home.untyped_storage().resize_(int(home.storage_offset() + home.numel()) * home.itemsize)
@@ -43,6 +45,18 @@ class Gatherable:
                 parameter.data = home
         self._in_flight = None
         self.is_gathered = True
+
+    def _make_homes(self) -> list[torch.Tensor]:
+        """Each is freed and refilled by itself, so those that arrived in one buffer get memory of their own."""
+        sharing = Counter(_buffer_of(parameter.data) for parameter in self._parameters)
+        return [
+            slot.parameter.data.to(
+                slot.compute_dtype,
+                copy=sharing[_buffer_of(slot.parameter.data)] > 1
+                and not _is_piece(slot.parameter.data, slot.parameter),
+            )
+            for slot in self.slots
+        ]
 
     def free(self, *, for_good: bool = False) -> None:
         """`for_good` says that no backward pass will need the memory again."""
@@ -53,14 +67,19 @@ class Gatherable:
                 internals.free(self._parameters)
             self.is_gathered = False
             for parameter, home in zip(self._parameters, [] if for_good else self._homes, strict=False):
-                # On one rank, gathering hands out the piece itself.
-                if (
-                    home.untyped_storage().data_ptr()
-                    != internals.piece_of(parameter).untyped_storage().data_ptr()
-                ):
+                if not _is_piece(home, parameter):
                     home.untyped_storage().resize_(0)
         if for_good:
             self._homes = []
+
+
+def _buffer_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _is_piece(whole: torch.Tensor, parameter: torch.Tensor) -> bool:
+    """On one rank, gathering hands out the piece itself."""
+    return _buffer_of(whole) == _buffer_of(internals.piece_of(parameter))
 
 
 def _no_autocast(parameter: torch.Tensor) -> Any:

@@ -20,10 +20,12 @@ from lockstep.strategies.models.blocks import repeated_blocks, split_into_units
 from lockstep.strategies.models.buffers import Buffers
 from lockstep.strategies.models.entry import Entry
 from lockstep.strategies.models.language_models import tune_language_models
+from lockstep.strategies.models.offloaded import ComputeDeviceLabel
 from lockstep.strategies.models.plain_copy import Blueprint
 from lockstep.strategies.models.precision import adapt_layers
 from lockstep.strategies.models.slots import COMPUTE_TYPES, HALF_TYPES, Slot, find_slots
 from lockstep.strategies.models.transforms import checkpoint_activations, compile_blocks
+from lockstep.transfers import wait_for_stream
 
 
 def plan_model(module: nn.Module, optimizer: Optimizer | None, backend: Backend, *, offload: bool) -> Plan:
@@ -110,6 +112,11 @@ class PreparedModel:
             *guards.note_calls(sharded_blocks, self.call_order),
         ]
         self._outer_changes.append(guards.guard_conversion(module, team.device))
+        self._outer_changes += [
+            ComputeDeviceLabel(slot.current(), team.device)
+            for slot in self.slots
+            if slot.current().device != team.device
+        ]
         if not self.engine.parameters_are_masters:
             self._outer_changes += guards.guard_loading(module)
         if backend.shards_weights or any(slot.parameter.dtype != slot.master_dtype for slot in self.trained):
@@ -196,6 +203,8 @@ class PreparedModel:
         team = self._team
         guards.require_same_parameters(self.module, self.slots)
         self._list_buffers()
+        # The caller may write to offloaded weights, which an earlier pass may still be uploading.
+        wait_for_stream(team.device)
         masters = self.engine.masters
         shards = {slot.name: masters[slot].like(masters[slot].data.data) for slot in self.slots}
         for key, buffer in self.buffers.persistent().items():

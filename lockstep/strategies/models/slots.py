@@ -12,6 +12,7 @@ from lockstep.host_memory import LARGE, blank, give_back_free_pages
 from lockstep.internals.torch import copy_gradient_hooks, own_parameters, put_parameter
 from lockstep.ranks.team import Team
 from lockstep.shards import Shard
+from lockstep.transfers import pin_together
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 COMPUTE_TYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -32,6 +33,8 @@ class Slot:
     arrival_dtype: torch.dtype
     master_dtype: torch.dtype
     compute_dtype: torch.dtype
+    # Whether it rests in a pinned buffer beside the other parameters of its block.
+    is_pinned: bool = False
     _set_aside: torch.Tensor | None = None
 
     @property
@@ -83,6 +86,13 @@ class Slot:
         self.parameter.grad = None
         self.parameter.data = data
         self.parameter.requires_grad_(self.is_trained)
+
+
+def pin_block(slots: list[Slot]) -> None:
+    """Move offloaded parameters into pinned memory. Subclasses, as quantized weights are, move themselves."""
+    plain = [slot for slot in slots if type(slot.parameter) is nn.Parameter]
+    for slot, pinned in zip(plain, pin_together([slot.parameter.data for slot in plain]), strict=True):
+        slot.parameter.data, slot.is_pinned = pinned, True
 
 
 def _from_coordinator(tensor: torch.Tensor, team: Team) -> torch.Tensor:

@@ -8,6 +8,7 @@ from torch import nn
 
 from lockstep.internals.torch import run_as_soon_as_ready, version
 from lockstep.strategies.models.slots import Slot
+from lockstep.transfers import upload
 
 
 class WorkingCopies:
@@ -32,7 +33,11 @@ class WorkingCopies:
         if self._kept and states == self._kept_for:
             return self._standing_in(self._kept)
         self.drop()
-        copies = [self._copy(slot) for slot in self._slots]
+        pinned = [slot for slot in self._slots if slot.is_pinned]
+        uploaded = dict(
+            zip(pinned, upload([slot.parameter.data for slot in pinned], self._device), strict=True)
+        )
+        copies = [self._copy(uploaded.get(slot, slot.parameter), slot.compute_dtype) for slot in self._slots]
         if self._lasting and torch.is_grad_enabled():
             self._kept, self._kept_for = copies, states
         return self._standing_in(copies)
@@ -45,8 +50,8 @@ class WorkingCopies:
     def drop(self) -> None:
         self._kept = []
 
-    def _copy(self, slot: Slot) -> torch.Tensor:
-        copy = slot.parameter.to(self._device, slot.compute_dtype, non_blocking=True)
+    def _copy(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        copy = weight.to(self._device, dtype, non_blocking=True)
         run_as_soon_as_ready(copy)
         return copy
 

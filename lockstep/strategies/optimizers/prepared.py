@@ -121,9 +121,9 @@ class PreparedOptimizer:
         state = dict(state)
         for key, value in state.items():
             if self._is_elementwise(key, value, slot.shape):
-                state[key] = self.allocate(
-                    slot.name, slot.master_dtype if value.is_floating_point() else value.dtype
-                )
+                master = self._masters[slot]
+                dtype = slot.master_dtype if value.is_floating_point() else value.dtype
+                state[key] = master.like(torch.empty_like(master.data, dtype=dtype))
                 state[key].fill_from(value)
         return state
 
@@ -173,11 +173,25 @@ class PreparedOptimizer:
             if self.optimizer.state.get(tensor)
         }
 
-    def allocate(self, parameter: str, dtype: torch.dtype) -> Shard:
-        master = self._masters[self._slots_by_name[parameter]]
-        return master.like(torch.empty_like(master.data, dtype=dtype))
+    def allocate(self, parameter: str, key: str, dtype: torch.dtype) -> Shard:
+        """State that is already on the GPU is replaced by way of the host, so that it is never there twice."""
+        slot = self._slots_by_name[parameter]
+        master = self._masters[slot]
+        device = "cpu" if self._state_on_gpu(slot, key, dtype) is not None else master.data.device
+        return master.like(torch.empty_like(master.data, dtype=dtype, device=device))
 
     def install(self, groups: list[dict[str, Any]], state: dict[str, dict[str, Any]]) -> None:
         for group, settings in zip(self.optimizer.param_groups, groups, strict=True):
             group.update({key: value for key, value in settings.items() if key not in NOT_SETTINGS})
-        self._set_state({self._slots_by_name[name]: values for name, values in state.items()})
+        by_slot = {self._slots_by_name[name]: dict(values) for name, values in state.items()}
+        for slot, values in by_slot.items():
+            for key, value in values.items():
+                live = self._state_on_gpu(slot, key, value.data.dtype) if isinstance(value, Shard) else None
+                if live is not None:
+                    values[key] = value.like(live.copy_(value.data))
+        self._set_state(by_slot)
+
+    def _state_on_gpu(self, slot: Slot, key: str, dtype: torch.dtype) -> torch.Tensor | None:
+        live = self.optimizer.state.get(self.tensors[slot], {}).get(key)
+        fits = self._is_elementwise(key, live, self.tensors[slot].shape) and live.dtype == dtype
+        return live if fits and live.is_cuda else None

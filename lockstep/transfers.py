@@ -1,0 +1,62 @@
+"""Copies between host and GPU memory that don't make the host wait, for offload."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+# cuBLAS picks slower kernels, which also round differently, for weights that are less aligned.
+ALIGNMENT = 256
+# Elements. A copy that changes both the device and the type needs scratch memory of this size on the GPU.
+CHUNK = 2**25
+
+
+def wait_for_stream(device: torch.device) -> None:
+    """Call this before the host touches pinned memory that a queued copy may still read or write."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+def pin_together(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Copies in pinned memory, side by side for each type, so that `upload` needs one transfer for them."""
+    pinned = list(tensors)
+    for dtype in {tensor.dtype for tensor in tensors}:
+        alike = {index: tensor for index, tensor in enumerate(tensors) if tensor.dtype == dtype}
+        step = ALIGNMENT // dtype.itemsize
+        *starts, end = itertools.accumulate((-(-t.numel() // step) * step for t in alike.values()), initial=0)
+        buffer = torch.empty(end, dtype=dtype, device="cpu", pin_memory=True)
+        for (index, tensor), start in zip(alike.items(), starts, strict=True):
+            strides = torch.empty_like(tensor, device="meta").stride()
+            pinned[index] = buffer.as_strided(tensor.shape, strides, start).copy_(tensor)
+    return pinned
+
+
+def upload(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    """Dense tensors on `device`. Neighbours in one host buffer take one transfer, and stay neighbours."""
+    by_buffer: dict[int, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        if tensor.device != device:
+            by_buffer.setdefault(tensor.untyped_storage().data_ptr(), []).append(index)
+    uploaded = list(tensors)
+    for indices in by_buffer.values():
+        members = [tensors[index] for index in indices]
+        for index, copy in zip(indices, _upload_from_one_buffer(members, device), strict=True):
+            uploaded[index] = copy
+    return uploaded
+
+
+def _upload_from_one_buffer(tensors: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    start = min(int(tensor.storage_offset()) for tensor in tensors)
+    length = max(int(tensor.storage_offset()) + tensor.numel() for tensor in tensors) - start
+    # An input embedding and an output layer have the whole model between them.
+    if length * tensors[0].itemsize > 2 * sum(tensor.nbytes + ALIGNMENT for tensor in tensors):
+        return [tensor.to(device, non_blocking=True) for tensor in tensors]
+    span = tensors[0].as_strided((length,), (1,), start).to(device, non_blocking=True)
+    return [span.as_strided(t.shape, t.stride(), t.storage_offset() - start) for t in tensors]
+
+
+def copy_flat(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copy between flat tensors of any types and devices, in the order of the current stream."""
+    size = CHUNK if target.device != source.device else max(len(source), 1)
+    for into, chunk in zip(target.split(size), source.split(size), strict=True):
+        into.copy_(chunk, non_blocking=True)

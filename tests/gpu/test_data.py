@@ -1,0 +1,91 @@
+"""Loaders, evaluation and collectives on CUDA."""
+
+import pytest
+import torch
+import torchmetrics as tm
+from torch.utils.data import DataLoader, default_collate
+
+import lockstep
+from tests.gpu.layouts import every_layout
+from tests.support import models
+from tests.support.gpu_ranks import on_gpus
+from tests.support.parity import distance
+
+ROWS = models.token_rows(5, seed=2)
+
+
+@every_layout
+def test_uneven_evaluation_gives_the_values_of_one_process(backend, size):
+    def run(strategy):
+        trained, _ = strategy.prepare(models.tiny_lm(), models.sgd)
+        frozen = strategy.prepare_eval(models.tiny_lm())
+        loss = strategy.prepare_metric(tm.MeanMetric().to(strategy.device))
+        logits, sums = [], []
+        with torch.no_grad():
+            for batch in strategy.prepare_loader(DataLoader(ROWS, batch_size=2, pin_memory=True)):
+                assert {value.device for value in batch.values()} == {strategy.device}
+                loss.update(trained(**batch), lockstep.count_tokens(batch))
+                logits.append(strategy.gather_for_metrics(frozen(batch["input_ids"])))
+                ids = batch["input_ids"].float()
+                sums.append(strategy.mean(ids.mean(), weight=len(ids)) * len(logits[-1]))
+        results = loss.compute(), torch.cat(logits), sum(sums) / len(ROWS)
+        assert {result.device for result in results} == {strategy.device}
+        return [result.cpu() for result in results]
+
+    model, whole = models.tiny_lm().requires_grad_(False), default_collate(ROWS)
+    expected = model(**whole), model(whole["input_ids"]), whole["input_ids"].float().mean()
+    for results in on_gpus(backend, size, run):
+        assert max(map(distance, results, expected)) < 1e-5
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_shuffled_loader_with_workers_deals_each_row_once_and_draws_no_random_number(size):
+    def run(strategy):
+        loader = DataLoader(torch.arange(11), batch_size=2, shuffle=True, num_workers=1, pin_memory=True)
+        before = torch.cuda.get_rng_state()
+        rows = [strategy.gather_for_metrics(batch) for batch in strategy.prepare_loader(loader)]
+        assert torch.equal(torch.cuda.get_rng_state(), before)
+        return torch.cat(rows).tolist(), torch.rand((), device=strategy.device).item()
+
+    orders, draws = zip(*on_gpus("ddp", size, run, seed=0), strict=True)
+    assert sorted(orders[0]) == list(range(11)) != orders[0] == orders[-1]
+    assert len(set(draws)) == size
+
+
+@pytest.mark.parametrize("transport", ["nccl", "gloo"])
+def test_collectives_take_tensors_on_the_device_and_on_the_host(transport):
+    def run(strategy):
+        rank = strategy.rank()
+        for device in (strategy.device, torch.device("cpu")):
+            x = torch.tensor([rank + 1, 5], device=device)
+            results = [
+                *(strategy.allreduce(x, op) for op in ("sum", "mean", "min", "max")),
+                *(strategy.allreduce(x.to(dtype)) for dtype in (torch.bfloat16, torch.int16)),
+                strategy.allreduce(x > 1, "min"),
+                strategy.broadcast(x.clone(), src=1),
+                torch.cat(strategy.allgather(x[: rank + 1].bfloat16())),
+            ]
+            assert {result.device for result in results} == {device}
+            sums = [[3, 10], [1.5, 5], [1, 5], [2, 5], [3, 10], [3, 10], [False, True]]
+            assert [result.tolist() for result in results] == [*sums, [2, 5], [1, 2, 5]]
+
+    on_gpus("ddp", 2, run, process_group_backend=transport)
+
+
+@every_layout
+def test_buffers_follow_the_coordinator_and_generate_takes_different_prompts(backend, size):
+    prompts = [torch.arange(1, 4)[None], torch.arange(2, 8)[None]]
+
+    def run(strategy):
+        rank, device = strategy.rank(), strategy.device
+        norm, optimizer = strategy.prepare(torch.nn.BatchNorm1d(1, momentum=1.0), models.sgd)
+        strategy.backward(norm(torch.tensor([[1.0], [3.0]], device=device) + rank).sum(), norm)
+        strategy.step(optimizer)
+        model = strategy.prepare_eval(models.tiny_llama())
+        generated = model.generate(prompts[rank].to(device), max_new_tokens=2 + rank, do_sample=False)
+        return norm.running_mean.item(), generated.tolist()
+
+    plain = models.tiny_llama().eval()
+    for rank, (mean, generated) in enumerate(on_gpus(backend, size, run)):
+        assert mean == pytest.approx(2.0)
+        assert generated == plain.generate(prompts[rank], max_new_tokens=2 + rank, do_sample=False).tolist()

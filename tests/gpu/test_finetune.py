@@ -1,0 +1,91 @@
+"""The main job on CUDA: `examples/finetune.py` trains, is killed, resumes elsewhere and exports."""
+
+import contextlib
+import re
+import sys
+import time
+
+import psutil
+import pytest
+from safetensors.torch import load_file
+
+import lockstep
+from tests.checkpoints.jobs import identical
+from tests.support import gpus
+from tests.support.gpu_ranks import free_port
+from tests.support.parity import distance
+from tests.test_examples import EXAMPLES, example  # noqa: F401
+
+SMALL = ["--length", "16", "--batch-size", "3", "--global-batch-size", "12", "--save-every", "2"]
+BACKENDS = {"default": "backend='ddp'", "fsdp": "backend='fsdp'", "zero3": "zero_stage=3"}
+# Each strategy on one rank and on two is once the one that is killed, and once the one that resumes.
+LEGS = [
+    (("default", 1, "python"), ("zero3", 2, "python")),
+    (("fsdp", 2, "torchrun"), ("default", 1, "torchrun")),
+    pytest.param(("zero3", 2, "python"), ("fsdp", 1, "python"), marks=pytest.mark.full),
+    pytest.param(("fsdp", 1, "torchrun"), ("default", 2, "python"), marks=pytest.mark.full),
+    pytest.param(("default", 2, "torchrun"), ("zero3", 1, "torchrun"), marks=pytest.mark.full),
+    pytest.param(("zero3", 1, "python"), ("fsdp", 2, "torchrun"), marks=pytest.mark.full),
+]
+
+
+@contextlib.contextmanager
+def started(leg, folder, *flags):
+    strategy, size, launcher = leg
+    command = [EXAMPLES / "finetune.py", *SMALL, "--checkpoints", folder / "run", *flags]
+    command += [] if strategy == "default" else ["--strategy", strategy]
+    command += [] if size <= gpus.count() else ["--process-group-backend", "gloo"]
+    if launcher == "torchrun":
+        meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", f"--nproc-per-node={size}"]
+        command = ["-m", "torch.distributed.run", *meeting, *command]
+    elif size > 1:
+        command += ["--ranks", size]
+    with (folder / "output.txt").open("w") as output:
+        arguments = [sys.executable, "-u", *map(str, command)]
+        process = psutil.Popen(arguments, env=gpus.environment(), stdout=output, stderr=output)
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            members = [process, *process.children(recursive=True)]
+            for member in members:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+        process.wait()
+
+
+def saved_steps(folder):
+    return [int(path.parent.name.removeprefix("step-")) for path in folder.glob("run/step-*/manifest.json")]
+
+
+def assert_ran_on_cuda(leg, folder, news):
+    strategy, size, _ = leg
+    output = (folder / "output.txt").read_text()
+    assert f"{BACKENDS[strategy]}, rank=0, size={size}) on cuda:0: {news}" in output, output
+    return output
+
+
+@pytest.mark.parametrize(("first", "second"), LEGS, ids=lambda leg: "-".join(map(str, leg)))
+def test_a_killed_run_resumes_on_another_backend_and_exports(first, second, tmp_path, example):  # noqa: F811
+    with started(first, tmp_path, "--steps", 1000) as process:
+        while not saved_steps(tmp_path) and process.poll() is None:
+            time.sleep(0.01)
+    assert_ran_on_cuda(first, tmp_path, "starting afresh")
+    step = max(saved_steps(tmp_path))
+    assert step < 1000
+
+    with started(second, tmp_path, "--steps", step + 3, "--export", tmp_path / "out") as process:
+        assert process.wait() == 0, (tmp_path / "output.txt").read_text()
+    output = assert_ran_on_cuda(second, tmp_path, f"resumed at update {step}")
+    assert "Sample: The " in output
+
+    finetune = example("finetune")
+    flags = [*SMALL, "--steps", str(step + 3), "--strategy", "local", "--quiet"]
+    unbroken = lockstep.launch(finetune.main, 1, finetune.parse_arguments(flags))[0]
+    printed = [float(loss) for loss in re.findall(r"update +\d+ +loss (\S+)", output)]
+    # They are printed with four decimals.
+    assert distance(printed, list(unbroken.values())[-3:]) < 5e-5 + 1e-5
+    final = lockstep.read_state_dict(next(tmp_path.glob(f"run/step-*0{step + 3}")))
+    exported = load_file(tmp_path / "out" / "model.safetensors")
+    assert final.keys() - exported.keys() <= {"head.weight"}
+    assert identical(exported, {key: final[key] for key in exported})

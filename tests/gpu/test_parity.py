@@ -1,0 +1,98 @@
+"""Promise 1 on CUDA: the same numbers as plain PyTorch on the CPU."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from tests.gpu.layouts import LAYOUTS, every_layout
+from tests.sequence import jobs as sequence
+from tests.support import gpus, models
+from tests.support.gpu_ranks import on_gpus
+from tests.support.parity import Job, assert_matches, regression_job, train
+from tests.support.ranks import DISTRIBUTED
+from tests.training.test_models import Encoder, Recurrent, build, lora, unused_job
+
+CLIPPED = Job(max_grad_norm=0.5)
+JOBS = [
+    CLIPPED,
+    Job(optimizer=models.adamw, epochs=1),
+    Job(build=models.tiny_llama, epochs=1),
+    Job(build=lora, epochs=1),
+    dataclasses.replace(unused_job(models.sgd), epochs=1),
+    regression_job(build=build(Encoder), epochs=1),
+]
+# Only cuDNN has the kernels for it.
+JOBS += [] if gpus.IS_SIMULATED else [regression_job(build=build(Recurrent), epochs=1)]
+
+
+def assert_jobs_match(jobs, backend, size, **options):
+    def train_all(strategy):
+        return [train(strategy, job) for job in jobs]
+
+    runs = on_gpus(backend, size, train_all, global_batch_size=jobs[0].global_batch_size, **options)[0]
+    for job, run in zip(jobs, runs, strict=True):
+        assert_matches(run, job)
+
+
+@pytest.mark.parametrize(("backend", "size"), [*LAYOUTS, ("zero0", 1), ("zero0", 2)])
+def test_weights_loss_and_gradient_norm_match_plain_pytorch(backend, size):
+    assert_jobs_match(JOBS, backend, size)
+
+
+@pytest.mark.parametrize("backend", [*DISTRIBUTED, "zero0", "fsdp-tight", "zero3-tight"])
+def test_two_ranks_match_over_the_other_transport_too(backend):
+    other = "gloo" if gpus.usual_transport(2) == "nccl" else "nccl"
+    assert_jobs_match([CLIPPED], backend, 2, process_group_backend=other)
+
+
+# Each takes another way through DeepSpeed's collectives. A bucket of one holds no parameter with another.
+ZERO_SETTINGS = [
+    (3, {"reduce_scatter": True, "reduce_bucket_size": 1}),
+    (3, {"reduce_scatter": False, "overlap_comm": False}),
+    (3, {"reduce_scatter": False, "contiguous_gradients": False}),
+    (3, {"stage3_allgather_sequential": True, "stage3_max_live_parameters": 0}),
+    (3, {"stage3_use_all_reduce_for_fetch_params": True, "stage3_max_live_parameters": 0}),
+    (3, {"stage3_param_persistence_threshold": 20, "stage3_max_live_parameters": 0, "sub_group_size": 100}),
+    (2, {"overlap_comm": True, "reduce_bucket_size": 100}),
+    (2, {"reduce_scatter": False, "contiguous_gradients": False}),
+    (2, {"use_multi_rank_bucket_allreduce": False, "round_robin_gradients": True}),
+    (1, {"overlap_comm": True, "reduce_bucket_size": 100}),
+]
+
+
+@pytest.mark.parametrize("transport", ["gloo", pytest.param("nccl", marks=pytest.mark.full)])
+@pytest.mark.parametrize(("stage", "settings"), ZERO_SETTINGS, ids=str)
+def test_zero_matches_whatever_its_config_file_says(stage, settings, transport):
+    config = {"zero_optimization": {"stage": stage} | settings}
+    job = dataclasses.replace(CLIPPED, epochs=1)
+    assert_jobs_match([job], f"zero{stage}", 2, deepspeed_config=config, process_group_backend=transport)
+
+
+def test_hybrid_sharding_matches():
+    hybrid = {"sharding_strategy": "HYBRID_SHARD", "shard_size": 1}
+    for offloads in (False, True):
+        assert_jobs_match([CLIPPED], "fsdp", 2, fsdp_config=hybrid, offload_optimizer=offloads)
+
+
+@pytest.mark.parametrize("backend", ["ddp", "fsdp-tight", "zero2", "zero3-tight"])
+def test_sequence_parallelism_matches(backend):
+    jobs = [sequence.job(), sequence.job(rows=sequence.packed_rows(9))]
+    assert_jobs_match(jobs, backend, 2, sequence_parallel_size=2, activation_checkpointing=True)
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero3-tight"])
+def test_compiled_blocks_match(backend):
+    assert_jobs_match([Job(build=models.tiny_llama, epochs=1)], backend, 1, compile=True)
+
+
+@every_layout
+def test_activation_checkpointing_replays_the_devices_dropout(backend, size):
+    job = Job(build=lambda: models.tiny_lm(dropout=0.3), epochs=1)
+    options = {"global_batch_size": 12, "seed": 0}
+    kept, replayed = (
+        on_gpus(backend, size, train, job, activation_checkpointing=choice, **options)[0]
+        for choice in (False, True)
+    )
+    torch.testing.assert_close(replayed.weights, kept.weights, rtol=0, atol=1e-5)
