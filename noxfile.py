@@ -27,6 +27,18 @@ PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TORCH = "torch==2.13.0"
 
 
+def lower_bounds(*requirements: str) -> list[str]:
+    return [requirement.partition(",")[0].replace(">=", "==") for requirement in requirements]
+
+
+EXTRAS = PROJECT["project"]["optional-dependencies"]
+ENGINES = [each for each in PROJECT["project"]["dependencies"] if each.startswith(("torch>", "accelerate>"))]
+VERSIONS = {
+    "oldest": lower_bounds(*ENGINES, *EXTRAS["deepspeed"], *EXTRAS["hf"]),
+    "newest": ["torch==2.14.*"],
+}
+
+
 def group(*names: str) -> list[str]:
     return list(nox.project.dependency_groups(PROJECT, *names))
 
@@ -72,9 +84,17 @@ def full(session: nox.Session) -> None:
 
 @nox.session(venv_backend="none")
 def gpu(session: nox.Session) -> None:
-    """Parity, precision, offload and checkpoints on CUDA. One GPU is enough."""
+    """All tests of the CUDA paths: on this machine's GPUs, or simulated under a CPU-only PyTorch."""
     python = shared_environment(session, "all", "test")
-    session.run(python, "-m", "pytest", "-m", "gpu", *session.posargs)
+    session.run(python, "-m", "pytest", "tests/gpu", "-m", "", "--require-cuda", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("end", list(VERSIONS), ids=list(VERSIONS))
+def versions(session: nox.Session, end: str) -> None:
+    """The tests, with the oldest and with the newest supported libraries."""
+    session.install(*VERSIONS[end], "--editable", ".[all]", *group("test"))
+    session.run("pytest", "--numprocesses=2", "--dist=worksteal", *session.posargs)
 
 
 @nox.session(venv_backend="none")
@@ -111,9 +131,8 @@ def package(session: nox.Session) -> None:
     """Install a wheel and a git URL with no extras, at the lower bounds, and run the example elsewhere."""
     folder = Path(session.create_tmp()).resolve()
     shutil.copy(ROOT / "examples" / "finetune.py", folder)
-    session.install(TORCH)
     session.run("pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", str(folder), ".")
-    oldest = [requirement.replace(">=", "==") for requirement in PROJECT["project"]["dependencies"]]
+    oldest = lower_bounds(*PROJECT["project"]["dependencies"])
     session.install(str(next(folder.glob("*.whl"))), *oldest)
     example = ["python", "finetune.py", "--steps", "3", "--strategy"]
     with session.chdir(folder):

@@ -6,6 +6,7 @@ import importlib
 import pytest
 import torch
 
+from lockstep.internals.fsdp import _groups_of
 from tests.support import models
 from tests.support.ranks import on_ranks
 
@@ -17,6 +18,8 @@ BY_MODULE = {
         "_C.DisableTorchFunctionSubclass",
         "_foreach_mul_",
         "_foreach_zero_",
+        "distributed.distributed_c10d._abort_process_group",
+        "distributed.ProcessGroup._get_backend",
     ],
     "torch.nn.modules.batchnorm": ["_NormBase"],
     "torch.utils.cpp_extension": ["_get_build_directory"],
@@ -24,8 +27,11 @@ BY_MODULE = {
     "accelerate.state": [f"{name}State._shared_state" for name in ("Partial", "Accelerator", "Gradient")],
     "accelerate.utils": ["DeepSpeedPlugin.set_deepspeed_weakref"],
     "deepspeed.comm.comm": ["cdb"],
+    "deepspeed.comm.torch": [
+        f"TorchBackend.{name}" for name in ("_reduce_op", "all_gather_into_tensor", "reduce_scatter_tensor")
+    ],
     "deepspeed.utils.groups": ["_WORLD_GROUP"],
-    "deepspeed.runtime.zero.partition_parameters": ["free_param"],
+    "deepspeed.runtime.zero.partition_parameters": ["free_param", "ZeroParamStatus.AVAILABLE"],
     "deepspeed.runtime.zero.stage3": [
         "DeepSpeedZeroOptimizer_Stage3._create_param_groups_fp16_flat_cpu_memory",
         "DeepSpeedZeroOptimizer_Stage3._partition_dtypes",
@@ -58,6 +64,7 @@ def test_names_on_torchs_objects():
         "_version",
         "_backward_hooks",
         "_is_view",
+        "_base",
         "grad_fn._set_sequence_nr",
         "_make_wrapper_subclass",
     ]
@@ -67,6 +74,11 @@ def test_names_on_torchs_objects():
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     optimizer.step()
     assert optimizer._opt_called
+
+
+@pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="This PyTorch has no NCCL.")
+def test_names_on_nccl_groups():
+    assert missing(torch.distributed.ProcessGroupNCCL, ["_group_start", "_group_end"]) == []
 
 
 def test_deepspeed_asks_its_table_of_ops_before_it_compiles_an_all_reduce():
@@ -87,7 +99,7 @@ def of_ddp(engine):
 
 def of_fsdp(engine):
     state = engine._get_fsdp_state()
-    group = state._fsdp_param_groups[0]
+    group = _groups_of(state)[0]
     on_state = """_lazy_init _root_post_backward_final_callback _device_handle _training_state
         _modules_to_run_forward _state_ctx.all_states _state_ctx.iter_forward_root
         _state_ctx.post_backward_final_callback_queued _comm_ctx.post_forward_order _comm_ctx.all_gather_stream
@@ -95,7 +107,8 @@ def of_fsdp(engine):
     on_group = """unshard wait_for_unshard _to_sharded is_unsharded post_backward finalize_backward reduce_grads
         reshard_after_backward _post_forward_indices _training_state _all_gather_process_group"""
     on_parameter = """sharded_param._local_tensor _sharded_param_data _unsharded_param unsharded_accumulated_grad
-        to_accumulated_grad_if_needed init_all_gather_outputs init_unsharded_param free_unsharded_param"""
+        to_accumulated_grad_if_needed init_all_gather_outputs init_unsharded_param free_unsharded_param
+        offload_to_cpu to_sharded_dtensor"""
     pairs = [(state, on_state), (group, on_group), (group.fsdp_params[0], on_parameter)]
     return [name for owner, names in pairs for name in missing(owner, names.split())]
 
@@ -105,7 +118,7 @@ def of_flat_zero(engine):
         parallel_partitioned_bit16_groups single_partition_of_fp32_groups _fill_param_grad_accum_attribute
         setup_buckets reduce_independent_p_g_buckets_and_remove_grads independent_gradient_partition_epilogue
         _get_compact_grad_partition_buffer averaged_gradients ready_for_gradients ipg_buckets
-        extra_large_param_to_reduce update_lp_params"""
+        extra_large_param_to_reduce reduction_stream"""
     # Lockstep sets this one on the object, so the class must have it.
     return missing(engine.optimizer, names.split()) + missing(
         type(engine.optimizer), ["_use_compact_grad_partition_buffer"]
@@ -115,8 +128,8 @@ def of_flat_zero(engine):
 def of_zero3(engine):
     names = """_grad_acc_hooks _DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition grad_position
         fp32_partitioned_groups_flat reduce_ready_partitions_and_remove_grads _offload_boundary_param_ids
-        independent_gradient_partition_epilogue ipg_buckets _reassign_or_swap_out_partitioned_parameters"""
-    on_parameter = "ds_id ds_tensor all_gather_coalesced"
+        independent_gradient_partition_epilogue ipg_buckets fp16_partitioned_groups_flat reduce_and_partition_stream"""
+    on_parameter = "ds_id ds_tensor ds_status ds_process_group all_gather_coalesced"
     return missing(engine.optimizer, names.split()) + missing(engine.module.held[0], on_parameter.split())
 
 

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from lockstep.overrides import do_nothing
+
 # Just below AccumulateGrad's own priority.
 URGENT = 2**63
 
@@ -117,6 +119,16 @@ def may_hold_buffers(module: nn.Module) -> bool:
     return bool(module._buffers)
 
 
-def abort_process_group(group: Any) -> None:
-    """Like `destroy_process_group`, but NCCL drops its collectives and waits for no other rank."""
+def abort_nccl(groups: list[Any]) -> None:
+    """Drop these groups' collectives. They stay registered, since DeepSpeed asks for its rank as it goes."""
+    backend = groups[0]._get_backend(torch.device("cuda")) if groups else None
+    # Unless NCCL gets them as one call, the aborts of several groups can wait for each other.
+    getattr(backend, "_group_start", do_nothing)()
+    for group in groups:
+        group.abort()
+    getattr(backend, "_group_end", do_nothing)()
+
+
+def drop_process_group(group: Any) -> None:
+    """Like `destroy_process_group`, which under NCCL would wait for the other ranks."""
     torch.distributed.distributed_c10d._abort_process_group(group)

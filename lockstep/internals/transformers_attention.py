@@ -1,6 +1,7 @@
 """transformers' private names and unwritten rules around attention."""
 
 import contextlib
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -96,9 +97,14 @@ def would_cache(decoder: Any, use_cache: bool | None) -> bool:
     return bool(wanted) and not recomputes(decoder)
 
 
+def cache_name(output: Any) -> str:
+    """What an output, and the argument that takes it back, call the key-value cache. transformers renamed it."""
+    return "cache" if "cache" in [field.name for field in dataclasses.fields(output)] else "past_key_values"
+
+
 def with_cache(output: Any, cache: object) -> Any:
     # Built anew, so that the cache has its usual place in the tuple.
-    return type(output)(**output, cache=cache)
+    return type(output)(**output, **{cache_name(output): cache})
 
 
 def within_documents(mask_function: Callable[..., Any], positions: torch.Tensor) -> Any:
@@ -106,10 +112,10 @@ def within_documents(mask_function: Callable[..., Any], positions: torch.Tensor)
     documents = masking_utils.find_packed_sequence_indices(positions)
     if documents is None:
         return None
-    return masking_utils.and_masks(
-        masking_utils.remap_positions_for_packed_sequence(mask_function, positions),
-        masking_utils.packed_sequence_mask_function(documents),
-    )
+    # Older releases measure windows and chunks along the row, and newer ones within each document.
+    if remap := getattr(masking_utils, "remap_positions_for_packed_sequence", None):
+        mask_function = remap(mask_function, positions)
+    return masking_utils.and_masks(mask_function, masking_utils.packed_sequence_mask_function(documents))
 
 
 def _forward_of(module: nn.Module) -> Any:

@@ -5,7 +5,7 @@ import contextlib
 import datetime
 import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +14,8 @@ import torch.distributed as dist
 from lockstep.config.launcher import Launcher
 from lockstep.environment import changed_environment
 from lockstep.errors import ConfigError
-from lockstep.internals.torch import abort_process_group
+from lockstep.internals.python import spare_at_exit
+from lockstep.internals.torch import abort_nccl, drop_process_group
 from lockstep.ranks import network
 from lockstep.ranks.devices import choose_device, choose_transport, require_own_gpu
 from lockstep.ranks.rendezvous import find_place, job_store, wait_for_ranks
@@ -51,7 +52,9 @@ class ProcessGroupTeam(Team):
         self.group: Any = None
         self._host_group: Any = None
         self._gloo_settings: dict[str, str] = {}
-        self._nccl_groups: list[Any] = []
+        # Each group that this team made, with its transport.
+        self._groups: list[tuple[Any, str]] = []
+        self._is_aborted = False
 
     @classmethod
     def connect(
@@ -114,9 +117,8 @@ class ProcessGroupTeam(Team):
         return group
 
     def _own(self, group: Any, transport: str) -> None:
-        self._cleanup.callback(_unless_gone, dist.destroy_process_group, group)
-        if transport == "nccl":
-            self._nccl_groups.append(group)
+        self._cleanup.callback(self._destroy, group, transport)
+        self._groups.append((group, transport))
 
     def split(self, inner_size: int) -> tuple[Any, Any]:
         """This rank's two groups in a grid: its `inner_size` neighbours, and its peers in the other rows."""
@@ -228,17 +230,27 @@ class ProcessGroupTeam(Team):
         return self._background
 
     def abort(self) -> None:
-        groups, self._nccl_groups = self._nccl_groups, []
-        # The default group takes all others with it, in the one NCCL call that can't deadlock among them.
-        for group in groups[:1] if groups and groups[0] is dist.group.WORLD else groups:
-            _unless_gone(abort_process_group, group)
+        self._is_aborted = True
+        for group, _ in self._groups:
+            # Gloo can't abort, and its destructor waits for collectives that are under way.
+            spare_at_exit(group)
+        abort_nccl([group for group, transport in self._groups if transport == "nccl"])
 
     def close(self) -> None:
         if self.watchdog:
             self.watchdog.close()
             self.watchdog = None
-        self._nccl_groups = []
+        if not self._is_aborted:
+            self._groups.clear()
         self._cleanup.close()
+
+    def _destroy(self, group: Any, transport: str) -> None:
+        # The caller may have destroyed the default group, and every other one with it.
+        with contextlib.suppress(ValueError):
+            if dist.is_initialized() and self._is_aborted and transport == "nccl":
+                drop_process_group(group)
+            elif dist.is_initialized():
+                dist.destroy_process_group(group)
 
     def _group_for(self, tensor: torch.Tensor) -> Any:
         return self._host_group if tensor.device.type == "cpu" else self.group
@@ -257,10 +269,3 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.numel() == 0:
         return tensor.new_empty(0, dtype=torch.uint8)
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-def _unless_gone(end: Callable[[Any], None], group: Any) -> None:
-    # The group may have been aborted, or the caller may have destroyed the default group and all others.
-    with contextlib.suppress(ValueError):
-        if dist.is_initialized():
-            end(group)

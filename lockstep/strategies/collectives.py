@@ -54,10 +54,13 @@ class Collectives:
         if op not in OPERATIONS:
             raise ConfigError(f"allreduce has no op {op!r}. {suggest(op, OPERATIONS)}")
         self.team.roll_call(f"allreduce ({op}) of {_describe(t)}")
-        # Adding booleans counts them, as `torch.sum` does.
-        result = t.detach().to(torch.int64 if t.dtype == torch.bool else t.dtype, copy=True)
+        # Neither NCCL nor gloo reduces these two types.
+        result = t.detach().to(torch.int64 if t.dtype in (torch.bool, torch.int16) else t.dtype, copy=True)
         self.team.allreduce_(result, "sum" if op == "mean" else op)
-        return result / self.size() if op == "mean" else result if op == "sum" else result.to(t.dtype)
+        if op == "mean":
+            return result / self.size()
+        # Adding booleans counts them, as `torch.sum` does.
+        return result if op == "sum" and t.dtype == torch.bool else result.to(t.dtype)
 
     def broadcast(self, t: torch.Tensor, src: int = 0) -> torch.Tensor:
         """Overwrite `t` with that of rank `src`, and return it."""

@@ -17,7 +17,7 @@ from tests.support.ranks import on_ranks
 from tests.zenflow import jobs as zenflow
 
 PROMPT = torch.arange(1, 6)[None]
-WIDTH, LAYERS = 256, 4
+WIDTH, LAYERS = 128, 16
 MODEL_BYTES = 4 * WIDTH * WIDTH * LAYERS
 
 

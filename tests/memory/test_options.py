@@ -199,11 +199,11 @@ def test_a_training_pass_drops_its_cache_only_where_that_changes_no_number(compi
         model, _ = strategy.prepare(models.tiny_llama().train(), models.sgd)
         with pytest.warns(lockstep.LockstepWarning, match="use_cache=False") if compiles else nullcontext():
             logits = model(**packed).logits.detach()
-        assert compiles or model(**BATCH).get("cache") is None
+        assert compiles or model(**BATCH).get(models.cache_name()) is None
         return logits
 
     plain = models.tiny_llama()
-    assert plain(**BATCH).get("cache") is not None
+    assert plain(**BATCH).get(models.cache_name()) is not None
     assert distance(on_ranks("local", 1, run, compile=compiles)[0], plain(**packed).logits.detach()) < 1e-5
 
 

@@ -108,9 +108,12 @@ def test_whole_sequences_give_whole_outputs():
             assert distance(found.hidden_states[1], expected.hidden_states[1]) < 1e-5
             assert list(found) == list(expected)
         with pytest.raises(ConfigError, match="no key-value cache"):
-            model(ids[:, :1], cache=found.cache)
-        cache = model(ids[:, :6], use_cache=True).cache
-        assert distance(model(ids[:, 6:], cache=cache).logits, plain(ids).logits[:, 6:]) < 1e-5
+            model(ids[:, :1], **{models.cache_name(): found[models.cache_name()]})
+        cache = model(ids[:, :6], use_cache=True)[models.cache_name()]
+        assert (
+            distance(model(ids[:, 6:], **{models.cache_name(): cache}).logits, plain(ids).logits[:, 6:])
+            < 1e-5
+        )
 
     jobs.on_shared("ddp", 2, check)
 

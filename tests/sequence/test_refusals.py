@@ -113,7 +113,7 @@ def test_arguments_that_make_no_sense_on_slices_are_refused():
         for options, cause in [
             ({"output_attentions": True}, "output_attentions"),
             ({"logits_to_keep": 1}, "logits_to_keep"),
-            ({"cache": transformers.DynamicCache()}, "no key-value cache"),
+            ({models.cache_name(): transformers.DynamicCache()}, "no key-value cache"),
             ({"labels": sequence.whole(batch["labels"])}, "only slices"),
         ]:
             with pytest.raises(ConfigError, match=cause):

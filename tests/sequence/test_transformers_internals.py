@@ -1,6 +1,7 @@
 """Each of these fails by name when transformers moves something that sequence parallelism leans on."""
 
 import dataclasses
+import inspect
 
 import pytest
 from transformers import masking_utils
@@ -16,11 +17,20 @@ from tests.sequence import jobs
         "and_masks",
         "find_packed_sequence_indices",
         "packed_sequence_mask_function",
-        "remap_positions_for_packed_sequence",
     ],
 )
 def test_masking_utils_has(name):
     assert callable(getattr(masking_utils, name))
+
+
+def test_packed_positions_are_remapped_by_the_known_function_or_not_at_all():
+    used = {
+        name
+        for name in inspect.unwrap(masking_utils.create_causal_mask).__code__.co_names
+        if "packed" in name
+    }
+    assert used <= {"packed_sequence_mask_function", "remap_positions_for_packed_sequence"}
+    assert "packed_sequence_mask_function" in used
 
 
 def test_attn_implementation_internal_holds_the_attention_s_name():
@@ -45,5 +55,5 @@ def test_a_replaced_loss_is_kept_in_loss_function():
 
 
 @pytest.mark.parametrize("output", [BaseModelOutputWithPast, CausalLMOutputWithPast])
-def test_outputs_have_a_field_named_cache(output):
-    assert "cache" in [field.name for field in dataclasses.fields(output)]
+def test_outputs_have_a_field_for_the_cache(output):
+    assert internals.cache_name(output) in [field.name for field in dataclasses.fields(output)]

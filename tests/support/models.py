@@ -74,6 +74,13 @@ def token_rows(count, length=9, seed=1):
     return [{"input_ids": row, "labels": label} for row, label in zip(ids, labels, strict=True)]
 
 
+def cache_name():
+    """What the installed transformers calls the key-value cache."""
+    from transformers.modeling_outputs import CausalLMOutputWithPast
+
+    return "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+
+
 def tiny_gpt2(seed=0, **settings):
     from transformers import GPT2Config, GPT2LMHeadModel
 
