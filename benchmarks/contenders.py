@@ -225,7 +225,9 @@ class Accelerate(Contender):
         optimizer = workload.build_optimizer(model, **({"fused": True} if best else {}))
         self.model, self.optimizer = self.accelerator.prepare(model, optimizer)
         expected = {"ddp": "DistributedDataParallel", "fsdp": "FSDP"}.get(backend, "DeepSpeedEngine")
-        if expected not in type(self.model).__name__:
+        # With one process it wraps nothing in DDP, and its users get the plain model's speed.
+        is_plain = backend == "ddp" and self.accelerator.num_processes == 1
+        if expected not in type(self.model).__name__ and not is_plain:
             raise RuntimeError(f"Accelerate built a {type(self.model).__name__} for {backend}.")
 
     def update(self, window: Window) -> torch.Tensor:
