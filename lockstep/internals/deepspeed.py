@@ -277,6 +277,9 @@ class PiecewisePartition:
         """Put a gathered parameter's gradient into the bucket. A missing one counts as zero."""
         gradient = parameter.grad
         parameter.grad = torch.zeros_like(parameter.data) if gradient is None else gradient.contiguous()
+        if parameter.grad.is_cuda:
+            # DeepSpeed forgets this where a parameter is too small to have an element on this rank.
+            parameter.grad.record_stream(self._optimizer.reduce_and_partition_stream)
         self._optimizer.reduce_ready_partitions_and_remove_grads(parameter)
 
     def finish_reduction(self) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -105,6 +106,16 @@ def cache_name(output: Any) -> str:
 def with_cache(output: Any, cache: object) -> Any:
     # Built anew, so that the cache has its usual place in the tuple.
     return type(output)(**output, **{cache_name(output): cache})
+
+
+def mask_builder_has_positions() -> bool:
+    """From inside a mask function: whether the model lets transformers look for packed documents at all.
+
+    Some families don't in some releases, as gpt_oss in 5.17, and no argument of the mask function tells.
+    """
+    callers = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    builder = next(frame for frame in callers if frame.f_globals is vars(masking_utils))
+    return builder.f_locals.get("position_ids") is not None
 
 
 def within_documents(mask_function: Callable[..., Any], positions: torch.Tensor) -> Any:

@@ -111,7 +111,8 @@ def _whole_mask(name: str, *, mask_function: Callable[..., Any], **arguments: An
     length = sum(shared.lengths)
     arguments |= {"q_length": length, "kv_length": length}
     positions = shared.positions.expand(arguments["batch_size"], -1)
-    if shared.may_be_packed and (within := internals.within_documents(mask_function, positions)):
+    may_be_packed = shared.may_be_packed and internals.mask_builder_has_positions()
+    if may_be_packed and (within := internals.within_documents(mask_function, positions)):
         mask_function, arguments["allow_is_causal_skip"] = within, False
     return AttentionMaskInterface()[name](mask_function=mask_function, **arguments)
 

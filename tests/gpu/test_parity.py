@@ -69,6 +69,20 @@ def test_zero_matches_whatever_its_config_file_says(stage, settings, transport):
     assert_jobs_match([job], f"zero{stage}", 2, deepspeed_config=config, process_group_backend=transport)
 
 
+@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero2", "zero3"])
+def test_a_model_may_arrive_on_the_device_or_unread_from_a_file(backend, tmp_path):
+    job = Job(build=models.tiny_llama, epochs=1)
+    job.build().save_pretrained(tmp_path)
+
+    def run(strategy):
+        on_device = job.build().to(strategy.device)
+        builders = [lambda: on_device, lambda: type(on_device).from_pretrained(tmp_path)]
+        return [train(strategy, dataclasses.replace(job, build=builder)) for builder in builders]
+
+    for trained in on_gpus(backend, 2, run, global_batch_size=12)[0]:
+        assert_matches(trained, job)
+
+
 def test_hybrid_sharding_matches():
     hybrid = {"sharding_strategy": "HYBRID_SHARD", "shard_size": 1}
     for offloads in (False, True):

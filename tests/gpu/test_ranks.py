@@ -1,5 +1,6 @@
 """Starting and ending a job on GPUs."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -16,6 +17,10 @@ from tests.support.parity import Job, assert_matches, train
 from tests.support.ranks import backend_of, running
 
 
+class Failure(Exception):
+    pass
+
+
 def test_the_default_strategy_is_ddp_over_nccl_on_one_gpu():
     def run():
         with lockstep.create_strategy() as strategy:
@@ -28,11 +33,14 @@ def test_the_default_strategy_is_ddp_over_nccl_on_one_gpu():
 @pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero2", "zero3"])
 def test_the_callers_nccl_group_is_adopted_and_outlives_a_failure(backend):
     job = Job(epochs=1)
+    # As DeepSpeed and many scripts start NCCL. Later groups are then split from it, which gloo can't simulate.
+    eager = None if gpus.IS_SIMULATED else torch.device("cuda:0")
 
     def run():
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-        with pytest.raises(KeyError), running(backend, device="cuda", global_batch_size=12) as strategy:
-            {}[repr(trained := train(strategy, job))]
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=eager)
+        with contextlib.suppress(Failure), running(backend, device="cuda", global_batch_size=12) as strategy:
+            trained = train(strategy, job)
+            raise Failure
         dist.all_reduce(torch.ones(1, device="cuda"))
         dist.destroy_process_group()
         return trained

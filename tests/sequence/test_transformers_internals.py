@@ -33,6 +33,11 @@ def test_packed_positions_are_remapped_by_the_known_function_or_not_at_all():
     assert "packed_sequence_mask_function" in used
 
 
+@pytest.mark.parametrize("kind", ["causal", "sliding_window_causal", "chunked_causal"])
+def test_mask_builders_call_their_positions_position_ids(kind):
+    assert "position_ids" in inspect.signature(getattr(masking_utils, f"create_{kind}_mask")).parameters
+
+
 def test_attn_implementation_internal_holds_the_attention_s_name():
     config = jobs.llama().config
     with internals.redirected(config):

@@ -10,7 +10,7 @@ from typing import Any
 from lockstep.environment import changed_environment
 from lockstep.errors import ConfigError, require_extra
 from lockstep.internals.ray import node_on_loopback, token_variables
-from lockstep.ranks.rendezvous import LOOPBACK_INTERFACE
+from lockstep.ranks.network import LOOPBACK_INTERFACE
 
 PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
