@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lockstep import aliases
 from lockstep.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -11,21 +12,20 @@ from lockstep.errors import (
     LockstepWarning,
     RankMismatchError,
 )
+from lockstep.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from lockstep.checkpointing import CheckpointHandle, CheckpointManager, per_rank, read_state_dict
     from lockstep.config import StrategyConfig, load_config
     from lockstep.data.batches import count_tokens
+    from lockstep.ranks.communicator import Communicator
+    from lockstep.ranks.communicator import Communicator as Team
     from lockstep.ranks.launch import launch
-    from lockstep.ranks.team import Team
     from lockstep.strategies.accelerate import AccelerateStrategy
     from lockstep.strategies.base import DistributedStrategy
-    from lockstep.strategies.current import current_strategy
     from lockstep.strategies.local import LocalStrategy
-    from lockstep.strategies.registry import create_strategy, register_strategy
-    from lockstep.strategies.update import StepResult
-
-__version__ = "0.1.0"
+    from lockstep.strategies.registry import create_strategy, current_strategy, register_strategy
+    from lockstep.strategies.training.update import StepResult
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
@@ -34,12 +34,13 @@ _HOMES = {
     "CheckpointManager": "checkpointing",
     "DistributedStrategy": "strategies.base",
     "LocalStrategy": "strategies.local",
-    "StepResult": "strategies.update",
+    "StepResult": "strategies.training.update",
     "StrategyConfig": "config",
-    "Team": "ranks.team",
+    "Communicator": "ranks.communicator",
+    "Team": "ranks.communicator",
     "count_tokens": "data.batches",
     "create_strategy": "strategies.registry",
-    "current_strategy": "strategies.current",
+    "current_strategy": "strategies.registry",
     "launch": "ranks.launch",
     "load_config": "config",
     "per_rank": "checkpointing",
@@ -53,6 +54,7 @@ __all__ = [
     "CheckpointHandle",
     "CheckpointManager",
     "CheckpointNotFoundError",
+    "Communicator",
     "ConfigError",
     "DistributedStrategy",
     "LocalStrategy",
@@ -71,6 +73,9 @@ __all__ = [
     "read_state_dict",
     "register_strategy",
 ]
+
+
+aliases.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -23,7 +23,7 @@ def rank_seed(seed: int, rank: int) -> int:
     return seed if rank == 0 else derive_seed(seed, "rank", rank)
 
 
-def seed_generators(seed: int, device: torch.device = CPU) -> None:
+def seed_rngs(seed: int, device: torch.device = CPU) -> None:
     """Seed the host's generators, and that of `device`."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -32,14 +32,14 @@ def seed_generators(seed: int, device: torch.device = CPU) -> None:
         torch.cuda.manual_seed_all(seed)
 
 
-def capture_generators(device: torch.device = CPU) -> dict[str, Any]:
+def capture_rng_state(device: torch.device = CPU) -> dict[str, Any]:
     state = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
     if device.type == "cuda":
         state["cuda"] = torch.cuda.get_rng_state(device)
     return state
 
 
-def restore_generators(state: dict[str, Any], device: torch.device = CPU) -> None:
+def restore_rng_state(state: dict[str, Any], device: torch.device = CPU) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
@@ -47,7 +47,7 @@ def restore_generators(state: dict[str, Any], device: torch.device = CPU) -> Non
         torch.cuda.set_rng_state(state["cuda"], device)
 
 
-class PrivateStream:
+class ForkedRng:
     """A random stream of its own for code that only knows the global generators."""
 
     def __init__(self, seed: int, device: torch.device = CPU) -> None:
@@ -57,13 +57,13 @@ class PrivateStream:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        outer = capture_generators(self._device)
+        outer = capture_rng_state(self._device)
         if self._state is None:
-            seed_generators(self._seed, self._device)
+            seed_rngs(self._seed, self._device)
         else:
-            restore_generators(self._state, self._device)
+            restore_rng_state(self._state, self._device)
         try:
             yield
         finally:
-            self._state = capture_generators(self._device)
-            restore_generators(outer, self._device)
+            self._state = capture_rng_state(self._device)
+            restore_rng_state(outer, self._device)

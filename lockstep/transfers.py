@@ -1,4 +1,4 @@
-"""Copies between host and GPU memory that don't make the host wait, for offload."""
+"""Moving tensors: as bytes, and between host and GPU memory without making the host wait."""
 
 import itertools
 from collections.abc import Sequence
@@ -60,3 +60,12 @@ def copy_flat(target: torch.Tensor, source: torch.Tensor) -> None:
     size = CHUNK if target.device != source.device else max(len(source), 1)
     for into, chunk in zip(target.split(size), source.split(size), strict=True):
         into.copy_(chunk, non_blocking=True)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements in row-major order as a flat uint8 tensor. It is a view if `tensor` is contiguous."""
+    if tensor.numel() == 0:
+        return torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # A single element counts as contiguous whatever its stride, which `view` would refuse.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)

@@ -19,6 +19,7 @@ BY_MODULE = {
         "_foreach_mul_",
         "_foreach_zero_",
         "distributed.distributed_c10d._abort_process_group",
+        "distributed.distributed_c10d._process_group_name",
         "distributed.ProcessGroup._get_backend",
     ],
     "torch.nn.modules.batchnorm": ["_NormBase"],

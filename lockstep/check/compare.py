@@ -25,7 +25,7 @@ class Differences:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Row:
+class CheckResult:
     backend: str
     ranks: int
     # "match", "mismatch", "expected" (a difference that random draws explain) or "failed".
@@ -36,9 +36,9 @@ class Row:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Report:
+class CheckReport:
     floor: Differences
-    rows: list[Row]
+    rows: list[CheckResult]
     explanations: list[str]
 
     @property
@@ -46,7 +46,7 @@ class Report:
         return all(row.verdict in ("match", "expected") for row in self.rows)
 
 
-def check(setup: Setup, layouts: list[tuple[str, int]], announce: Callable[[str], Any]) -> Report:
+def check(setup: Setup, layouts: list[tuple[str, int]], announce: Callable[[str], Any]) -> CheckReport:
     announce("plain PyTorch")
     (batches,) = launch(take_batches, 1, setup)
     (plain,), (other,) = (launch(run_plain, 1, setup, batches, reordered) for reordered in (False, True))
@@ -65,11 +65,13 @@ def check(setup: Setup, layouts: list[tuple[str, int]], announce: Callable[[str]
             trace = launch(run_strategy, ranks, setup, batches, backend)[0]
         except Exception as error:
             rows.append(
-                Row(backend=backend, ranks=ranks, verdict="failed", detail=f"{type(error).__name__}: {error}")
+                CheckResult(
+                    backend=backend, ranks=ranks, verdict="failed", detail=f"{type(error).__name__}: {error}"
+                )
             )
         else:
             rows.append(_judge(backend, ranks, trace, plain, floor))
-    return Report(floor=floor, rows=rows, explanations=list(_explain(plain, setup)))
+    return CheckReport(floor=floor, rows=rows, explanations=list(_explain(plain, setup)))
 
 
 def _gap(one: torch.Tensor, other: torch.Tensor) -> float:
@@ -100,13 +102,13 @@ def _allowed(floor: float) -> float:
     return max(TOLERANCE, FLOOR_FACTOR * floor)
 
 
-def _judge(backend: str, ranks: int, trace: Trace, plain: Reference, floor: Differences) -> Row:
+def _judge(backend: str, ranks: int, trace: Trace, plain: Reference, floor: Differences) -> CheckResult:
     found = _differences(trace, plain.trace, plain.buffer_names)
     pairs = zip(dataclasses.astuple(found), dataclasses.astuple(floor), strict=True)
     if all(difference <= _allowed(noise) for difference, noise in pairs):
         # With random draws the floor is no longer rounding, and being within it says little.
         verdict = "expected" if plain.draws_random_numbers else "match"
-        return Row(backend=backend, ranks=ranks, verdict=verdict, differences=found)
+        return CheckResult(backend=backend, ranks=ranks, verdict=verdict, differences=found)
     gaps = _weight_gaps(trace, plain.trace, plain.buffer_names)
     first = (
         f"{key}, by {gap:.1e} after update {update}"
@@ -114,7 +116,7 @@ def _judge(backend: str, ranks: int, trace: Trace, plain: Reference, floor: Diff
         if gap > _allowed(floor.weights)
     )
     detail = next(first, "no weight; only the loss or the gradient norm")
-    return Row(backend=backend, ranks=ranks, verdict="mismatch", differences=found, detail=detail)
+    return CheckResult(backend=backend, ranks=ranks, verdict="mismatch", differences=found, detail=detail)
 
 
 def _explain(plain: Reference, setup: Setup) -> Iterator[str]:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lockstep.errors import ConfigError, suggest
-from lockstep.randomness import seed_generators
+from lockstep.randomness import seed_rngs
 
 FORM = (
     'It must return {"model": model, "data": loader, "loss": lambda model, batch: ...}, and may add '
@@ -34,7 +34,7 @@ def default_optimizer(model: nn.Module) -> Optimizer:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Job:
+class CheckJob:
     model: nn.Module
     data: Iterable[Any]
     loss: Callable[[nn.Module, Any], torch.Tensor]
@@ -79,16 +79,16 @@ def _import_module(name: str) -> Any:
         raise ConfigError(f"Can't import {name}: {error}. For a file, write my_job.py:build.") from error
 
 
-def build_job(target: str) -> Job:
+def build_job(target: str) -> CheckJob:
     """The same job on every call and rank, as far as it draws from the global generators."""
-    seed_generators(0)
+    seed_rngs(0)
     built = find_builder(target)()
     if not isinstance(built, Mapping):
         raise ConfigError(f"{target} returned a {type(built).__name__}. {FORM}")
     fields: dict[Any, Any] = {
         OTHER_NAMES.get(key, key): value for key, value in built.items() if value is not None
     }
-    known = [field.name for field in dataclasses.fields(Job)]
+    known = [field.name for field in dataclasses.fields(CheckJob)]
     for key in fields.keys() - known:
         raise ConfigError(f"{target} returned the unknown key {key!r}. {suggest(key, known)}")
     if (
@@ -97,4 +97,4 @@ def build_job(target: str) -> Job:
         or not callable(fields.get("loss"))
     ):
         raise ConfigError(f"{target} left out the model, the data or the loss. {FORM}")
-    return Job(**fields)
+    return CheckJob(**fields)

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from lockstep.check.job import Job, build_job
+from lockstep.check.job import CheckJob, build_job
 from lockstep.data.batches import count_samples, map_tensors, to_device
 from lockstep.errors import ConfigError
 from lockstep.internals.torch import RunningNorm
-from lockstep.randomness import capture_generators
+from lockstep.randomness import capture_rng_state
 from lockstep.ranks.devices import choose_device
 from lockstep.strategies.registry import create_strategy
 
@@ -65,7 +65,7 @@ def _windows(batches: list[Any], setup: Setup) -> list[list[Any]]:
     return list(itertools.islice(itertools.cycle(epoch), setup.steps))
 
 
-def _start(setup: Setup) -> tuple[Job, list[str]]:
+def _start(setup: Setup) -> tuple[CheckJob, list[str]]:
     job = build_job(setup.target)
     return job, _turn_off_dropout(job.model, dry_run=setup.keep_dropout)
 
@@ -94,7 +94,7 @@ def run_plain(setup: Setup, batches: list[Any], reordered: bool) -> Reference:
     optimizer = job.build_optimizer()
     stepped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     trace, scale = Trace(), 3.0 if reordered else 1.0
-    generators = repr(map_tensors(torch.Tensor.tolist, capture_generators(device)))
+    generators = repr(map_tensors(torch.Tensor.tolist, capture_rng_state(device)))
     for window in _windows(batches, setup):
         weights = [float((job.weight or count_samples)(batch)) for batch in window]
         total = 0.0
@@ -122,7 +122,7 @@ def run_plain(setup: Setup, batches: list[Any], reordered: bool) -> Reference:
             for path, module in model.named_modules()
             if isinstance(module, RunningNorm) and module.training and module.track_running_stats
         ],
-        draws_random_numbers=generators != repr(map_tensors(torch.Tensor.tolist, capture_generators(device))),
+        draws_random_numbers=generators != repr(map_tensors(torch.Tensor.tolist, capture_rng_state(device))),
         buffer_names={name for name, _ in model.named_buffers(remove_duplicate=False)},
     )
 

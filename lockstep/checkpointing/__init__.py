@@ -10,8 +10,8 @@ from lockstep.checkpointing.offline import (
     verify_checkpoint,
 )
 from lockstep.checkpointing.parts import per_rank
+from lockstep.checkpointing.parts.weights import full_state_dict, load_full_state_dict
 from lockstep.checkpointing.storage import open_folder
-from lockstep.checkpointing.weights import full_state_dict, load_full_state_dict
 
 __all__ = [
     "CheckpointHandle",

@@ -12,18 +12,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.checkpointing.dtypes import DTYPES, dtype_name
-from lockstep.checkpointing.export_recipe import Recipe, read_tree, recipe_for
-from lockstep.checkpointing.faults import on_coordinator, together
-from lockstep.checkpointing.live import LiveModel
-from lockstep.checkpointing.manifest import is_inside
-from lockstep.checkpointing.plain_names import plain_model
+from lockstep.checkpointing.format.faults import on_coordinator, together
+from lockstep.checkpointing.format.manifest import DTYPES, dtype_name, is_inside
+from lockstep.checkpointing.format.tensor_files import lay_out
+from lockstep.checkpointing.parts.export_recipe import ExportMetadata, export_metadata, read_tree
+from lockstep.checkpointing.parts.live import LiveModel
+from lockstep.checkpointing.parts.weights import state_dict_keys, warn_of_own_state_dicts
 from lockstep.checkpointing.storage import Bytes, Folder, Location, open_folder
-from lockstep.checkpointing.tensor_files import lay_out
-from lockstep.checkpointing.weights import state_dict_keys
 from lockstep.errors import CheckpointError, ConfigError, LockstepWarning, abridge, suggest
 from lockstep.host_memory import give_back_free_pages
-from lockstep.ranks.team import Team
+from lockstep.ranks.communicator import Communicator
 
 ExportOption = bool | Mapping[str, Any] | None
 WriteFile = Callable[[str, Sequence[Bytes]], None]
@@ -93,7 +91,7 @@ def _parse_size(given: Any) -> int:
     )
 
 
-class Source(NamedTuple):
+class TensorSpec(NamedTuple):
     """A tensor that can be exported: its shape, and the type that it has by default."""
 
     shape: tuple[int, ...]
@@ -115,7 +113,9 @@ class ExportPlan:
     texts: dict[str, bytes]
 
     @classmethod
-    def make(cls, recipe: Recipe, sources: Mapping[str, Source], options: ExportOptions) -> "ExportPlan":
+    def make(
+        cls, recipe: ExportMetadata, sources: Mapping[str, TensorSpec], options: ExportOptions
+    ) -> "ExportPlan":
         if "refusal" in recipe:
             raise CheckpointError(f"This model can't be exported. {recipe['refusal']}.")
         plan = cls({}, {})
@@ -167,7 +167,7 @@ class ExportPlan:
         self.texts[_INDEX] = json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"
 
 
-def _output(name: str, key: str, source: Source, options: ExportOptions) -> Output:
+def _output(name: str, key: str, source: TensorSpec, options: ExportOptions) -> Output:
     dtype = options.dtype if options.dtype and source.dtype.is_floating_point else source.dtype
     return Output(name, key, dtype, math.prod(source.shape) * dtype.itemsize)
 
@@ -194,51 +194,55 @@ class Export:
     call: str = "export"
 
     @classmethod
-    def of_live_model(cls, team: Team, call: str, model: LiveModel, options: ExportOptions) -> "Export":
+    def of_live_model(
+        cls, comm: Communicator, call: str, model: LiveModel, options: ExportOptions
+    ) -> "Export":
         shards, extras = model.shards(), tensor_extras(model.extra_state())
         sources = {
-            key: Source(tuple(shard.shape), model.arrival_dtypes[key]) for key, shard in shards.items()
+            key: TensorSpec(tuple(shard.shape), model.arrival_dtypes[key]) for key, shard in shards.items()
         }
         sources |= {alias: sources[key] for alias, key in model.aliases.items()}
-        sources |= {key: Source(tuple(tensor.shape), tensor.dtype) for key, tensor in extras.items()}
+        sources |= {key: TensorSpec(tuple(tensor.shape), tensor.dtype) for key, tensor in extras.items()}
         keys = state_dict_keys(model, [*shards, *model.aliases, *model.extra_state()])
         plan = on_coordinator(
-            team, call, lambda: ExportPlan.make(recipe_for(model, shards, keys), sources, options)
+            comm, call, lambda: ExportPlan.make(export_metadata(model, shards, keys), sources, options)
         )
 
         def fetch(key: str) -> torch.Tensor | None:
-            return extras[key] if key in extras else team.assemble(shards[model.aliases.get(key, key)])
+            return extras[key] if key in extras else comm.assemble(shards[model.aliases.get(key, key)])
 
         return cls(plan, fetch, call)
 
     def file_names(self) -> list[str]:
         return [*self.plan.weights, *self.plan.texts]
 
-    def write(self, team: Team, write_file: WriteFile) -> None:
+    def write(self, comm: Communicator, write_file: WriteFile) -> None:
         """Collective. The index and configs come last, so that a cut-off export does not look whole."""
         for name, outputs in self.plan.weights.items():
-            self._write_weights(team, write_file, name, outputs)
+            self._write_weights(comm, write_file, name, outputs)
             give_back_free_pages()
-        on_coordinator(team, self.call, lambda: self._write_texts(write_file))
+        on_coordinator(comm, self.call, lambda: self._write_texts(write_file))
 
     def _write_texts(self, write_file: WriteFile) -> None:
         for name, content in self.plan.texts.items():
             write_file(name, [content])
 
-    def _write_weights(self, team: Team, write_file: WriteFile, name: str, outputs: list[Output]) -> None:
+    def _write_weights(
+        self, comm: Communicator, write_file: WriteFile, name: str, outputs: list[Output]
+    ) -> None:
         tensors = {}
         for output in outputs:
             whole = self.fetch(output.key)
-            if team.rank == 0 and whole is not None:
+            if comm.rank == 0 and whole is not None:
                 tensors[output.name] = whole.to(output.dtype)
-        on_coordinator(team, self.call, lambda: write_file(name, lay_out(tensors)[0]))
+        on_coordinator(comm, self.call, lambda: write_file(name, lay_out(tensors)[0]))
 
-    def write_to(self, team: Team, folder: Folder) -> None:
+    def write_to(self, comm: Communicator, folder: Folder) -> None:
         """Write over any earlier export, whose index must never list a mixture of old and new files."""
         is_sharded = _INDEX in self.plan.texts
-        on_coordinator(team, self.call, lambda: folder.remove(_INDEX) if is_sharded else None)
-        self.write(team, folder.replace)
-        on_coordinator(team, self.call, lambda: self._remove_stale_weights(folder))
+        on_coordinator(comm, self.call, lambda: folder.remove(_INDEX) if is_sharded else None)
+        self.write(comm, folder.replace)
+        on_coordinator(comm, self.call, lambda: self._remove_stale_weights(folder))
 
     def _remove_stale_weights(self, folder: Folder) -> None:
         if any(posixpath.basename(name).startswith("model") for name in self.plan.weights):
@@ -247,18 +251,10 @@ class Export:
                     folder.remove(name)
 
 
-def export_model(
-    team: Team,
-    model: LiveModel,
-    directory: Location,
-    *,
-    processor: Any = None,
-    dtype: torch.dtype | str | None = None,
-    max_shard_size: int | str = "4GB",
-) -> None:
+def export_model(comm: Communicator, model: LiveModel, directory: Location, **given: Any) -> None:
     """Write the model for `from_pretrained` or `load_state_dict`. Collective; the coordinator writes."""
-    team.roll_call("export")
-    given = {"processor": processor, "dtype": dtype, "max_shard_size": max_shard_size}
-    folder, options = together(team, "export", lambda: (open_folder(directory), ExportOptions.parse(given)))
+    comm.roll_call("export")
+    folder, options = together(comm, "export", lambda: (open_folder(directory), ExportOptions.parse(given)))
     assert options is not None
-    Export.of_live_model(team, "export", plain_model(model), options).write_to(team, folder)
+    warn_of_own_state_dicts(model)
+    Export.of_live_model(comm, "export", model, options).write_to(comm, folder)

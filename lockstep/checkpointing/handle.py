@@ -10,22 +10,21 @@ from typing import Any
 
 import torch
 
-import lockstep
 from lockstep.checkpointing.background import Afterwards, PendingSave, join_writer
 from lockstep.checkpointing.export import Export, ExportOption, ExportOptions
-from lockstep.checkpointing.faults import together
-from lockstep.checkpointing.live import LiveJob
-from lockstep.checkpointing.manifest import BLOCK_BYTES, Manifest
-from lockstep.checkpointing.parts import GeneratorsPart, ModelPart, ObjectPart, Part, classify
+from lockstep.checkpointing.format.faults import together
+from lockstep.checkpointing.format.manifest import BLOCK_BYTES, Manifest
+from lockstep.checkpointing.parts import ModelPart, ObjectPart, Part, RngStatePart, classify
+from lockstep.checkpointing.parts.live import LiveJob
 from lockstep.checkpointing.restore import restore
-from lockstep.checkpointing.staging import Staging
 from lockstep.checkpointing.storage import Location, open_folder
-from lockstep.checkpointing.writer import Save
+from lockstep.checkpointing.writer import Save, Staging
 from lockstep.errors import CheckpointError, ConfigError, RankMismatchError, suggest
-from lockstep.ranks.team import describe_by_rank, name_ranks
+from lockstep.ranks.communicator import describe_by_rank, name_ranks
 from lockstep.transfers import wait_for_stream
+from lockstep.version import __version__
 
-GENERATORS = ".generators"
+RNG_STATE = ".generators"
 LOSS_SCALER = ".loss_scaler"
 
 
@@ -36,7 +35,7 @@ class CheckpointHandle:
     """
 
     def __init__(self, job: LiveJob, parts: dict[str, object]) -> None:
-        self.team = job.team
+        self.comm = job.comm
         self.job = job
         self._parts = classify(job, parts)
         self._staging = Staging()
@@ -77,8 +76,8 @@ class CheckpointHandle:
         export: ExportOption = None,
     ) -> Future[str]:
         """`save`, and after its commit `afterwards(team)` on every rank, on the thread that committed."""
-        team = self.team
-        rows = team.roll_call("save", [self.job.is_mid_update()])
+        comm = self.comm
+        rows = comm.roll_call("save", [self.job.is_mid_update()])
         self._settle()
         if busy := [rank for rank, (is_busy,) in enumerate(rows) if is_busy]:
             raise CheckpointError(
@@ -86,36 +85,36 @@ class CheckpointHandle:
                 "gradients. Save after strategy.step, or drop them with strategy.zero_grad."
             )
         folder, step, options = together(
-            team,
+            comm,
             "save",
             lambda: (open_folder(path, storage_options), check_step(step), ExportOptions.parse(export)),
         )
         parts = self._all_parts()
-        captures = together(team, "save", lambda: {part.name: part.capture() for part in parts})
+        captures = together(comm, "save", lambda: {part.name: part.capture() for part in parts})
         save_id = self._agree(
             {"step": step, "wait": bool(wait), "export": options is not None, "parts": sorted(self._parts)},
             {name: capture.fingerprint for name, capture in captures.items()},
         )
         exporter = (
-            Export.of_live_model(team, "save", self._model_to_export(options), options) if options else None
+            Export.of_live_model(comm, "save", self._model_to_export(options), options) if options else None
         )
         items = [item for capture in captures.values() for item in capture.items]
         kinds = {part.name: part.kind for part in parts}
 
         def fix_content() -> Save:
-            save = Save(folder, self._header(save_id, step), kinds, items, team.rank)
+            save = Save(folder, self._header(save_id, step), kinds, items, comm.rank)
             if not wait:
                 save.stage(self._staging)
             else:
                 # The writing threads don't wait for the caller's stream.
-                wait_for_stream(team.device)
+                wait_for_stream(comm.device)
             return save
 
-        save = together(team, "save", fix_content)
+        save = together(comm, "save", fix_content)
         if exporter:
-            save.begin(team)
-            save.write_export(team, exporter)
-        pending = PendingSave(save, team, afterwards)
+            save.begin(comm)
+            save.write_export(comm, exporter)
+        pending = PendingSave(save, comm, afterwards)
         if wait:
             pending.finish()
         else:
@@ -125,7 +124,7 @@ class CheckpointHandle:
 
     def wait(self) -> None:
         """Wait until a background save is committed, or raise its error on every rank."""
-        self.team.roll_call("wait")
+        self.comm.roll_call("wait")
         self._settle()
 
     def load(
@@ -140,21 +139,25 @@ class CheckpointHandle:
         `only=["model"]` loads the named parts and nothing else. A failure changes nothing, unless its
         message says otherwise.
         """
-        self.team.roll_call("load")
+        self.comm.roll_call("load")
         self._settle()
         folder, parts = together(
-            self.team, "load", lambda: (open_folder(path, storage_options), self._select(only))
+            self.comm, "load", lambda: (open_folder(path, storage_options), self._select(only))
         )
-        self.team.require_equal("load", "parts", {"parts": str([part.name for part in parts])})
+        self.comm.require_equal("load", "parts", {"parts": str([part.name for part in parts])})
         return restore(self.job, folder, parts)
 
     def _settle(self) -> None:
-        join_writer(self.team)
+        join_writer(self.comm)
         _close(self._pending, None)
 
     def _all_parts(self) -> list[Part]:
-        scaler = ObjectPart(LOSS_SCALER, self.team, self.job.loss_scaler)
-        return [*self._parts.values(), scaler, GeneratorsPart(GENERATORS, self.job)]
+        scaler = ObjectPart(LOSS_SCALER, self.comm, self.job.loss_scaler)
+        return [
+            *self._parts.values(),
+            scaler,
+            RngStatePart(RNG_STATE, self.comm, self.job.mesh, self.job.seed),
+        ]
 
     def _select(self, only: Iterable[str] | None) -> list[Part]:
         if only is None:
@@ -178,7 +181,7 @@ class CheckpointHandle:
 
     def _agree(self, arguments: dict[str, Any], fingerprints: dict[str, str]) -> str:
         """Check that the ranks save the same thing, and return a fresh name for it."""
-        everyone = self.team.allgather_object((arguments, fingerprints, secrets.token_hex(8)))
+        everyone = self.comm.allgather_object((arguments, fingerprints, secrets.token_hex(8)))
         for key in arguments:
             seen = [repr(theirs[key]) for theirs, _, _ in everyone]
             if len(set(seen)) > 1:
@@ -201,9 +204,9 @@ class CheckpointHandle:
             id=save_id,
             step=step,
             created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            written_by=f"lockstep {lockstep.__version__}, torch {torch.__version__}",
-            world_size=self.team.size,
-            data_parallel_size=self.job.data_parallel_size(),
+            written_by=f"lockstep {__version__}, torch {torch.__version__}",
+            world_size=self.comm.size,
+            data_parallel_size=self.job.mesh.data.size,
             seed=torch.initial_seed() if self.job.seed is None else self.job.seed,
             export=None,
             block_size=BLOCK_BYTES,

@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from lockstep.checkpointing import layout
 from lockstep.checkpointing.background import join_writer
 from lockstep.checkpointing.export import ExportOption, ExportOptions
-from lockstep.checkpointing.faults import DamagedCheckpointError, on_coordinator, together
+from lockstep.checkpointing.format import layout
+from lockstep.checkpointing.format.faults import DamagedCheckpointError, on_coordinator, together
 from lockstep.checkpointing.handle import CheckpointHandle, check_step
 from lockstep.checkpointing.series import Series
 from lockstep.checkpointing.signals import stop_signals
 from lockstep.checkpointing.storage import Location, open_folder
 from lockstep.checkpointing.writer import tidy_up
 from lockstep.errors import CheckpointError, CheckpointNotFoundError, ConfigError, LockstepWarning
-from lockstep.ranks.team import Team
+from lockstep.ranks.communicator import Communicator
 
 
 class CheckpointManager:
@@ -44,7 +44,7 @@ class CheckpointManager:
         ExportOptions.parse(export)
         self.handle = handle
         self.keep = keep
-        self._team = handle.team
+        self._comm = handle.comm
         self._export = export
         self._series = Series(open_folder(root, storage_options))
         self._is_listening = False
@@ -54,9 +54,9 @@ class CheckpointManager:
         """Save as `step`, by default in the background. Older checkpoints go only after the commit."""
         step, keep = check_step(step), self.keep
 
-        def prune(team: Team) -> None:
-            tidy_up(lambda: self._series.prune(team, step, team.broadcast_object(keep)))
-            if team.rank == 0:
+        def prune(comm: Communicator) -> None:
+            tidy_up(lambda: self._series.prune(comm, step, comm.broadcast_object(keep)))
+            if comm.rank == 0:
                 tidy_up(lambda: self._warn_if_overshadowed(step))
 
         return self.handle.save_then(prune, self._series.folder(step), step, wait=wait, export=self._export)
@@ -76,10 +76,10 @@ class CheckpointManager:
 
     def resume(self) -> int:
         """Load the newest good checkpoint and return its step, or 0 where none was ever completed."""
-        self._team.roll_call("resume")
+        self._comm.roll_call("resume")
         self.handle.wait()
         damage = []
-        for step in on_coordinator(self._team, "resume", self._steps_to_resume):
+        for step in on_coordinator(self._comm, "resume", self._steps_to_resume):
             folder = self._series.folder(step)
             try:
                 return self.handle.load(folder)
@@ -88,7 +88,7 @@ class CheckpointManager:
             except DamagedCheckpointError as error:
                 problem = f"Passing over the DAMAGED checkpoint of step {step}. {error}"
                 damage.append(str(error))
-                together(self._team, "resume", functools.partial(self._series.note_damage, step))
+                together(self._comm, "resume", functools.partial(self._series.note_damage, step))
             warnings.warn(problem, LockstepWarning, stacklevel=2)
         if damage:
             raise CheckpointError(
@@ -108,7 +108,7 @@ class CheckpointManager:
 
     def latest(self) -> str | None:
         """The path of the newest complete checkpoint that is not known to be damaged. Any rank may ask."""
-        join_writer(self._team)
+        join_writer(self._comm)
         folder = self._series.latest()
         return folder.location if folder else None
 
@@ -127,7 +127,7 @@ class CheckpointManager:
                     LockstepWarning,
                     stacklevel=2,
                 )
-        rows = self._team.roll_call("should_stop", [self._stop_requested or stop_signals.received])
+        rows = self._comm.roll_call("should_stop", [self._stop_requested or stop_signals.received])
         return any(stop for (stop,) in rows)
 
     def request_stop(self) -> None:

@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
-from lockstep.checkpointing.dtypes import DTYPES
-from lockstep.checkpointing.export import Export, ExportOptions, ExportPlan, Source, tensor_extras
-from lockstep.checkpointing.faults import DamagedCheckpointError
-from lockstep.checkpointing.reader import SHARED_DOCUMENT, Reader, rank_document, stat_files
+from lockstep.checkpointing.export import Export, ExportOptions, ExportPlan, TensorSpec, tensor_extras
+from lockstep.checkpointing.format.faults import DamagedCheckpointError
+from lockstep.checkpointing.format.manifest import DTYPES
+from lockstep.checkpointing.format.reader import SHARED_DOCUMENT, Reader, rank_document, stat_files
 from lockstep.checkpointing.storage import Location, open_folder
 from lockstep.errors import CheckpointError
 from lockstep.randomness import CPU
-from lockstep.ranks.team import SoloTeam
+from lockstep.ranks.communicator import LocalCommunicator
 
 StorageOptions = Mapping[str, Any] | None
 # Told how many more bytes are done, and the total.
-Progress = Callable[[int, int], object]
+OnProgress = Callable[[int, int], object]
 
 
 def read_state_dict(path: Location, name: str = "model", *, storage_options: StorageOptions = None) -> Any:
@@ -81,7 +81,7 @@ def inspect_checkpoint(path: Location, *, storage_options: StorageOptions = None
 
 
 def verify_checkpoint(
-    path: Location, *, storage_options: StorageOptions = None, progress: Progress = lambda done, total: None
+    path: Location, *, storage_options: StorageOptions = None, progress: OnProgress = lambda done, total: None
 ) -> dict[str, Any]:
     """Check every byte. The error names each damaged file."""
     reader = Reader.open(open_folder(path, storage_options))
@@ -112,7 +112,7 @@ def export_checkpoint(
     dtype: torch.dtype | str | None = None,
     max_shard_size: int | str = "4GB",
     storage_options: StorageOptions = None,
-    progress: Progress = lambda done, total: None,
+    progress: OnProgress = lambda done, total: None,
 ) -> list[str]:
     """Write what `strategy.export` would have written at the time of the save. Returns the files' names."""
     options = ExportOptions.parse({"processor": processor, "dtype": dtype, "max_shard_size": max_shard_size})
@@ -126,10 +126,10 @@ def export_checkpoint(
     document = reader.read_documents({part: SHARED_DOCUMENT})[part]
     tensors, extras = reader.named_tensors(part), tensor_extras(document["extra_state"])
     sources = {
-        key: Source(each.shape, DTYPES[document["arrival_dtypes"][key]]) for key, each in tensors.items()
+        key: TensorSpec(each.shape, DTYPES[document["arrival_dtypes"][key]]) for key, each in tensors.items()
     }
     sources |= {alias: sources[key] for alias, key in document["aliases"].items()}
-    sources |= {key: Source(tuple(tensor.shape), tensor.dtype) for key, tensor in extras.items()}
+    sources |= {key: TensorSpec(tuple(tensor.shape), tensor.dtype) for key, tensor in extras.items()}
     plan = ExportPlan.make(document["export"], sources, options)
     sizes = [(output.key, output.nbytes) for outputs in plan.weights.values() for output in outputs]
     total, size_of = sum(size for _, size in sizes), dict(sizes)
@@ -142,5 +142,5 @@ def export_checkpoint(
         return whole[key]
 
     export = Export(plan, fetch)
-    export.write_to(SoloTeam(CPU), open_folder(directory))
+    export.write_to(LocalCommunicator(CPU), open_folder(directory))
     return export.file_names()

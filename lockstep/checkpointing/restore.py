@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from lockstep.checkpointing.faults import on_coordinator, together
-from lockstep.checkpointing.live import LiveJob
+from lockstep.checkpointing.format.faults import on_coordinator, together
+from lockstep.checkpointing.format.reader import Reader, read_manifest
 from lockstep.checkpointing.parts import ModelPart, ObjectPart, Part, Restoration
-from lockstep.checkpointing.reader import Reader, read_manifest
+from lockstep.checkpointing.parts.live import LiveJob
 from lockstep.checkpointing.storage import Folder
 from lockstep.errors import CheckpointError, ConfigError
-from lockstep.ranks.team import Team
+from lockstep.ranks.communicator import Communicator
 from lockstep.transfers import wait_for_stream
 
 KIND_NAMES = {
@@ -20,34 +20,34 @@ KIND_NAMES = {
     "per_rank": "a per_rank object",
 }
 
-Plan = list[tuple[Part, Restoration]]
+LoadPlan = list[tuple[Part, Restoration]]
 
 
-def open_together(team: Team, call: str, folder: Folder) -> Reader:
+def open_together(comm: Communicator, call: str, folder: Folder) -> Reader:
     """Only the coordinator reads the manifest and checks the sizes, so that all ranks see the same."""
-    raw = on_coordinator(team, call, lambda: read_manifest(folder))
-    reader = together(team, call, lambda: Reader.open(folder, raw))
-    together(team, call, lambda: None if team.rank else reader.check_sizes())
+    raw = on_coordinator(comm, call, lambda: read_manifest(folder))
+    reader = together(comm, call, lambda: Reader.open(folder, raw))
+    together(comm, call, lambda: None if comm.rank else reader.check_sizes())
     reader.is_known_whole = True
     return reader
 
 
 def restore(job: LiveJob, folder: Folder, parts: Sequence[Part]) -> int:
-    team = job.team
-    reader = open_together(team, "load", folder)
-    plan = together(team, "load", lambda: _prepare(reader, parts))
+    comm = job.comm
+    reader = open_together(comm, "load", folder)
+    plan = together(comm, "load", lambda: _prepare(reader, parts))
     # The reading threads don't wait for this stream, which may still be using memory that `plan` just got.
-    wait_for_stream(team.device)
-    together(team, "load", lambda: reader.read(request for _, step in plan for request in step.requests))
+    wait_for_stream(comm.device)
+    together(comm, "load", lambda: reader.read(request for _, step in plan for request in step.requests))
     # Objects come first: they are the ones that may refuse a state, and they can be put back. And an
     # optimizer that comes later has the last word on learning rates, whatever a scheduler did to them.
     objects = [(part, step) for part, step in plan if isinstance(part, ObjectPart)]
     objects.sort(key=lambda pair: isinstance(pair[0].target, torch.optim.Optimizer))
-    _apply_or_undo(team, folder, [*objects])
+    _apply_or_undo(comm, folder, [*objects])
     job.discard_gradients()
     rest = [step for part, step in plan if not isinstance(part, ObjectPart)]
     try:
-        together(team, "load", lambda: [step.apply() for step in rest])
+        together(comm, "load", lambda: [step.apply() for step in rest])
     except (CheckpointError, ConfigError) as error:
         raise _partly_loaded(folder, error) from error
     finally:
@@ -57,7 +57,7 @@ def restore(job: LiveJob, folder: Folder, parts: Sequence[Part]) -> int:
     return reader.manifest.step
 
 
-def _prepare(reader: Reader, parts: Sequence[Part]) -> Plan:
+def _prepare(reader: Reader, parts: Sequence[Part]) -> LoadPlan:
     for part in parts:
         if part.name not in reader.manifest.parts:
             held = [name for name in reader.manifest.parts if not name.startswith(".")]
@@ -78,7 +78,7 @@ def _prepare(reader: Reader, parts: Sequence[Part]) -> Plan:
     return [(part, part.prepare(reader, states.get(part.name))) for part in ordered]
 
 
-def _apply_or_undo(team: Team, folder: Folder, plan: Plan) -> None:
+def _apply_or_undo(comm: Communicator, folder: Folder, plan: LoadPlan) -> None:
     touched: list[Restoration] = []
 
     def apply() -> None:
@@ -92,10 +92,10 @@ def _apply_or_undo(team: Team, folder: Folder, plan: Plan) -> None:
                 ) from error
 
     try:
-        together(team, "load", apply)
+        together(comm, "load", apply)
     except CheckpointError as error:
         try:
-            together(team, "load", lambda: [step.undo() for step in touched if step.undo])
+            together(comm, "load", lambda: [step.undo() for step in touched if step.undo])
         except (CheckpointError, ConfigError):
             raise _partly_loaded(folder, error) from error
         raise CheckpointError(

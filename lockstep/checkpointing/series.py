@@ -4,14 +4,19 @@ import contextlib
 import itertools
 import re
 
-from lockstep.checkpointing import layout
-from lockstep.checkpointing.faults import DamagedCheckpointError, NewerFormatError, on_coordinator, together
-from lockstep.checkpointing.manifest import MANIFEST, checksum
-from lockstep.checkpointing.reader import Reader, read_manifest
+from lockstep.checkpointing.format import layout
+from lockstep.checkpointing.format.faults import (
+    DamagedCheckpointError,
+    NewerFormatError,
+    on_coordinator,
+    together,
+)
+from lockstep.checkpointing.format.manifest import MANIFEST, checksum
+from lockstep.checkpointing.format.reader import Reader, read_manifest
 from lockstep.checkpointing.restore import open_together
 from lockstep.checkpointing.storage import Folder
 from lockstep.errors import CheckpointNotFoundError
-from lockstep.ranks.team import Team
+from lockstep.ranks.communicator import Communicator
 
 
 class Series:
@@ -47,17 +52,17 @@ class Series:
         except (CheckpointNotFoundError, DamagedCheckpointError):
             return
 
-    def prune(self, team: Team, saved: int, keep: int | None) -> None:
+    def prune(self, comm: Communicator, saved: int, keep: int | None) -> None:
         """After step `saved` is committed, remove dead saves and all before the `keep` newest good ones."""
-        steps = on_coordinator(team, "save", lambda: self._remove_unfinished(saved, keep))
+        steps = on_coordinator(comm, "save", lambda: self._remove_unfinished(saved, keep))
         if keep is None or len(steps) <= keep:
             return
         good = 0
         for place, step in enumerate(steps):
-            good += step == saved or self._is_good(team, step)
+            good += step == saved or self._is_good(comm, step)
             if good == keep:
                 old = [other for other in steps[place + 1 :] if other != saved]
-                on_coordinator(team, "save", lambda: self._remove(old))  # noqa: B023
+                on_coordinator(comm, "save", lambda: self._remove(old))  # noqa: B023
                 return
 
     def _remove_unfinished(self, saved: int, keep: int | None) -> list[int]:
@@ -94,19 +99,19 @@ class Series:
                     continue
             layout.remove_checkpoint(folder)
 
-    def _is_good(self, team: Team, step: int) -> bool:
+    def _is_good(self, comm: Communicator, step: int) -> bool:
         def look_up() -> tuple[str, bool | None]:
             stamp = self._stamp(step)
             return stamp, self._verdicts.get(stamp)
 
         try:
-            stamp, verdict = on_coordinator(team, "save", look_up)
+            stamp, verdict = on_coordinator(comm, "save", look_up)
         except (CheckpointNotFoundError, DamagedCheckpointError, NewerFormatError):
             return False
         if verdict is None:
             try:
-                reader = open_together(team, "save", self.folder(step))
-                together(team, "save", lambda: reader.verify(reader.manifest.files[team.rank :: team.size]))
+                reader = open_together(comm, "save", self.folder(step))
+                together(comm, "save", lambda: reader.verify(reader.manifest.files[comm.rank :: comm.size]))
                 verdict = True
             except DamagedCheckpointError:
                 verdict = False

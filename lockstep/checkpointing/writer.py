@@ -9,19 +9,70 @@ from collections.abc import Callable, Mapping, Sequence
 import msgspec
 import torch
 
-from lockstep.checkpointing import layout
-from lockstep.checkpointing.dtypes import from_bytes, host_memory
 from lockstep.checkpointing.export import Export
-from lockstep.checkpointing.faults import DamagedCheckpointError, raise_together, together
-from lockstep.checkpointing.manifest import MANIFEST, FileRecord, Manifest, PartKind, encode_manifest
-from lockstep.checkpointing.planning import Item, Report, Slice, Written, declare, merge_reports, plan_files
-from lockstep.checkpointing.reader import Reader, stat_files
-from lockstep.checkpointing.staging import Staging
+from lockstep.checkpointing.format import layout
+from lockstep.checkpointing.format.faults import DamagedCheckpointError, raise_together, together
+from lockstep.checkpointing.format.manifest import (
+    MANIFEST,
+    FileRecord,
+    Manifest,
+    PartKind,
+    encode_manifest,
+    from_bytes,
+    host_memory,
+)
+from lockstep.checkpointing.format.planning import (
+    Item,
+    WriteItem,
+    WriteResult,
+    Written,
+    declare,
+    merge_reports,
+    plan_files,
+)
+from lockstep.checkpointing.format.reader import Reader, stat_files
+from lockstep.checkpointing.format.tensor_files import describe_file, lay_out
 from lockstep.checkpointing.storage import Bytes, Folder
-from lockstep.checkpointing.tensor_files import describe_file, lay_out
-from lockstep.checkpointing.threads import map_in_threads
+from lockstep.checkpointing.storage.folder import map_in_threads
 from lockstep.errors import CheckpointError, CheckpointNotFoundError, LockstepWarning
-from lockstep.ranks.team import Team
+from lockstep.ranks.communicator import Communicator
+
+
+class Staging:
+    """One buffer for each file, kept between saves: allocating and pinning cost more than copying."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, torch.Tensor] = {}
+
+    def copy(self, files: list[list[WriteItem]]) -> list[list[WriteItem]]:
+        devices = {piece.data.device for file in files for piece in file if piece.data.is_cuda}
+        staged = [self._copy_file(index, file, pinned=bool(devices)) for index, file in enumerate(files)]
+        for device in devices:
+            torch.cuda.synchronize(device)
+        return staged
+
+    def release(self) -> None:
+        self._buffers.clear()
+
+    def _copy_file(self, index: int, file: list[WriteItem], pinned: bool) -> list[WriteItem]:
+        size = sum(piece.data.nbytes for piece in file)
+        if index not in self._buffers or len(self._buffers[index]) < size:
+            self._buffers.pop(index, None)
+            # A buffer made under inference mode could not be written to outside it.
+            with torch.inference_mode(False):
+                self._buffers[index] = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        by_type: dict[torch.dtype, list[WriteItem]] = {}
+        for piece in file:
+            by_type.setdefault(piece.data.dtype, []).append(piece)
+        staged, rest = [], self._buffers[index]
+        # Widest first, so that each slice is aligned.
+        for dtype in sorted(by_type, key=lambda dtype: -dtype.itemsize):
+            counts = [piece.data.numel() for piece in by_type[dtype]]
+            room, rest = rest.tensor_split([sum(counts) * dtype.itemsize])
+            for piece, target in zip(by_type[dtype], room.view(dtype).split(counts), strict=True):
+                target.copy_(piece.data, non_blocking=piece.data.is_cuda)
+                staged.append(WriteItem(piece.item, piece.start, target))
+        return staged
 
 
 class Save:
@@ -39,9 +90,8 @@ class Save:
         self.has_begun = False
         self._header = header
         self._kinds = kinds
-        self._rank = rank
         self._files = plan_files(items)
-        self.report = Report(declare(items, rank), [])
+        self.report = WriteResult(declare(items, rank), [])
         self._paths = [layout.data_file(header.id, rank, index) for index in range(len(self._files))]
         self._failure: Exception | None = None
         self._made_folder = False
@@ -50,8 +100,8 @@ class Save:
         """Detach this save from the live state."""
         self._files = staging.copy(self._files)
 
-    def begin(self, team: Team) -> None:
-        together(team, "save", lambda: self._claim_folder() if team.rank == 0 else None)
+    def begin(self, comm: Communicator) -> None:
+        together(comm, "save", lambda: self._claim_folder() if comm.rank == 0 else None)
         self.has_begun = True
 
     def _claim_folder(self) -> None:
@@ -71,7 +121,7 @@ class Save:
                 ) from None
         self.folder.write(layout.marker_file(self._header.id), [])
 
-    def write_export(self, team: Team, export: Export) -> None:
+    def write_export(self, comm: Communicator, export: Export) -> None:
         """Collective, and on the training thread: it gathers the live weights."""
         self._header.export = inner = layout.export_folder(self._header.id)
 
@@ -82,10 +132,10 @@ class Save:
         listing = f"{layout.data_folder(self._header.id)}/{layout.EXPORT_LIST}"
         try:
             names = json.dumps(export.file_names()).encode()
-            together(team, "save", lambda: write(listing, [names]) if team.rank == 0 else None)
-            export.write(team, lambda name, chunks: write(f"{inner}/{name}", chunks))
+            together(comm, "save", lambda: write(listing, [names]) if comm.rank == 0 else None)
+            export.write(comm, lambda name, chunks: write(f"{inner}/{name}", chunks))
         except CheckpointError:
-            self._abandon(team)
+            self._abandon(comm)
             raise
 
     def write(self) -> None:
@@ -101,7 +151,7 @@ class Save:
             self._failure = error
         self._files = []
 
-    def _write_file(self, path: str, slices: list[Slice]) -> tuple[FileRecord, list[Written]]:
+    def _write_file(self, path: str, slices: list[WriteItem]) -> tuple[FileRecord, list[Written]]:
         entries = [piece.entry() for piece in slices]
         chunks, offsets = lay_out(dict(entries))
         record = describe_file(path, chunks)
@@ -111,22 +161,22 @@ class Save:
             for piece, (name, data) in zip(slices, entries, strict=True)
         ]
 
-    def commit(self, team: Team) -> None:
+    def commit(self, comm: Communicator) -> None:
         try:
-            raise_together(team, "save", self._failure)
-            reports = _gather(team, self.report)
+            raise_together(comm, "save", self._failure)
+            reports = _gather(comm, self.report)
             manifest = together(
-                team, "save", lambda: self._build_manifest(reports) if team.rank == 0 else b""
+                comm, "save", lambda: self._build_manifest(reports) if comm.rank == 0 else b""
             )
         except CheckpointError as error:
-            self._abandon(team)
+            self._abandon(comm)
             raise CheckpointError(
                 f"The save to {self.folder} failed, and any earlier checkpoint is intact. {error}"
             ) from error
         # From here on nothing is abandoned: a manifest whose write reported an error may have arrived.
-        together(team, "save", lambda: self._publish(manifest) if team.rank == 0 else None)
+        together(comm, "save", lambda: self._publish(manifest) if comm.rank == 0 else None)
 
-    def _build_manifest(self, reports: list[Report]) -> bytes:
+    def _build_manifest(self, reports: list[WriteResult]) -> bytes:
         files, parts = merge_reports(reports, self._kinds)
         try:
             stat_files(self.folder, files)
@@ -159,19 +209,19 @@ class Save:
         self.folder.remove(layout.marker_file(self._header.id))
         layout.remove_saves(self.folder, set(layout.save_ids(self.folder)) - {self._header.id})
 
-    def _abandon(self, team: Team) -> None:
+    def _abandon(self, comm: Communicator) -> None:
         """Give the space back, if the storage allows. What stays is marked, and a later save removes it."""
         with contextlib.suppress(CheckpointError):
             for path in self._paths:
                 self.folder.remove(path)
             self.folder.remove_if_empty(layout.data_folder(self._header.id))
-        team.roll_call("save")
+        comm.roll_call("save")
         with contextlib.suppress(CheckpointError):
-            if team.rank == 0:
+            if comm.rank == 0:
                 layout.remove_saves(self.folder, [self._header.id])
                 if self._made_folder:
                     self.folder.remove_if_empty()
-        team.roll_call("save")
+        comm.roll_call("save")
 
 
 def tidy_up(action: Callable[[], object]) -> None:
@@ -184,15 +234,17 @@ def tidy_up(action: Callable[[], object]) -> None:
         )
 
 
-def _gather(team: Team, report: Report) -> list[Report]:
+def _gather(comm: Communicator, report: WriteResult) -> list[WriteResult]:
     """To the coordinator only: every report to every rank would grow with the square of their number."""
     mine = from_bytes(msgspec.msgpack.encode(report))
     ends = list(
-        itertools.accumulate((int(size) for (size,) in team.roll_call("save", [len(mine)])), initial=0)
+        itertools.accumulate((int(size) for (size,) in comm.roll_call("save", [len(mine)])), initial=0)
     )
-    joined = torch.empty(ends[-1] if team.rank == 0 else 0, dtype=torch.uint8, device="cpu")
-    team.collect_runs(mine, ends[team.rank], joined)
-    if team.rank:
+    joined = torch.empty(ends[-1] if comm.rank == 0 else 0, dtype=torch.uint8, device="cpu")
+    comm.collect_runs(mine, ends[comm.rank], joined)
+    if comm.rank:
         return []
     raw = host_memory(joined)
-    return [msgspec.msgpack.decode(raw[start:stop], type=Report) for start, stop in itertools.pairwise(ends)]
+    return [
+        msgspec.msgpack.decode(raw[start:stop], type=WriteResult) for start, stop in itertools.pairwise(ends)
+    ]

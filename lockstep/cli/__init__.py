@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-import lockstep
 from lockstep.cli import check, checkpoint, config, env
 from lockstep.errors import LockstepError
+from lockstep.version import __version__
 
 app = typer.Typer(
     help="One training loop and one checkpoint for DDP, FSDP and DeepSpeed.",
@@ -24,7 +24,7 @@ app.add_typer(checkpoint.app, name="checkpoint")
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(f"lockstep {lockstep.__version__}")
+        typer.echo(f"lockstep {__version__}")
         raise typer.Exit
 
 

@@ -14,7 +14,7 @@ from lockstep.config import load_config
 from lockstep.errors import ConfigError
 
 if TYPE_CHECKING:
-    from lockstep.check.compare import Differences, Report
+    from lockstep.check.compare import CheckReport, Differences
 
 COLOURS = {"match": "green", "expected": "yellow", "mismatch": "red", "failed": "red"}
 
@@ -96,7 +96,7 @@ def _cells(differences: "Differences | None") -> list[str]:
     return ["" if math.isnan(value) else f"{value:.1e}" for value in values]
 
 
-def _show(report: "Report") -> None:
+def _show(report: "CheckReport") -> None:
     console = Console()
     table = Table("backend", "ranks", "loss", "grad norm", "weights", "verdict")
     table.title = "Largest difference from plain PyTorch"

@@ -12,9 +12,9 @@ from typing import Annotated, Any
 
 import typer
 
-import lockstep
 from lockstep.config import Launcher, detect_launcher
 from lockstep.errors import ConfigError, require_extra
+from lockstep.version import __version__
 
 PACKAGES = ("torch", "accelerate", "deepspeed", "transformers", "ray", "safetensors", "fsspec", "s3fs")
 CAN_RUN = "can run"
@@ -44,7 +44,7 @@ def show_environment(
 
 
 def _versions() -> dict[str, str]:
-    versions = {"lockstep": lockstep.__version__, "python": platform.python_version()}
+    versions = {"lockstep": __version__, "python": platform.python_version()}
     for package in PACKAGES:
         try:
             versions[package] = importlib.metadata.version(package)

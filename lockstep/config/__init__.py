@@ -2,11 +2,11 @@
 
 from lockstep.config.launcher import Launcher, detect_launcher
 from lockstep.config.load import load_config
-from lockstep.config.settings import Block, DeepSpeedSettings, FsdpSettings, LossScaling
+from lockstep.config.settings import ComponentConfig, DeepSpeedSettings, FsdpSettings, LossScaling
 from lockstep.config.strategy_config import StrategyConfig
 
 __all__ = [
-    "Block",
+    "ComponentConfig",
     "DeepSpeedSettings",
     "FsdpSettings",
     "Launcher",

@@ -5,7 +5,7 @@ from typing import Any
 
 from lockstep.config import values
 from lockstep.config.deepspeed import inline_file
-from lockstep.config.files import Document, path_of
+from lockstep.config.files import ConfigFile, path_of
 from lockstep.config.statements import Statements, refuse
 from lockstep.errors import ConfigError
 
@@ -120,7 +120,7 @@ def read_accelerate(written: Mapping[str, Any], said: Statements, source: str) -
             said.no_effect(key, f"distributed_type is not {key.removesuffix('_config').upper()}")
         elif block:
             block = inline_file(block, path) if backend == "deepspeed" else block
-            said.add_settings(key, Document(block, path) if path else block, source)
+            said.add_settings(key, ConfigFile(block, path) if path else block, source)
 
 
 def _unprefixed(name: str, written: Any, prefix: str, known: tuple[str, ...]) -> dict[str, Any]:

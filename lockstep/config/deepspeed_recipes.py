@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from lockstep.config import values
-from lockstep.config.settings import Block
+from lockstep.config.settings import ComponentConfig
 from lockstep.config.statements import Statements, refuse
 from lockstep.errors import ConfigError
 
@@ -49,7 +49,7 @@ WORDS = ("warmup_type", "mode", "anneal_strategy", "threshold_mode", "scale_mode
 SWITCHES = (*ADAM_SWITCHES, "amsgrad", "maximize", "nesterov", "cycle_momentum", "lr_range_test_staircase")
 
 
-def read_optimizer(written: Any, said: Statements) -> Block | None:
+def read_optimizer(written: Any, said: Statements) -> ComponentConfig | None:
     block = values.as_block("optimizer", written)
     kind = values.word(block.get("type"))
     if kind in ONE_BIT:
@@ -66,7 +66,7 @@ def read_optimizer(written: Any, said: Statements) -> Block | None:
     return optimizer
 
 
-def read_scheduler(written: Any) -> Block | None:
+def read_scheduler(written: Any) -> ComponentConfig | None:
     scheduler = _read_block("scheduler", values.as_block("scheduler", written), SCHEDULERS)
     if scheduler and "warmup_type" in scheduler.params:
         kind = scheduler.params["warmup_type"]
@@ -74,7 +74,9 @@ def read_scheduler(written: Any) -> Block | None:
     return scheduler
 
 
-def _read_block(name: str, block: dict[str, Any], types: dict[str, Collection[str] | None]) -> Block | None:
+def _read_block(
+    name: str, block: dict[str, Any], types: dict[str, Collection[str] | None]
+) -> ComponentConfig | None:
     if not block:
         return None
     for key in block:
@@ -88,7 +90,7 @@ def _read_block(name: str, block: dict[str, Any], types: dict[str, Collection[st
     for key in params:
         if (known := types[kind]) and key not in known:
             raise values.unknown(f"{kind} parameter", key, known)
-    return Block(
+    return ComponentConfig(
         type=kind,
         params={
             key: _parameter(f"{name}.params.{key}", key, value)

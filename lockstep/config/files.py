@@ -24,7 +24,7 @@ JSON_TRAILING_COMMA = re.compile(rf"({JSON_STRING})|,(?=\s*+[}}\]])")
 JSON_START = re.compile(r'\s*+\{\s*+["}\u201c]')
 
 
-class Document(dict[str, Any]):
+class ConfigFile(dict[str, Any]):
     """A file's content, which remembers the file for messages and for paths that are relative to it."""
 
     def __init__(self, content: Mapping[str, Any], path: Path) -> None:
@@ -32,7 +32,7 @@ class Document(dict[str, Any]):
         self.path = path
 
 
-def read_document(path: str | os.PathLike[str], *, beside: Path | None = None) -> Document:
+def read_document(path: str | os.PathLike[str], *, beside: Path | None = None) -> ConfigFile:
     """Read a file of keys and values. A relative path starts at the working directory, else `beside`."""
     file = Path(os.path.expanduser(path))
     places = [file, beside.parent / file] if beside and not file.is_absolute() else [file]
@@ -46,11 +46,11 @@ def read_document(path: str | os.PathLike[str], *, beside: Path | None = None) -
         if not isinstance(content, dict):
             kind = "a list" if isinstance(content, list) else "a single value"
             raise ConfigError(f"line 1: expected keys and values, in JSON or YAML, but found {kind}.")
-        return Document(plain_copy(content), found)
+        return ConfigFile(plain_copy(content), found)
 
 
 def path_of(settings: object) -> Path | None:
-    return settings.path if isinstance(settings, Document) else None
+    return settings.path if isinstance(settings, ConfigFile) else None
 
 
 @contextmanager

@@ -31,7 +31,7 @@ class LossScaling:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Block:
+class ComponentConfig:
     """A DeepSpeed file's `optimizer` or `scheduler`. Values in `params` may still be "auto"."""
 
     type: str
@@ -42,8 +42,8 @@ class Block:
 class DeepSpeedSettings:
     # The keys that go to the engine. Sizes that depend on the model are still "auto".
     engine: dict[str, Any] = dataclasses.field(hash=False)
-    optimizer: Block | None = None
-    scheduler: Block | None = None
+    optimizer: ComponentConfig | None = None
+    scheduler: ComponentConfig | None = None
     # The file's concrete values, to be checked once the loader and the number of ranks are known.
     micro_batch_size: int | None = None
     gradient_accumulation_steps: int | None = None

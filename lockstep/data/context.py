@@ -1,13 +1,16 @@
-"""What loaders, windows and the strategy share: who gets which data, and which batch is in hand."""
+"""What loaders, windows and `backward` share: the size of a window, and the current micro-batch."""
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from lockstep.config import StrategyConfig
 from lockstep.data.comparing import are_alike
-from lockstep.errors import RankMismatchError
-from lockstep.ranks.team import Team, name_ranks
+from lockstep.errors import LockstepError, RankMismatchError
+from lockstep.ranks.communicator import name_ranks
+from lockstep.ranks.mesh import ParallelMesh
 
 DIFFERENT_RESULTS = (
     "gave different values for a metric, as they would for their own slices. Pass values of the whole "
@@ -20,64 +23,76 @@ DIFFERENT_DATA = (
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class Turn:
-    """One batch in the user's hands."""
-
+class MicroBatchInfo:
     is_filler: bool
     # In a window: its weight over that of the window on all ranks, and whether it ends the window.
     share: float | None = None
     is_last: bool = True
 
 
-@dataclasses.dataclass(kw_only=True)
 class DataContext:
-    team: Team
-    # Data-parallel: the ranks that share a sequence count as one.
-    rank: int
-    size: int
-    # The turns of the window that was handed out last, until its `step`.
-    open_window: list[Turn] | None = None
-    # Metrics that are scoring a filler batch, and will forget it.
-    metric_trials: list[object] = dataclasses.field(default_factory=list)
-    # Loops nest, as when an evaluation runs inside a window.
-    _turns: list[Turn] = dataclasses.field(default_factory=list)
+    def __init__(self, mesh: ParallelMesh, config: StrategyConfig) -> None:
+        self.mesh = mesh
+        self.comm = mesh.comm
+        self.config = config
+        # Along the mesh's data dimension.
+        self.rank, self.size = mesh.data.rank, mesh.data.size
+        # From `set_batch_size`, the option, or the first prepared loader that fits the global batch.
+        self.micro_batch_size = config.micro_batch_size
+        # The micro-batches of the window that was handed out last, until its `step`.
+        self.open_window: list[MicroBatchInfo] | None = None
+        # Metrics that are scoring a filler batch, and will forget it.
+        self.metric_trials: list[object] = []
+        # A stack, since loops nest, as when an evaluation runs inside a window.
+        self._current: list[MicroBatchInfo] = []
+        self._micro_batches_per_update = functools.cache(config.micro_batches_per_update)
 
-    @property
-    def sequence_size(self) -> int:
-        return self.team.size // self.size
-
-    @property
-    def sequence_rank(self) -> int:
-        return self.team.rank % self.sequence_size
+    def window_size(self, batch_size: int | None = None) -> int:
+        """The micro-batches of one update, over all data-parallel ranks."""
+        return self._micro_batches_per_update(batch_size or self.micro_batch_size, self.size)
 
     @contextlib.contextmanager
-    def during(self, turn: Turn) -> Iterator[None]:
-        self._turns.append(turn)
+    def during(self, info: MicroBatchInfo) -> Iterator[None]:
+        self._current.append(info)
         try:
             yield
         finally:
-            if turn in self._turns:
-                self._turns.remove(turn)
+            if info in self._current:
+                self._current.remove(info)
 
     @contextlib.contextmanager
-    def taking_over_turns(self) -> Iterator[list[Turn]]:
-        """Collects the turns that begin inside, and ends them: their batches are handed out anew."""
-        before, begun = list(self._turns), []  # type: ignore[var-annotated]
+    def intercepting(self) -> Iterator[list[MicroBatchInfo]]:
+        """Collects the micro-batches that a wrapped loader hands out inside. They don't become current."""
+        before, begun = list(self._current), []  # type: ignore[var-annotated]
         yield begun
-        begun += [turn for turn in self._turns if turn not in before]
-        self._turns = [turn for turn in self._turns if turn in before]
+        begun += [info for info in self._current if info not in before]
+        self._current = [info for info in self._current if info in before]
 
     def is_filler(self) -> bool:
-        return bool(self._turns) and self._turns[-1].is_filler
+        return bool(self._current) and self._current[-1].is_filler
 
-    def window_turn(self) -> Turn | None:
-        """The turn of the innermost window that is being iterated."""
-        return next((turn for turn in reversed(self._turns) if turn.share is not None), None)
+    def share_of_update(self, share: float | None) -> tuple[float, bool]:
+        """The current loss's fraction of the update on all ranks, and whether its batch ends the window."""
+        info = next((info for info in reversed(self._current) if info.share is not None), None)
+        window = self.open_window
+        if info is None and window is not None and len(window) == 1:
+            info = window[0]
+        if info is not None:
+            fraction = (info.share or 0.0) if share is None else share
+            return (0.0 if info.is_filler else fraction), info.is_last
+        if window is not None and share is None:
+            raise LockstepError(
+                "backward was called in a window but outside `for batch in window`, so it can't tell which "
+                "batch's share the loss has. Move it into that loop, or pass share=."
+            )
+        if self.is_filler():
+            return 0.0, True
+        return (1 / self.window_size() if share is None else share / self.size), True
 
     def for_each_data_rank(self, values: Sequence[Any], complaint: str = DIFFERENT_RESULTS) -> list[Any]:
-        """Of one value for each rank, one for each data-parallel rank. The others must be the same."""
-        for first in range(0, len(values), self.sequence_size):
-            group = range(first, first + self.sequence_size)
-            if not all(are_alike(values[first], values[rank]) for rank in group[1:]):
+        """Of one value for each rank, one for each data-parallel rank. Ranks that share a batch must agree."""
+        groups = self.mesh.ranks_by_batch()
+        for group in groups:
+            if not all(are_alike(values[group[0]], values[rank]) for rank in group[1:]):
                 raise RankMismatchError(f"The {name_ranks(group)} share each sequence, but {complaint}")
-        return list(values[:: self.sequence_size])
+        return [values[group[0]] for group in groups]

@@ -1,4 +1,4 @@
-"""Turning each rank's draw into equally many batches on all ranks, each with its share."""
+"""Turning each rank's part of a window into equally many batches on all ranks, each with its share."""
 
 import dataclasses
 import math
@@ -9,9 +9,9 @@ import torch
 
 from lockstep.data.batches import count_samples, map_tensors, to_device
 from lockstep.data.comparing import checksum
-from lockstep.data.context import DIFFERENT_DATA, DataContext, Turn
+from lockstep.data.context import DIFFERENT_DATA, DataContext, MicroBatchInfo
 from lockstep.data.origins import origin_of
-from lockstep.data.passes import NOTHING, Draw
+from lockstep.data.passes import NOTHING, HostWindow
 from lockstep.data.slices import whole_batch
 from lockstep.errors import ConfigError, RankMismatchError
 
@@ -19,52 +19,52 @@ Weight = Callable[[Any], Any]
 
 
 @dataclasses.dataclass(kw_only=True)
-class Hand:
+class DeviceWindow:
     """This rank's batches of one window, on the device and padded with filler."""
 
     batches: list[Any]
-    turns: list[Turn]
+    infos: list[MicroBatchInfo]
     # How far the position moves: one entry, or one for each rank where each has its own data.
     advance: list[int]
     is_last: bool
 
 
-def deal_window(draw: Draw, weight: Weight | None, context: DataContext) -> Hand:
-    """The hand for one update, at the cost of one small collective on the host."""
-    weights = _weigh(draw, weight)
-    hand, total = _agree(draw, sum(weights), context, "accumulate")
+def deal_window(host: HostWindow, weight: Weight | None, context: DataContext) -> DeviceWindow:
+    """This rank's micro-batches for one optimizer step. Costs one small all-gather on the CPU group."""
+    weights = _weigh(host, weight)
+    dealt, total = _agree(host, sum(weights), context, "accumulate")
     if math.isnan(total):
         raise ConfigError(
             "The `weight` function of accumulate returned a negative or non-finite number on some rank "
             f"(here: {weights}). It must return a batch's count of samples or tokens."
         )
     shares = [mine / total if total else 0.0 for mine in weights]
-    shares += [0.0] * (len(hand.turns) - len(shares))
-    hand.turns = [
-        Turn(is_filler=turn.is_filler, share=share, is_last=turn is hand.turns[-1])
-        for turn, share in zip(hand.turns, shares, strict=True)
+    shares += [0.0] * (len(dealt.infos) - len(shares))
+    dealt.infos = [
+        MicroBatchInfo(is_filler=info.is_filler, share=share, is_last=info is dealt.infos[-1])
+        for info, share in zip(dealt.infos, shares, strict=True)
     ]
-    return hand
+    return dealt
 
 
-def deal_round(draw: Draw, context: DataContext, *, is_first: bool) -> Hand:
+def deal_round(host: HostWindow, context: DataContext, *, is_first: bool) -> DeviceWindow:
     """One batch for each rank. Ranks that walk one order need only check at the start that they do."""
-    if is_first or draw.rounds is None or context.sequence_size > 1:
-        return _agree(draw, 0.0, context, "iterating a prepared loader")[0]
-    return _pad(draw, draw.rounds, [draw.advance], not draw.has_more, context)
+    if is_first or host.rounds is None or context.mesh.sequence.size > 1:
+        return _agree(host, 0.0, context, "iterating a prepared loader")[0]
+    return _pad(host, host.rounds, [host.advance], not host.has_more, context)
 
 
-def _weigh(draw: Draw, weight: Weight | None) -> list[float]:
-    if weight is None and draw.sample_counts is not None:
-        return [float(count) for count in draw.sample_counts]
-    weights = [float((weight or count_samples)(batch)) for batch in whole_batch(draw.batches)]
+def _weigh(host: HostWindow, weight: Weight | None) -> list[float]:
+    if weight is None and host.sample_counts is not None:
+        return [float(count) for count in host.sample_counts]
+    weights = [float((weight or count_samples)(batch)) for batch in whole_batch(host.batches)]
     return [value if 0 <= value < math.inf else math.nan for value in weights]
 
 
-def _agree(draw: Draw, weight: float, context: DataContext, call: str) -> tuple[Hand, float]:
-    content = checksum(whole_batch(draw.batches)) if context.sequence_size > 1 else 0
-    mine = [len(draw.batches), weight, draw.has_more, draw.spare is not NOTHING, draw.digest, content]
-    counts, weights, more, spares, digests, contents = zip(*context.team.roll_call(call, mine), strict=True)
+def _agree(host: HostWindow, weight: float, context: DataContext, call: str) -> tuple[DeviceWindow, float]:
+    content = checksum(whole_batch(host.batches)) if context.mesh.sequence.size > 1 else 0
+    mine = [len(host.batches), weight, host.has_more, host.spare is not NOTHING, host.digest, content]
+    counts, weights, more, spares, digests, contents = zip(*context.comm.roll_call(call, mine), strict=True)
     if len(set(digests)) > 1:
         raise RankMismatchError(
             "The ranks' loaders give different samples, so dealing their batches would lose some and repeat "
@@ -74,20 +74,22 @@ def _agree(draw: Draw, weight: float, context: DataContext, call: str) -> tuple[
     context.for_each_data_rank([int(content) for content in contents], DIFFERENT_DATA)
     rounds = int(max(counts))
     if rounds and not all(spares):
-        borrowed = context.team.broadcast_object(draw.batches[:1], src=counts.index(rounds))
-        if draw.spare is NOTHING:
-            draw.spare = borrowed[0]
+        borrowed = context.comm.broadcast_object(host.batches[:1], src=counts.index(rounds))
+        if host.spare is NOTHING:
+            host.spare = borrowed[0]
     own = [int(count) for count in context.for_each_data_rank(counts, DIFFERENT_DATA)]
-    advance = own if draw.rounds is None else [draw.advance]
+    advance = own if host.rounds is None else [host.advance]
     total = sum(context.for_each_data_rank(weights, DIFFERENT_DATA))
-    return _pad(draw, rounds, advance, not any(more), context), total
+    return _pad(host, rounds, advance, not any(more), context), total
 
 
-def _pad(draw: Draw, rounds: int, advance: list[int], is_last: bool, context: DataContext) -> Hand:
-    fillers = [map_tensors(_copy, draw.spare) for _ in range(rounds - len(draw.batches))]
-    return Hand(
-        batches=[to_device(batch, context.team.device) for batch in draw.batches + fillers],
-        turns=[Turn(is_filler=index >= len(draw.batches)) for index in range(rounds)],
+def _pad(
+    host: HostWindow, rounds: int, advance: list[int], is_last: bool, context: DataContext
+) -> DeviceWindow:
+    fillers = [map_tensors(_copy, host.spare) for _ in range(rounds - len(host.batches))]
+    return DeviceWindow(
+        batches=[to_device(batch, context.comm.device) for batch in host.batches + fillers],
+        infos=[MicroBatchInfo(is_filler=index >= len(host.batches)) for index in range(rounds)],
         advance=advance,
         is_last=is_last,
     )

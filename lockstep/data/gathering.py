@@ -16,9 +16,9 @@ def on_host(value: Any) -> Any:
 
 
 def gather_rows(value: Any, context: DataContext) -> Any:
-    everyone = context.team.exchange("gather_for_metrics", [] if context.is_filler() else [on_host(value)])
+    everyone = context.comm.exchange("gather_for_metrics", [] if context.is_filler() else [on_host(value)])
     parts = [part for theirs in context.for_each_data_rank(everyone) for part in theirs]
-    device = next((tensor.device for tensor in tensors_in(value)), context.team.device)
+    device = next((tensor.device for tensor in tensors_in(value)), context.comm.device)
     return to_device(_join(parts), device)
 
 
@@ -60,7 +60,7 @@ def _is_record(parts: list[Any]) -> bool:
 def weighted_mean(value: Any, weight: Any, context: DataContext) -> torch.Tensor:
     tensor = torch.as_tensor(value, dtype=torch.float64).detach()
     mass = 0.0 if context.is_filler() else float(weight)
-    everyone = context.for_each_data_rank(context.team.exchange("mean", (on_host(tensor), mass)))
+    everyone = context.for_each_data_rank(context.comm.exchange("mean", (on_host(tensor), mass)))
     if any(not theirs >= 0 for _, theirs in everyone):
         raise ConfigError(f"mean takes weights from 0 up, but the ranks gave {[w for _, w in everyone]}.")
     # A value without weight may be NaN, as the mean over no tokens is.

@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lockstep.data.context import DIFFERENT_DATA, DataContext
-from lockstep.data.dealing import Hand, deal_round
-from lockstep.data.passes import Draw, Pass
+from lockstep.data.dealing import DeviceWindow, deal_round
+from lockstep.data.passes import HostWindow, Pass
 from lockstep.data.slices import slice_batch
-from lockstep.data.sources import IndexedSource, Source, StreamSource, sampler_chain
+from lockstep.data.sources import BatchSource, IndexedSource, StreamSource, sampler_chain
 from lockstep.errors import CheckpointError, ConfigError, LockstepWarning
 from lockstep.randomness import derive_seed
 
@@ -28,7 +28,7 @@ class PreparedLoader:
     _paused: tuple[int, Pass] | None
     _replay: bool
 
-    def __init__(self, loader: DataLoader, context: DataContext, *, seed: int | None, sharded: bool | None):
+    def __init__(self, loader: DataLoader, context: DataContext, *, sharded: bool | None):
         self._source = _choose_source(loader, context, sharded)
         self.context = context
         self.dataset = loader.dataset
@@ -40,12 +40,19 @@ class PreparedLoader:
         facts = {"position unit": self._source.unit}
         if not self._source.is_own:
             facts |= {"batches": str(length), "batch_size": str(self.batch_size)}
-        context.team.require_equal("prepare_loader", "loaders", facts)
-        seeds, lengths = zip(*context.team.allgather_object((_order_seed(loader, seed), length)), strict=True)
+        context.comm.require_equal("prepare_loader", "loaders", facts)
+        seeds, lengths = zip(
+            *context.comm.allgather_object((_order_seed(loader, context.config.seed), length)), strict=True
+        )
         self._seed: int = seeds[0]
         self._lengths = (
             context.for_each_data_rank(lengths, DIFFERENT_DATA) if self._source.is_own else [length]
         )
+        if context.micro_batch_size is None:
+            # One that doesn't fit the global batch may be for evaluation. `accumulate` would refuse it.
+            with contextlib.suppress(ConfigError):
+                context.window_size(self.batch_size)
+                context.micro_batch_size = self.batch_size
         self._loads = 0
         self._move_to(0)
 
@@ -73,14 +80,16 @@ class PreparedLoader:
             self._move_to(self._epoch)
         rounds = itertools.count()
 
-        def deal(draw: Draw) -> Hand:
-            return deal_round(draw, self.context, is_first=next(rounds) == 0)
+        def deal(host: HostWindow) -> DeviceWindow:
+            return deal_round(host, self.context, is_first=next(rounds) == 0)
 
-        for hand in self.hands(self.context.size, deal):
-            with self.context.during(hand.turns[0]):
-                yield hand.batches[0]
+        for dealt in self.device_windows(self.context.size, deal):
+            with self.context.during(dealt.infos[0]):
+                yield dealt.batches[0]
 
-    def hands(self, window_size: int, deal: Callable[[Draw], Hand]) -> Iterator[Hand]:
+    def device_windows(
+        self, window_size: int, deal: Callable[[HostWindow], DeviceWindow]
+    ) -> Iterator[DeviceWindow]:
         """The rest of this epoch, in windows of `window_size` micro-batches over all ranks."""
         self._was_just_loaded = False
         epoch, position = self._epoch, self._position
@@ -98,24 +107,26 @@ class PreparedLoader:
                 current = window_size, started
                 self._warn_of_another_order(started)
             self._paused = None
-            draw = current[1].draw()
-            hand = deal(draw)
-            hand.batches = slice_batch(hand.batches, self.context.sequence_rank, self.context.sequence_size)
-            if hand.is_last:
+            host = current[1].next_window()
+            dealt = deal(host)
+            dealt.batches = slice_batch(
+                dealt.batches, self.context.mesh.sequence.rank, self.context.mesh.sequence.size
+            )
+            if dealt.is_last:
                 self._move_to(epoch + 1)
             else:
-                position = [done + more for done, more in zip(position, hand.advance, strict=True)]
+                position = [done + more for done, more in zip(position, dealt.advance, strict=True)]
                 self._epoch, self._position, self._paused = epoch, position, current
-                self._bookmark = draw.bookmark
+                self._bookmark = host.bookmark
             loads = self._loads
-            if hand.batches:
-                yield hand
+            if dealt.batches:
+                yield dealt
             if loads != self._loads:
                 # A checkpoint was loaded inside the loop, as when a run rolls back.
                 if self._epoch != epoch:
                     return
                 position, self._was_just_loaded = self._position, False
-            elif hand.is_last:
+            elif dealt.is_last:
                 return
 
     def state_dict(self) -> dict[str, Any]:
@@ -191,7 +202,7 @@ def is_already_sharded(loader: DataLoader) -> bool:
     return any(isinstance(sampler, DistributedSampler) for sampler in samplers)
 
 
-def _choose_source(loader: DataLoader, context: DataContext, sharded: bool | None) -> Source:
+def _choose_source(loader: DataLoader, context: DataContext, sharded: bool | None) -> BatchSource:
     if not isinstance(loader, DataLoader):
         raise ConfigError(
             f"prepare_loader takes a torch DataLoader, not a {type(loader).__name__}. Call it as "

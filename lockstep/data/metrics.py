@@ -20,7 +20,7 @@ def prepare_metric(metric: Any, context: DataContext) -> Any:
         raise ConfigError(
             f"prepare_metric takes a torchmetrics Metric or MetricCollection, not a {type(metric).__name__}."
         )
-    metric.to(context.team.device)
+    metric.to(context.comm.device)
     leaves = [module for module in metric.modules() if isinstance(module, Metric)]
     for leaf in leaves:
         _synchronise_through(leaf, context)
@@ -65,7 +65,7 @@ def _synchronise_through(metric: Metric, context: DataContext) -> None:
     def merge_states(*_: Any, **__: Any) -> None:
         reductions = internals.reductions(metric)
         states = on_host({name: getattr(metric, name) for name in reductions})
-        everyone = context.team.exchange(f"{type(metric).__name__}.compute", states)
+        everyone = context.comm.exchange(f"{type(metric).__name__}.compute", states)
         everyone = context.for_each_data_rank(everyone)
         # A rank that saw only filler still holds the defaults, which would distort a mean.
         active = [theirs for theirs in everyone if not internals.is_untouched(metric, theirs)] or everyone[:1]
@@ -75,7 +75,7 @@ def _synchronise_through(metric: Metric, context: DataContext) -> None:
             setattr(metric, name, reduce(merged) if reduce is not None and len(merged) else merged)
 
     metric.distributed_available_fn = Hook(
-        lambda: context.team.size > 1, copied_as=internals.default_availability
+        lambda: context.comm.size > 1, copied_as=internals.default_availability
     )
     internals.replace_sync(metric, merge_states)
 

@@ -13,13 +13,13 @@ import torch
 
 from lockstep.data.batches import tensors_in
 from lockstep.data.context import DataContext
-from lockstep.randomness import PrivateStream
+from lockstep.randomness import ForkedRng
 
 NOTHING: Any = object()
 
 
 @dataclasses.dataclass(kw_only=True)
-class Draw:
+class HostWindow:
     """This rank's part of one window, still on the host."""
 
     batches: list[Any]
@@ -49,15 +49,15 @@ class Pass(abc.ABC):
     bookmark: int | None = None
 
     @abc.abstractmethod
-    def draw(self) -> Draw:
+    def next_window(self) -> HostWindow:
         """The next window. Past the end it is empty."""
 
 
 class Peekable:
-    """An iterator that runs on a private random stream, and can tell whether more is to come."""
+    """An iterator that runs under a forked RNG state, and can tell whether more is to come."""
 
-    def __init__(self, items: Iterable[Any], stream: PrivateStream | None = None) -> None:
-        self._active = stream.active if stream else contextlib.nullcontext
+    def __init__(self, items: Iterable[Any], rng: ForkedRng | None = None) -> None:
+        self._active = rng.active if rng else contextlib.nullcontext
         with self._active():
             self._items = iter(items)
         self._ahead: list[Any] = []
@@ -82,62 +82,54 @@ class Peekable:
                 self._ahead.extend(itertools.islice(self._items, count - len(self._ahead)))
 
 
+@dataclasses.dataclass
 class SharedStreamPass(Pass):
     """Every rank reads the same stream, and keeps the batches of its own turn."""
 
-    def __init__(
-        self, stream: Peekable, window_size: int, context: DataContext, *, skipped: list[Any]
-    ) -> None:
-        self.bookmark = _digest(skipped[-1:])
-        self._stream = stream
-        self._window_size = window_size
-        self._context = context
+    stream: Peekable
+    window_size: int
+    context: DataContext
+    skipped: dataclasses.InitVar[list[Any]]
 
-    def draw(self) -> Draw:
-        window = self._stream.take(self._window_size)
-        mine = window[self._context.rank :: self._context.size]
-        return Draw(
+    def __post_init__(self, skipped: list[Any]) -> None:
+        self.bookmark = _digest(skipped[-1:])
+
+    def next_window(self) -> HostWindow:
+        window = self.stream.take(self.window_size)
+        mine = window[self.context.rank :: self.context.size]
+        return HostWindow(
             batches=mine,
             spare=mine[-1] if mine else window[0] if window else NOTHING,
-            has_more=self._stream.has_more(),
-            rounds=len(window[:: self._context.size]),
+            has_more=self.stream.has_more(),
+            rounds=len(window[:: self.context.size]),
             advance=len(window),
             digest=_digest(window),
             bookmark=_digest(window[-1:]),
         )
 
 
+@dataclasses.dataclass
 class OwnStreamPass(Pass):
     """Each rank reads a stream of its own, of any length."""
 
-    def __init__(
-        self,
-        stream: Peekable,
-        window_size: int,
-        context: DataContext,
-        *,
-        looks_ahead: bool,
-        taken: int = 0,
-        spare: Any = NOTHING,
-    ) -> None:
-        self._stream = stream
-        self._window_size = window_size
-        self._context = context
-        self._looks_ahead = looks_ahead
-        self._spare = spare
-        # Turns run on from window to window, so that streams drain evenly at any window size.
-        self._turn = taken % context.size
+    stream: Peekable
+    window_size: int
+    context: DataContext
+    looks_ahead: bool
+    # Turns run on from window to window, so that streams drain evenly at any window size.
+    taken: int = 0
+    spare: Any = NOTHING
 
-    def draw(self) -> Draw:
-        rank, size = self._context.rank, self._context.size
-        taken = self._stream.take(len(range((rank - self._turn) % size, self._window_size, size)))
-        self._turn = (self._turn + self._window_size) % size
+    def next_window(self) -> HostWindow:
+        rank, size = self.context.rank, self.context.size
+        taken = self.stream.take(len(range((rank - self.taken) % size, self.window_size, size)))
+        self.taken += self.window_size
         if taken:
-            self._spare = taken[-1].batch if isinstance(taken[-1], Filler) else taken[-1]
-        had_no_turn = not taken and self._window_size < size
-        has_more = self._stream.has_more() if self._looks_ahead or had_no_turn else bool(taken)
+            self.spare = taken[-1].batch if isinstance(taken[-1], Filler) else taken[-1]
+        had_no_turn = not taken and self.window_size < size
+        has_more = self.stream.has_more() if self.looks_ahead or had_no_turn else bool(taken)
         mine = [batch for batch in taken if not isinstance(batch, Filler)]
-        return Draw(batches=mine, spare=self._spare, has_more=has_more)
+        return HostWindow(batches=mine, spare=self.spare, has_more=has_more)
 
 
 def _digest(window: list[Any]) -> int:

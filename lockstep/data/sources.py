@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import dataclasses
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator
@@ -11,11 +12,11 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from lockstep.data.context import DataContext
-from lockstep.data.passes import NOTHING, Draw, OwnStreamPass, Pass, Peekable, SharedStreamPass
-from lockstep.randomness import PrivateStream, derive_seed, seed_generators
+from lockstep.data.passes import NOTHING, HostWindow, OwnStreamPass, Pass, Peekable, SharedStreamPass
+from lockstep.randomness import ForkedRng, derive_seed, seed_rngs
 
 
-class Source(abc.ABC):
+class BatchSource(abc.ABC):
     # What a position counts. A position carries over only to a source with the same unit.
     unit: str
     # Whether the ranks have to ask each other how much data is left.
@@ -34,7 +35,7 @@ class Source(abc.ABC):
         return len(self.loader)
 
 
-class StreamSource(Source):
+class StreamSource(BatchSource):
     """Data that can only be read from its start."""
 
     def __init__(self, loader: DataLoader, context: DataContext, *, is_own: bool) -> None:
@@ -51,7 +52,7 @@ class StreamSource(Source):
         self._generator.manual_seed(seed)
         for part in (self._reader.dataset, self._reader.sampler, self._reader.batch_sampler):
             _announce_epoch(part, epoch)
-        stream = Peekable(self._reader, PrivateStream(seed))
+        stream = Peekable(self._reader, ForkedRng(seed))
         if not self.is_own:
             return SharedStreamPass(stream, window_size, self.context, skipped=stream.skip(position[0]))
         skipped = stream.skip(position[self.context.rank])
@@ -61,7 +62,7 @@ class StreamSource(Source):
         )
 
 
-class IndexedSource(Source):
+class IndexedSource(BatchSource):
     """A map-style dataset. All ranks walk the same indices, and each loads only its own."""
 
     def __init__(self, loader: DataLoader, context: DataContext) -> None:
@@ -114,7 +115,7 @@ class IndexedSource(Source):
         done = position[0]
         if self.counts_samples:
             batches, done = self._batches_around(done), -(-done // self._sampler.batch_size)
-        order = Peekable(batches, PrivateStream(seed))
+        order = Peekable(batches, ForkedRng(seed))
         before = order.skip(done, remember=window_size)
         mine = before[self.context.rank :: self.context.size] if replay else []
         plans, ahead = itertools.tee(self._plan(order, window_size, position[0], mine[-1:]))
@@ -129,8 +130,8 @@ class IndexedSource(Source):
 
     def _plan(
         self, order: Peekable, window_size: int, position: int, earlier: list[Any]
-    ) -> Iterator[tuple[Draw, list[tuple[int, Any]]]]:
-        """For each window: a draw that holds indices, and the (position, indices) pairs to load for it."""
+    ) -> Iterator[tuple[HostWindow, list[tuple[int, Any]]]]:
+        """For each window: one that holds indices, and the (position, indices) pairs to load for it."""
         rank, size = self.context.rank, self.context.size
         has_spare = False
         while window := order.take(window_size):
@@ -143,7 +144,7 @@ class IndexedSource(Source):
                 loads = [(position, earlier[0] if earlier else window[0])]
             has_spare = has_spare or bool(mine)
             yield (
-                Draw(
+                HostWindow(
                     batches=mine,
                     sample_counts=[len(indices) for indices in mine] if self.is_batched else None,
                     has_more=order.has_more(),
@@ -164,20 +165,20 @@ class IndexedSource(Source):
         return _SeedsItsWorker(derive_seed(seed, position), indices) if self.loader.num_workers else indices
 
 
+@dataclasses.dataclass
 class IndexedPass(Pass):
-    def __init__(self, plans: Iterator[tuple[Draw, list]], loaded: Iterator[Any], bookmark: int) -> None:
-        self.bookmark = bookmark
-        self._plans = plans
-        self._loaded = loaded
-        self._spare = NOTHING
+    plans: Iterator[tuple[HostWindow, list]]
+    loaded: Iterator[Any]
+    bookmark: int | None = None
+    spare: Any = NOTHING
 
-    def draw(self) -> Draw:
-        draw, loads = next(self._plans, (Draw(batches=[], has_more=False, rounds=0), []))
-        batches = [next(self._loaded) for _ in loads]
+    def next_window(self) -> HostWindow:
+        host, loads = next(self.plans, (HostWindow(batches=[], has_more=False, rounds=0), []))
+        batches = [next(self.loaded) for _ in loads]
         if batches:
-            self._spare = batches[-1]
-        draw.batches, draw.spare = batches[: len(draw.batches)], self._spare
-        return draw
+            self.spare = batches[-1]
+        host.batches, host.spare = batches[: len(host.batches)], self.spare
+        return host
 
 
 class _Requests:
@@ -203,7 +204,7 @@ class _SeedsItsWorker:
 
 
 def _seed_worker(seed: int, indices: Any) -> Any:
-    seed_generators(seed)
+    seed_rngs(seed)
     return indices
 
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lockstep.data.batches import map_tensors
 from lockstep.data.context import DIFFERENT_DATA, DataContext
-from lockstep.data.dealing import Hand, Weight, deal_window
+from lockstep.data.dealing import DeviceWindow, Weight, deal_window
 from lockstep.data.loader import PreparedLoader, count_windows, is_already_sharded
 from lockstep.data.passes import Filler, OwnStreamPass, Peekable
 from lockstep.errors import ConfigError
@@ -18,16 +18,16 @@ from lockstep.errors import ConfigError
 class Window:
     """This rank's micro-batches of one update. It may be iterated more than once."""
 
-    def __init__(self, hand: Hand, context: DataContext) -> None:
-        self._hand = hand
+    def __init__(self, dealt: DeviceWindow, context: DataContext) -> None:
+        self._dealt = dealt
         self._context = context
 
     def __len__(self) -> int:
-        return len(self._hand.batches)
+        return len(self._dealt.batches)
 
     def __iter__(self) -> Iterator[Any]:
-        for batch, turn in zip(self._hand.batches, self._hand.turns, strict=True):
-            with self._context.during(turn):
+        for batch, info in zip(self._dealt.batches, self._dealt.infos, strict=True):
+            with self._context.during(info):
                 # New containers, so that a `pop` doesn't reach the next pass.
                 yield map_tensors(lambda tensor: tensor, batch)
 
@@ -36,15 +36,16 @@ class Windows:
     """One pass over the data, as one window for each update. `len()` is the updates in a full epoch."""
 
     def __init__(
-        self, batches: Iterable[Any], *, weight: Weight | None, window_size: int, context: DataContext
+        self, batches: Iterable[Any], *, weight: Weight | None, steps: int | None, context: DataContext
     ) -> None:
+        check_batches(batches, context)
         self._batches = batches
-        self._window_size = window_size
+        self._window_size = _window_size(batches, steps, context)
         self._context = context
         self._deal = functools.partial(deal_window, weight=weight, context=context)
         self._running: Iterator[Window] | None = None
         if not isinstance(batches, PreparedLoader):
-            lengths = context.team.exchange("accumulate, at its start", _length(batches))
+            lengths = context.comm.exchange("accumulate, at its start", length_of(batches))
             self._lengths = context.for_each_data_rank(lengths, DIFFERENT_DATA)
 
     def __len__(self) -> int:
@@ -58,24 +59,24 @@ class Windows:
 
     def __iter__(self) -> Iterator[Window]:
         try:
-            for hand in self._hands():
-                self._context.open_window = hand.turns
-                yield Window(hand, self._context)
+            for dealt in self._device_windows():
+                self._context.open_window = dealt.infos
+                yield Window(dealt, self._context)
         finally:
             self._context.open_window = None
 
-    def _hands(self) -> Iterator[Hand]:
+    def _device_windows(self) -> Iterator[DeviceWindow]:
         if isinstance(self._batches, PreparedLoader):
-            yield from self._batches.hands(self._window_size, self._deal)
+            yield from self._batches.device_windows(self._window_size, self._deal)
             return
         # Nothing is read ahead: the next batch may depend on this update, as a policy's rollouts do.
         stream = Peekable(_marking_filler(self._batches, self._context))
         own = OwnStreamPass(stream, self._window_size, self._context, looks_ahead=False)
         while True:
-            hand = self._deal(own.draw())
-            if hand.batches:
-                yield hand
-            if hand.is_last:
+            dealt = self._deal(own.next_window())
+            if dealt.batches:
+                yield dealt
+            if dealt.is_last:
                 return
 
 
@@ -83,11 +84,28 @@ def _marking_filler(batches: Iterable[Any], context: DataContext) -> Iterator[An
     """Filler stays filler when a prepared loader is wrapped, as in `tqdm(loader)` or `zip(one, other)`."""
     iterator = iter(batches)
     while True:
-        with context.taking_over_turns() as turns:
+        with context.intercepting() as infos:
             taken = list(itertools.islice(iterator, 1))
         if not taken:
             return
-        yield Filler(taken[0]) if any(turn.is_filler for turn in turns) else taken[0]
+        yield Filler(taken[0]) if any(info.is_filler for info in infos) else taken[0]
+
+
+def _window_size(batches: Any, steps: int | None, context: DataContext) -> int:
+    config, own_size = context.config, getattr(batches, "batch_size", None)
+    if own_size and own_size != context.micro_batch_size == config.micro_batch_size is not None:
+        raise ConfigError(
+            f"micro_batch_size is {config.micro_batch_size}, but this loader's batch_size is "
+            f"{own_size}. Make them agree, or leave the option out."
+        )
+    if steps is None:
+        return context.window_size(own_size)
+    if config.global_batch_size and steps * context.size != context.window_size(own_size):
+        raise ConfigError(
+            f"accumulate(steps={steps}) conflicts with global_batch_size="
+            f"{config.global_batch_size}, which sets the size of a window. Leave one of them out."
+        )
+    return steps * context.size
 
 
 def check_batches(batches: Any, context: DataContext) -> None:
@@ -107,7 +125,7 @@ def check_batches(batches: Any, context: DataContext) -> None:
         )
 
 
-def _length(batches: Iterable[Any]) -> int | None:
+def length_of(batches: Iterable[Any]) -> int | None:
     try:
         return len(batches) if isinstance(batches, Sized) else None
     except TypeError:  # A DataLoader always has __len__, even where its dataset has none.

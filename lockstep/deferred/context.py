@@ -16,8 +16,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from lockstep.deferred.tensor import Deferred
 from lockstep.errors import LockstepError
 from lockstep.internals.transformers import opening_weights_with
-
-CPU = torch.device("cpu")
+from lockstep.randomness import CPU
 
 _is_suspended = contextvars.ContextVar("is_suspended", default=False)
 
@@ -76,12 +75,14 @@ class DeferredFile:
     def get_slice(self, key: str) -> Any:
         piece = self._file.get_slice(key)
         if len(piece.get_shape()) < 2 or 0 in piece.get_shape():
-            return _Slice(piece, piece[...].clone())
+            return _LazySlice(piece, piece[...].clone())
         like = torch.empty(piece.get_shape(), dtype=piece[:0].dtype, device="meta")
-        return _Slice(piece, Deferred.of(functools.partial(_read, self._path, key, self._stamp), like, CPU))
+        return _LazySlice(
+            piece, Deferred.of(functools.partial(_read, self._path, key, self._stamp), like, CPU)
+        )
 
 
-class _Slice:
+class _LazySlice:
     def __init__(self, piece: Any, tensor: torch.Tensor) -> None:
         self.get_shape, self.get_dtype = piece.get_shape, piece.get_dtype
         self._tensor = tensor

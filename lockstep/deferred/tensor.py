@@ -20,7 +20,7 @@ from lockstep.internals.torch import (
     outside_subclasses,
     wrapper_like,
 )
-from lockstep.randomness import PrivateStream
+from lockstep.randomness import ForkedRng
 
 aten = torch.ops.aten
 
@@ -39,7 +39,7 @@ OVERWRITES = (aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_)
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class InitOps:
     """The contents of one piece of memory at one moment: `start()`, then each of `writes` in turn."""
 
     start: Callable[[], torch.Tensor]
@@ -57,7 +57,7 @@ class Memory:
     """What a deferred tensor shares with its views. `layout` is a meta tensor that covers all of it."""
 
     layout: torch.Tensor
-    recipe: Recipe
+    recipe: InitOps
 
 
 class Snapshot:
@@ -83,7 +83,7 @@ class Deferred(torch.Tensor):
     def of(start: Callable[[], torch.Tensor], like: torch.Tensor, device: torch.device) -> "Deferred":
         """`start` must return new memory on each call, shaped and strided like `like`."""
         layout = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
-        return _view_of(Memory(layout, Recipe(start)), layout, device)
+        return _view_of(Memory(layout, InitOps(start)), layout, device)
 
     def compute(self) -> torch.Tensor:
         """The values, in new memory."""
@@ -197,17 +197,17 @@ def _record_write(operation: Any, args: Any, kwargs: dict[str, Any]) -> None:
         and target.numel() == memory.layout.numel()
         and not reads_itself
     ):
-        memory.recipe = Recipe(functools.partial(torch.empty_like, memory.layout, device=device))
+        memory.recipe = InitOps(functools.partial(torch.empty_like, memory.layout, device=device))
     arguments = _snapshots((args, kwargs))
 
     def write(values: torch.Tensor) -> None:
         if seed is None:
             _run(operation, arguments, (memory, values))
         else:
-            with PrivateStream(seed, device).active():
+            with ForkedRng(seed, device).active():
                 _run(operation, arguments, (memory, values))
 
-    memory.recipe = Recipe(memory.recipe.start, (*memory.recipe.writes, write))
+    memory.recipe = InitOps(memory.recipe.start, (*memory.recipe.writes, write))
 
 
 def _assign(target: torch.Tensor, source: torch.Tensor) -> None:

@@ -1,7 +1,7 @@
 """Accelerate's private names.
 
 Accelerate keeps its state in process-wide singletons and environment variables, and falls back to another
-backend where these don't suit it. Here it gets a state of its own for one call, which describes the team.
+backend where these don't suit it. Here it gets a state of its own for one call, which describes one process group.
 """
 
 import contextlib
@@ -10,18 +10,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import DeepSpeedPlugin, DistributedType
 
 from lockstep.environment import changed_environment
-from lockstep.ranks.process_group import ProcessGroupTeam
 
 SINGLETONS = (PartialState, AcceleratorState, GradientState)
 
 
 @contextlib.contextmanager
-def _own_state(team: ProcessGroupTeam, kind: DistributedType, **variables: str | None) -> Iterator[None]:
+def _own_state(
+    group: Any, device: torch.device, kind: DistributedType, **variables: str | None
+) -> Iterator[None]:
     inherited = [name for name in os.environ if name.startswith(("ACCELERATE_", "FSDP_", "PARALLELISM_"))]
     before = [dict(singleton._shared_state) for singleton in SINGLETONS]
     try:
@@ -29,14 +31,14 @@ def _own_state(team: ProcessGroupTeam, kind: DistributedType, **variables: str |
             singleton._shared_state.clear()
         PartialState._shared_state.update(
             _cpu=False,
-            backend=team.transport,
+            backend=dist.get_backend(group),
             debug=False,
-            device=team.device,
+            device=device,
             distributed_type=kind,
             fork_launched=False,
-            local_process_index=team.device.index or 0,
-            num_processes=team.size,
-            process_index=team.rank,
+            local_process_index=device.index or 0,
+            num_processes=group.size(),
+            process_index=group.rank(),
         )
         with changed_environment(dict.fromkeys(inherited) | variables):
             yield
@@ -59,11 +61,11 @@ class _DdpArguments:
         pass
 
 
-def wrap_in_ddp(module: torch.nn.Module, team: ProcessGroupTeam, **arguments: Any) -> Any:
+def wrap_in_ddp(module: torch.nn.Module, group: Any, device: torch.device, **arguments: Any) -> Any:
     # Only as MULTI_CPU does it wrap a job of one rank. DDP takes its device from the parameters all the same.
-    with _own_state(team, DistributedType.MULTI_CPU):
+    with _own_state(group, device, DistributedType.MULTI_CPU):
         accelerator = Accelerator(device_placement=False)
-        accelerator.ddp_handler = _DdpArguments({"process_group": team.group, **arguments})
+        accelerator.ddp_handler = _DdpArguments({"process_group": group, **arguments})
         return accelerator.prepare_model(module)
 
 
@@ -73,9 +75,13 @@ class _QuietPlugin(DeepSpeedPlugin):
 
 
 def wrap_in_deepspeed(
-    module: torch.nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any], team: ProcessGroupTeam
+    module: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    config: dict[str, Any],
+    group: Any,
+    device: torch.device,
 ) -> Any:
-    kind = DistributedType.MULTI_CPU if team.device.type == "cpu" else DistributedType.MULTI_GPU
-    with _own_state(team, kind, ACCELERATE_USE_DEEPSPEED="true"):
+    kind = DistributedType.MULTI_CPU if device.type == "cpu" else DistributedType.MULTI_GPU
+    with _own_state(group, device, kind, ACCELERATE_USE_DEEPSPEED="true"):
         plugin = _QuietPlugin(hf_ds_config=config, zero3_init_flag=False)
         return Accelerator(deepspeed_plugin=plugin, device_placement=False).prepare(module, optimizer)[0]

@@ -16,7 +16,6 @@ from torch import nn
 from lockstep.environment import changed_environment
 from lockstep.errors import ConfigError
 from lockstep.overrides import do_nothing, override
-from lockstep.ranks.process_group import ProcessGroupTeam
 from lockstep.transfers import copy_flat, pin_together, upload
 
 
@@ -69,18 +68,18 @@ def _offloading_in_own_type() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def building(team: ProcessGroupTeam) -> Iterator[None]:
+def building(group: Any, device: torch.device, local_size: int) -> Iterator[None]:
     """DeepSpeed reads its place from the environment, and its process group from globals."""
     import deepspeed
     from deepspeed.utils import groups, logger
 
     place = {
         # It takes this for the index of the device.
-        "LOCAL_RANK": str(team.device.index or 0),
+        "LOCAL_RANK": str(device.index or 0),
         "OMPI_COMM_WORLD_LOCAL_RANK": None,
-        "LOCAL_SIZE": str(team.local_size),
-        "RANK": str(team.rank),
-        "WORLD_SIZE": str(team.size),
+        "LOCAL_SIZE": str(local_size),
+        "RANK": str(dist.get_rank()),
+        "WORLD_SIZE": str(dist.get_world_size()),
     }
     level = logger.level
     with changed_environment(place), _without_shared_memory_op(), _offloading_in_own_type():
@@ -88,7 +87,7 @@ def building(team: ProcessGroupTeam) -> Iterator[None]:
         logger.setLevel(logging.ERROR)
         try:
             deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
-            groups._WORLD_GROUP = team.group
+            groups._WORLD_GROUP = group
             _use_torchs_collectives()
             yield
         finally:
@@ -126,13 +125,13 @@ def _waiting_on_the_gpu(stream: Any) -> Iterator[None]:
         yield
 
 
-def forget_process_group(team: ProcessGroupTeam) -> None:
+def forget_process_group(group: Any) -> None:
     from deepspeed.comm import comm
     from deepspeed.utils import groups
 
-    if groups._WORLD_GROUP is team.group:
+    if groups._WORLD_GROUP is group:
         groups._WORLD_GROUP = None
-        if team.group is dist.group.WORLD:
+        if group is dist.group.WORLD:
             comm.cdb = None
 
 
@@ -144,13 +143,13 @@ def _take_over(optimizer: Any) -> None:
 
 
 class FlatPartition:
-    """ZeRO-1 and ZeRO-2: all parameters lie in one flat buffer, of which this rank owns one stretch."""
+    """ZeRO-1 and ZeRO-2: all parameters lie in one flat buffer, of which this rank owns one partition."""
 
     def __init__(self, engine: Any) -> None:
         self._optimizer = optimizer = engine.optimizer
         _take_over(optimizer)
         # It has these two only for half precision: an fp32 sum of each whole gradient before the reduction,
-        # and one of this rank's stretch after it.
+        # and one of this rank's partition after it.
         optimizer.use_grad_accum_attribute = True
         optimizer._use_compact_grad_partition_buffer = lambda group: True
         optimizer.zero_grad()
@@ -212,38 +211,38 @@ class FlatPartition:
             )
 
 
-def partition_parameters(holder: nn.Module, config: dict[str, Any], team: ProcessGroupTeam) -> None:
-    """ZeRO-3: leave each parameter with this rank's piece, in the type that it has."""
+def partition_parameters(holder: nn.Module, config: dict[str, Any], group: Any) -> None:
+    """ZeRO-3: leave each parameter with this rank's shard, in the type that it has."""
     import deepspeed
 
-    deepspeed.zero.Init(module=holder, config_dict_or_path=config, data_parallel_group=team.group)
+    deepspeed.zero.Init(module=holder, config_dict_or_path=config, data_parallel_group=group)
 
 
-def piece_of(parameter: Any) -> torch.Tensor:
+def shard_of(parameter: Any) -> torch.Tensor:
     """With padding, so that it is equally long on all ranks."""
     return parameter.ds_tensor.data
 
 
-def pin_pieces_together(parameters: list[Any]) -> None:
-    """For frozen parameters, whose offloaded pieces DeepSpeed pins one by one."""
-    pieces = [parameter.ds_tensor for parameter in parameters if parameter.ds_tensor.is_pinned()]
-    for piece, pinned in zip(pieces, pin_together([piece.data for piece in pieces]), strict=True):
-        piece.data = pinned
+def pin_shards_together(parameters: list[Any]) -> None:
+    """For frozen parameters, whose offloaded shards DeepSpeed pins one by one."""
+    shards = [parameter.ds_tensor for parameter in parameters if parameter.ds_tensor.is_pinned()]
+    for shard, pinned in zip(shards, pin_together([shard.data for shard in shards]), strict=True):
+        shard.data = pinned
 
 
 def start_gather(parameters: list[Any]) -> Callable[[], None]:
     """Returns a function, after whose call each parameter's data is whole for the current stream."""
     from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
-    # DeepSpeed would upload offloaded pieces one by one, and wait for each.
-    pieces = [piece_of(parameter) for parameter in parameters]
-    for parameter, uploaded in zip(parameters, upload(pieces, parameters[0].device), strict=True):
+    # DeepSpeed would upload offloaded shards one by one, and wait for each.
+    shards = [shard_of(parameter) for parameter in parameters]
+    for parameter, uploaded in zip(parameters, upload(shards, parameters[0].device), strict=True):
         parameter.ds_tensor.data = uploaded
     try:
         handle = parameters[0].all_gather_coalesced(parameters)
     finally:
-        for parameter, piece in zip(parameters, pieces, strict=True):
-            parameter.ds_tensor.data = piece
+        for parameter, shard in zip(parameters, shards, strict=True):
+            parameter.ds_tensor.data = shard
     if dist.get_world_size(parameters[0].ds_process_group) > 1:
         return handle.wait
     # On one rank the data is whole already, and the handle would only stall the host.
@@ -260,7 +259,7 @@ def free(parameters: list[Any]) -> None:
 
 
 class PiecewisePartition:
-    """ZeRO-3: this rank owns one piece of each parameter."""
+    """ZeRO-3: this rank owns one shard of each parameter."""
 
     def __init__(self, engine: Any) -> None:
         self._optimizer = optimizer = engine.optimizer
@@ -298,6 +297,6 @@ class PiecewisePartition:
 
     def publish(self) -> None:
         flats = self._optimizer.fp16_partitioned_groups_flat, self._optimizer.fp32_partitioned_groups_flat
-        for pieces, masters in zip(*flats, strict=True):
-            if pieces is not masters:
-                copy_flat(pieces.data, masters.data)
+        for shards, masters in zip(*flats, strict=True):
+            if shards is not masters:
+                copy_flat(shards.data, masters.data)

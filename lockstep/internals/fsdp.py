@@ -14,7 +14,7 @@ def local_tensor(sharded: Any) -> torch.Tensor:
     return sharded._local_tensor.detach()
 
 
-class Group:
+class ParamGroup:
     """The parameters that FSDP gathers and reduces together."""
 
     def __init__(self, group: Any) -> None:
@@ -39,7 +39,7 @@ class Group:
 
         self._group._to_sharded = remembering
 
-    def twins(self) -> dict[int, tuple[Any, Any]]:
+    def unsharded_parameters(self) -> dict[int, tuple[Any, Any]]:
         """Each sharded parameter by id, with the twin that FSDP would make at its first gather."""
         size = self._group._all_gather_process_group.size()
         for member in self._group.fsdp_params:
@@ -52,7 +52,7 @@ class Group:
                 member.free_unsharded_param()
         return {id(p.sharded_param): (p.sharded_param, p._unsharded_param) for p in self._group.fsdp_params}
 
-    def before_post_backward(self, callback: Callable[["Group"], None]) -> None:
+    def before_post_backward(self, callback: Callable[["ParamGroup"], None]) -> None:
         post_backward = self._group.post_backward
 
         def preceded(*args: Any) -> None:
@@ -127,7 +127,7 @@ def _groups_of(state: Any) -> list[Any]:
     return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
-class Root:
+class RootState:
     """The outermost module given to `fully_shard`."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -135,7 +135,7 @@ class Root:
         self._state._lazy_init()
         states = self._state._state_ctx.all_states
         self._groups = [group for state in states for group in _groups_of(state)]
-        self.groups = [Group(group) for group in self._groups]
+        self.groups = [ParamGroup(group) for group in self._groups]
 
     def finish_backward(self) -> None:
         """Run every group's post-backward step, and wait for its reduction."""

@@ -1,11 +1,12 @@
 """PyTorch's private names, other than FSDP's."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from lockstep.overrides import do_nothing
+from lockstep.overrides import do_nothing, override
 
 # Just below AccumulateGrad's own priority.
 URGENT = 2**63
@@ -13,7 +14,15 @@ URGENT = 2**63
 # What `Module.to`, `cuda` and `half` call.
 CONVERSION_METHOD = "_apply"
 
+# Where `torch.compile(block)` and `checkpoint_wrapper(block)` keep the block.
+WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
+
 RunningNorm = nn.modules.batchnorm._NormBase
+
+
+def plain_name(name: str) -> str:
+    """A state-dict key as it would be with no wrapper around any block."""
+    return ".".join(word for word in name.split(".") if word and word not in WRAPPER_ATTRIBUTES)
 
 
 def put_parameter(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
@@ -105,18 +114,30 @@ def outside_subclasses() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+def tensor_hooks(tensor: torch.Tensor) -> list[Any]:
     return list((tensor._backward_hooks or {}).values())
 
 
-def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
-    for hook in gradient_hooks(source) if target is not source and target.requires_grad else ():
+def copy_tensor_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    for hook in tensor_hooks(source) if target is not source and target.requires_grad else ():
         target.register_hook(hook)
 
 
 def may_hold_buffers(module: nn.Module) -> bool:
     """Also true for a buffer that is still None."""
     return bool(module._buffers)
+
+
+def new_subgroup(ranks: Sequence[int], name: str, **options: Any) -> Any:
+    """A process group that only its members create. `name` must be new in the job's store.
+
+    PyTorch would name it by the count of live groups, and a later strategy would read this one's stale keys.
+    """
+    naming = override(torch.distributed.distributed_c10d, "_process_group_name", lambda *_, **__: name)
+    try:
+        return torch.distributed.new_group(list(ranks), use_local_synchronization=True, **options)
+    finally:
+        naming.remove()
 
 
 def abort_nccl(groups: list[Any]) -> None:
@@ -132,3 +153,7 @@ def abort_nccl(groups: list[Any]) -> None:
 def drop_process_group(group: Any) -> None:
     """Like `destroy_process_group`, which under NCCL would wait for the other ranks."""
     torch.distributed.distributed_c10d._abort_process_group(group)
+
+
+def writes_own_state_dict(module: nn.Module) -> bool:
+    return type(module)._save_to_state_dict is not nn.Module._save_to_state_dict

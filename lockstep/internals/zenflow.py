@@ -6,7 +6,6 @@ Faults of DeepSpeed 0.20.3 are repaired here. Each is marked "Repair", and docs/
 import atexit
 import contextlib
 import itertools
-import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +17,6 @@ from torch import nn
 from lockstep.errors import LockstepError
 from lockstep.internals.deepspeed_adam import load_kernel
 from lockstep.overrides import do_nothing, override
-from lockstep.ranks.team import Team
 from lockstep.shards import Shard
 
 SETTINGS = ("lr", "betas", "eps", "weight_decay")
@@ -45,11 +43,11 @@ _identifiers = itertools.count(2**25)
 class ZenFlow:
     """`matrices` are the engine's parameters. A matrix lies in its group's flat buffer column by column."""
 
-    def __init__(self, engine: Any, matrices: Sequence[nn.Parameter], team: Team) -> None:
+    def __init__(self, engine: Any, matrices: Sequence[nn.Parameter], rank: int, cores: list[int]) -> None:
         self._engine = engine
         self._optimizer = optimizer = engine.optimizer
         self._matrices: list[Any] = list(matrices)
-        self._rank = team.rank
+        self._rank = rank
         self._group_of = {id(m): index for index, group in enumerate(optimizer.bit16_groups) for m in group}
         for hook in optimizer._grad_acc_hooks:
             hook.remove()
@@ -69,7 +67,7 @@ class ZenFlow:
         self._masters = optimizer.single_partition_of_fp32_groups
         # What the host holds beside each group's stretch of the weights, by its name in a checkpoint.
         self._host: dict[str, list[torch.Tensor]] = {"master": [master.data for master in self._masters]}
-        self._worker = _Worker(optimizer, self._host, team) if engine.overlap_step else None
+        self._worker = _Worker(optimizer, self._host, cores) if engine.overlap_step else None
         for key in () if self._worker else MOMENTS:
             self._host[key] = [torch.zeros_like(master) for master in self._host["master"]]
             for master, moment in zip(self._masters, self._host[key], strict=True):
@@ -237,11 +235,15 @@ class _Worker:
     where no checkpoint can reach them. The loop and its pool of threads never take the GIL.
     """
 
-    def __init__(self, optimizer: Any, host: dict[str, list[torch.Tensor]], team: Team) -> None:
+    def __init__(self, optimizer: Any, host: dict[str, list[torch.Tensor]], cores: list[int]) -> None:
+        from deepspeed.runtime.zenflow.zenflow_utils import _split_affinity
+
         self._kernel = kernel = load_kernel()
         self._identifier = next(_identifiers)
         kernel.create_adam(self._identifier, 1e-3, 0.9, 0.999, 1e-8, 0.0, True, False)
-        self._pool = kernel.zenflow_adam_create(self._identifier, _cores(optimizer, team))
+        self._pool = kernel.zenflow_adam_create(
+            self._identifier, _split_affinity(cores, optimizer.pt_reserved_cores_perc)[0]
+        )
         # It takes turns between two sets of moments, and leaves its result in a copy of the master.
         keys = [*(f"{moment}_{turn}" for moment in MOMENTS for turn in (0, 1)), "next_weights"]
         host |= {key: [torch.zeros_like(master) for master in host["master"]] for key in keys}
@@ -288,18 +290,6 @@ class _Worker:
         self._thread.join()
         self._kernel.zenflow_adam_destroy(self._pool)
         self._kernel.destroy_adam(self._identifier)
-
-
-def _cores(optimizer: Any, team: Team) -> list[int]:
-    """The host step's part of this rank's cores. Collective."""
-    from deepspeed.runtime.zenflow.zenflow_utils import _split_affinity
-
-    cores = sorted(os.sched_getaffinity(0))
-    if all(theirs == cores for theirs in team.allgather_object(cores)):
-        # No launcher has bound the ranks, so they share out the machine.
-        each = len(cores) // team.local_size
-        cores = cores[team.local_rank * each : (team.local_rank + 1) * each]
-    return _split_affinity(cores, optimizer.pt_reserved_cores_perc)[0]
 
 
 @contextlib.contextmanager

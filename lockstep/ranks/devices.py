@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from lockstep.errors import ConfigError
-from lockstep.ranks.team import Team, name_ranks
+from lockstep.ranks.communicator import Communicator, name_ranks
 
 
 def choose_device(wanted: str, local_rank: int) -> torch.device:
@@ -44,11 +44,11 @@ def choose_transport(wanted: str, device: torch.device) -> str:
     return transport
 
 
-def require_own_gpu(team: Team) -> None:
+def require_own_gpu(comm: Communicator) -> None:
     """Refuse local ranks on one GPU, over the host's connections and so before NCCL starts. Collective."""
     users: dict[tuple[str, ...], dict[int, int]] = {}
     for rank, (gpu, local_rank) in enumerate(
-        team.allgather_object((_identify(team.device), team.local_rank))
+        comm.allgather_object((_identify(comm.device), comm.local_rank))
     ):
         users.setdefault(gpu, {})[local_rank] = rank
     for (host, number, _), ranks in users.items():

@@ -1,8 +1,10 @@
-"""A team on `torch.distributed`."""
+"""A communicator on `torch.distributed` process groups."""
 
 import atexit
 import contextlib
+import dataclasses
 import datetime
+import itertools
 import math
 import zlib
 from collections.abc import Iterator, Sequence
@@ -13,14 +15,14 @@ import torch.distributed as dist
 
 from lockstep.config.launcher import Launcher
 from lockstep.environment import changed_environment
-from lockstep.errors import ConfigError
 from lockstep.internals.python import spare_at_exit
-from lockstep.internals.torch import abort_nccl, drop_process_group
+from lockstep.internals.torch import abort_nccl, drop_process_group, new_subgroup
 from lockstep.ranks import network
+from lockstep.ranks.communicator import Communicator, different_calls
 from lockstep.ranks.devices import choose_device, choose_transport, require_own_gpu
 from lockstep.ranks.rendezvous import find_place, job_store, wait_for_ranks
-from lockstep.ranks.team import Team, different_calls
 from lockstep.ranks.watchdog import Watchdog
+from lockstep.transfers import as_bytes
 
 T = TypeVar("T")
 
@@ -28,11 +30,11 @@ ROLL_CALL_WIDTH = 8
 REDUCE_OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 
 
-class ProcessGroupTeam(Team):
-    """Ranks joined by two groups: `group` carries the engine's tensors, and a gloo group the roll calls.
+class ProcessGroupCommunicator(Communicator):
+    """Two process groups: `group` carries the engine's tensors, and a gloo group on the CPU the roll calls.
 
-    Every roll call has one size, so ranks in different calls meet there and can say so. In the engine's
-    group they would hang or abort.
+    Every roll call is an all-gather of one size, so ranks in different calls meet there and can say so. In
+    the engine's group they would hang or abort.
     """
 
     def __init__(self, place: Launcher, device: torch.device, transport: str, timeout: float) -> None:
@@ -44,34 +46,37 @@ class ProcessGroupTeam(Team):
             device=device,
         )
         self.transport = transport
+        # The global rank of each member.
+        self.ranks = range(place.size)
+        self._subgroups = itertools.count()
         self._place = place
         self._timeout = timeout
         self._cleanup = contextlib.ExitStack()
-        self._background: Team | None = None
+        self._background: Communicator | None = None
         self.watchdog: Watchdog | None = None
         self.group: Any = None
         self._host_group: Any = None
         self._gloo_settings: dict[str, str] = {}
-        # Each group that this team made, with its transport.
+        # Each process group that this communicator made, with its transport.
         self._groups: list[tuple[Any, str]] = []
         self._is_aborted = False
 
     @classmethod
     def connect(
         cls, *, device: str = "auto", transport: str = "auto", timeout: float = 1800.0
-    ) -> "ProcessGroupTeam":
+    ) -> "ProcessGroupCommunicator":
         """Join the job that started this process, adopting the caller's process group if there is one."""
         adopted = dist.is_initialized()
         place = find_place(timeout)
         chosen = choose_device(device, place.local_rank)
-        team = cls(place, chosen, choose_transport(transport, chosen), timeout)
+        comm = cls(place, chosen, choose_transport(transport, chosen), timeout)
         try:
-            team._open(job_store(place, timeout), adopted)
+            comm._open(job_store(place, timeout), adopted)
         except BaseException:
-            team.abort()
-            team.close()
+            comm.abort()
+            comm.close()
             raise
-        return team
+        return comm
 
     def _open(self, store: dist.Store, adopted: bool) -> None:
         if self.size > 1:
@@ -106,13 +111,19 @@ class ProcessGroupTeam(Team):
         return dist.group.WORLD
 
     def new_group(self, ranks: Sequence[int] | None = None, *, transport: str | None = None) -> Any:
-        """A process group with this team's timeout, destroyed with the team. All ranks must call it."""
+        """A process group with this communicator's timeout and lifetime.
+
+        Every rank calls it at the same point, with the `ranks` of its own group, or None for all.
+        """
         transport = transport or self.transport
+        options = {"timeout": datetime.timedelta(seconds=self._timeout), "backend": transport}
         with changed_environment(self._gloo_settings):
-            group = dist.new_group(
-                ranks, timeout=datetime.timedelta(seconds=self._timeout), backend=transport
-            )
-        if ranks is None or self.rank in ranks:
+            if ranks is None:
+                group = dist.new_group(**options)  # type: ignore[arg-type]
+            else:
+                name = f"{self.group.group_name}-{next(self._subgroups)}-{ranks[0]}"
+                group = new_subgroup(ranks, name, **options)
+        if group is not None:
             self._own(group, transport)
         return group
 
@@ -120,13 +131,13 @@ class ProcessGroupTeam(Team):
         self._cleanup.callback(self._destroy, group, transport)
         self._groups.append((group, transport))
 
-    def split(self, inner_size: int) -> tuple[Any, Any]:
-        """This rank's two groups in a grid: its `inner_size` neighbours, and its peers in the other rows."""
-        if self.size % inner_size:
-            raise ConfigError(f"{self.size} ranks can't be split into groups of {inner_size}.")
-        rows = [self.new_group(range(first, first + inner_size)) for first in range(0, self.size, inner_size)]
-        columns = [self.new_group(range(first, self.size, inner_size)) for first in range(inner_size)]
-        return rows[self.rank // inner_size], columns[self.rank % inner_size]
+    def subset(self, ranks: range) -> "ProcessGroupCommunicator":
+        """A communicator over `ranks`, on process groups of its own, which this one closes. Collective."""
+        place = dataclasses.replace(self._place, rank=ranks.index(self.rank), size=len(ranks))
+        subset = ProcessGroupCommunicator(place, self.device, self.transport, self._timeout)
+        subset.ranks, subset.watchdog = ranks, self.watchdog
+        subset.group, subset._host_group = self.new_group(ranks), self.new_group(ranks, transport="gloo")
+        return subset
 
     def inside(self, call: str) -> contextlib.AbstractContextManager[None]:
         return self.watchdog.inside(call) if self.watchdog else contextlib.nullcontext()
@@ -141,12 +152,12 @@ class ProcessGroupTeam(Team):
             dist.all_gather(list(everyone), mine, group=self._host_group)
         rows = everyone.tolist()
         if any(row[0] != rows[0][0] for row in rows):
-            raise different_calls(self.allgather_object(call))
+            raise different_calls(dict(zip(self.ranks, self.allgather_object(call), strict=True)))
         return [row[1 : 1 + len(values)] for row in rows]
 
     def total(self, call: str, values: torch.Tensor) -> list[float]:
         if self.transport != "nccl" or self.size == 1:
-            return super().total(call, values)
+            return [sum(column) for column in zip(*self.roll_call(call, values.tolist()), strict=True)]
         # Summed on the device, the numbers cost one wait for the GPU and no round of host messages.
         with self.inside(call):
             dist.all_reduce(values, group=self.group)
@@ -164,17 +175,17 @@ class ProcessGroupTeam(Team):
         box = [value if self.rank == src else None]
         if self.size > 1:
             with self.inside("broadcast_object"):
-                dist.broadcast_object_list(box, src=src, group=self._host_group)
+                dist.broadcast_object_list(box, group_src=src, group=self._host_group)
         return value if self.rank == src else box[0]  # type: ignore[return-value]
 
     def allgather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         layouts = self.allgather_object((tensor.shape, tensor.dtype))
         sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in layouts]
         padded = torch.zeros(max(*sizes, 1), dtype=torch.uint8, device=tensor.device)
-        padded[: sizes[self.rank]] = _as_bytes(tensor.detach().contiguous())
+        padded[: sizes[self.rank]] = as_bytes(tensor.detach().contiguous())
         received = [torch.empty_like(padded) for _ in sizes]
         with self.inside("allgather"):
-            dist.all_gather(received, padded, group=self._group_for(tensor))
+            dist.all_gather(received, padded, group=self.group_for(tensor))
         return [
             raw[:size].view(dtype).reshape(shape)
             for raw, size, (shape, dtype) in zip(received, sizes, layouts, strict=True)
@@ -182,12 +193,13 @@ class ProcessGroupTeam(Team):
 
     def allreduce_(self, tensor: torch.Tensor, op: str = "sum") -> None:
         with self._contiguous(tensor, "allreduce") as dense:
-            dist.all_reduce(dense, op=REDUCE_OPS[op], group=self._group_for(dense))
+            dist.all_reduce(dense, op=REDUCE_OPS[op], group=self.group_for(dense))
 
     def broadcast_(self, tensor: torch.Tensor, src: int = 0) -> None:
         if self.size > 1 and tensor.numel():
+            # NCCL and gloo each refuse some dtypes, and both take bytes.
             with self._contiguous(tensor, "broadcast") as dense:
-                dist.broadcast(_as_bytes(dense), src=src, group=self._group_for(dense))
+                dist.broadcast(as_bytes(dense), group_src=src, group=self.group_for(dense))
 
     def collect_runs(self, run: torch.Tensor, start: int, whole: torch.Tensor) -> None:
         spans = self.roll_call("gathering a tensor", [start, len(run)])
@@ -199,17 +211,17 @@ class ProcessGroupTeam(Team):
                 for rank, (begin, length) in enumerate(spans):
                     if rank and length:
                         part = whole[int(begin) : int(begin + length)]
-                        dist.recv(_as_bytes(part), src=rank, group=self._host_group)
+                        dist.recv(as_bytes(part), group_src=rank, group=self._host_group)
             elif len(run):
-                dist.send(_as_bytes(run.cpu()), dst=0, group=self._host_group)
+                dist.send(as_bytes(run.cpu()), group_dst=0, group=self._host_group)
 
     def _collect_over_nccl(self, run: torch.Tensor, spans: list[list[float]], whole: torch.Tensor) -> None:
         """One uneven all-to-all. With send and recv, NCCL would set up a communicator for each pair of ranks."""
         lengths = [int(length) if self.rank == 0 else 0 for _, length in spans]
         received = torch.empty(sum(lengths), dtype=run.dtype, device=run.device)
         dist.all_to_all_single(
-            _as_bytes(received),
-            _as_bytes(run),
+            as_bytes(received),
+            as_bytes(run),
             [length * run.itemsize for length in lengths],
             [run.nbytes] + [0] * (self.size - 1),
             group=self.group,
@@ -221,12 +233,12 @@ class ProcessGroupTeam(Team):
     def bulk_device(self) -> torch.device:
         return self.device if self.transport == "nccl" and self.size > 1 else super().bulk_device
 
-    def for_background(self) -> Team:
+    def for_background(self) -> Communicator:
         if self._background is None:
-            twin = ProcessGroupTeam(self._place, torch.device("cpu"), "gloo", self._timeout)
+            background = ProcessGroupCommunicator(self._place, torch.device("cpu"), "gloo", self._timeout)
             self.roll_call("opening background connections")
-            twin.group = twin._host_group = self.new_group(transport="gloo")
-            self._background = twin
+            background.group = background._host_group = self.new_group(transport="gloo")
+            self._background = background
         return self._background
 
     def abort(self) -> None:
@@ -252,20 +264,13 @@ class ProcessGroupTeam(Team):
             elif dist.is_initialized():
                 dist.destroy_process_group(group)
 
-    def _group_for(self, tensor: torch.Tensor) -> Any:
+    def group_for(self, tensor: torch.Tensor) -> Any:
         return self._host_group if tensor.device.type == "cpu" else self.group
 
     @contextlib.contextmanager
     def _contiguous(self, tensor: torch.Tensor, call: str) -> Iterator[torch.Tensor]:
-        dense = tensor.detach().contiguous()
+        dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
         with self.inside(call):
             yield dense
-        if not tensor.is_contiguous():
+        if dense.data_ptr() != tensor.data_ptr():
             tensor.detach().copy_(dense)
-
-
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Bytes travel on every transport, which not every dtype does."""
-    if tensor.numel() == 0:
-        return tensor.new_empty(0, dtype=torch.uint8)
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

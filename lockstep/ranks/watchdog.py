@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 from lockstep.errors import RankMismatchError
-from lockstep.ranks.team import describe_by_rank
+from lockstep.ranks.communicator import describe_by_rank
 
 logger = logging.getLogger("lockstep")
 
@@ -50,22 +50,9 @@ class Watchdog:
         self._thread = threading.Thread(target=self._watch, name="lockstep-watchdog", daemon=True)
         self._thread.start()
 
-    def enter(self, call: str) -> tuple[str, float, bool]:
-        """Note that this rank is in `call`. Pass the result to `leave`."""
-        outer, self._position = self._position, (f"in {call}", time.monotonic(), True)
-        return outer
-
-    def leave(self, call: str, outer: tuple[str, float, bool]) -> None:
-        place, _, is_inside = outer
-        self._position = (
-            place if is_inside else f"in its own code, after {call}",
-            time.monotonic(),
-            is_inside,
-        )
-
     @contextlib.contextmanager
     def inside(self, call: str) -> Iterator[None]:
-        outer = self.enter(call)
+        (place, _, was_inside), self._position = self._position, (f"in {call}", time.monotonic(), True)
         try:
             yield
         except RuntimeError as error:
@@ -74,7 +61,11 @@ class Watchdog:
             reported = str(error).strip().partition("\n")[0]
             raise RankMismatchError(f"{self.explain(call)} The collective failed with: {reported}") from error
         finally:
-            self.leave(call, outer)
+            self._position = (
+                place if was_inside else f"in its own code, after {call}",
+                time.monotonic(),
+                was_inside,
+            )
 
     def explain(self, call: str) -> str:
         """Why a collective in `call` may have failed. It is passed on to ranks that are stuck."""

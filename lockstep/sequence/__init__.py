@@ -1,11 +1,11 @@
-"""Sequence parallelism: several ranks share each sequence, and exchange heads for tokens around attention.
+"""Sequence parallelism: several ranks share each sequence, with an all-to-all around attention (Ulysses).
 
 One rule keeps the numbers right. Every rank of a group ends with the same loss, and each collective's
-backward pass is its exact adjoint. A group's gradients then add up to N times the true one, which the
-engines' average over all ranks divides out.
+backward pass is its exact adjoint. Only the group's first rank seeds the backward pass, so the ranks'
+gradients sum to the true one.
 """
 
-from lockstep.sequence.functions import (
+from lockstep.parallel.sequence.functions import (
     attention,
     cross_entropy,
     gather,
@@ -15,7 +15,7 @@ from lockstep.sequence.functions import (
     total,
     whole,
 )
-from lockstep.sequence.group import unsplit
+from lockstep.parallel.sequence.group import unsplit
 
 __all__ = [
     "attention",

@@ -1,11 +1,19 @@
-"""The interface that a training loop is written against."""
+"""The interface that a training loop is written against.
+
+Each member checks its arguments and delegates: places to the mesh, collectives to the communicator, loaders
+and windows to `data/`, models and updates to `training/`, and state to `checkpointing/`.
+"""
 
 import abc
+import builtins
 import contextlib
+import functools
 import inspect
+import math
+import numbers
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -16,33 +24,57 @@ from torch.utils.data import DataLoader
 from lockstep import checkpointing
 from lockstep.checkpointing import CheckpointHandle
 from lockstep.config import StrategyConfig, load_config
-from lockstep.data import batches, gathering
+from lockstep.data import gathering
+from lockstep.data.batches import to_device
 from lockstep.data.context import DataContext
+from lockstep.data.dealing import Weight
 from lockstep.data.loader import PreparedLoader
-from lockstep.errors import ConfigError, LockstepWarning
-from lockstep.randomness import rank_seed, seed_generators
+from lockstep.data.windows import Windows, length_of
+from lockstep.errors import ConfigError, LockstepWarning, RankMismatchError, suggest
+from lockstep.parallel.sequence.group import unsplit
+from lockstep.randomness import rank_seed, seed_rngs
+from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.launch import rank_finalizers
-from lockstep.ranks.team import Team
-from lockstep.strategies import current
+from lockstep.ranks.mesh import ParallelMesh
+from lockstep.ranks.process_group import ProcessGroupCommunicator
+from lockstep.strategies import current, ray_setup
 from lockstep.strategies.backends.base import Backend
 from lockstep.strategies.backends.replicated import ReplicatedBackend
-from lockstep.strategies.frameworks import FrameworkSupport
-from lockstep.strategies.job import Job
+from lockstep.strategies.current import also_on_class
 from lockstep.strategies.optimizers import recipes, schedules
-from lockstep.strategies.roster import Roster
+from lockstep.strategies.training import sync
+from lockstep.strategies.training.state import Models, TrainingState
+from lockstep.strategies.training.update import StepResult
 
 M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")
 
+OPERATIONS = ("sum", "mean", "min", "max")
 
-class DistributedStrategy(FrameworkSupport, abc.ABC):
-    """One way to run a training loop on a group of ranks.
+
+class DistributedStrategy(abc.ABC):
+    """One way to run a training loop on a group of ranks. Get one from `create_strategy`. Collective.
+
+    All ranks make each collective call, in the same order. Such a call raises `RankMismatchError` where the
+    ranks are in different calls or one is gone, and `LockstepError` after `shutdown`. In the examples,
+    `strategy` is `lockstep.create_strategy("ddp", device="cpu")` in one process.
 
     A subclass writes `connect`, and gets data-parallel training, loaders, metrics and checkpoints. It
     overrides `create_backend` to spread models in another way.
+
+    Args:
+        config: What `load_config` returned.
+        **options: The options of `create_strategy`, which override `config`.
+
+    Attributes:
+        config: The resolved `StrategyConfig`.
+        default_backend: What `config.backend` is for a registered subclass whose options don't say.
+
+    Raises:
+        ConfigError: An option is unknown, or can't be honoured on these ranks.
+        RankMismatchError: The ranks were given different options, or one never arrived.
     """
 
-    # What `config.backend` is for a registered subclass whose options don't say.
     default_backend: ClassVar[str] = "local"
 
     def __init__(self, config: StrategyConfig | None = None, **options: Any) -> None:
@@ -53,77 +85,238 @@ class DistributedStrategy(FrameworkSupport, abc.ABC):
             )
         self.config = config = load_config(config or self.default_backend, **options)
         with contextlib.ExitStack() as cleanup:
-            self._place = team = self.connect()
-            cleanup.callback(team.close)
-            team.require_equal("create_strategy", "configurations", config.fingerprint())
-            self._data_group, self._sequence_group = self.create_groups(team)
-            self._data = self.create_data_context(team)
-            backend = self.create_backend(team)
+            self._communicator = comm = self.connect()
+            cleanup.callback(comm.close)
+            comm.require_equal("create_strategy", "configurations", config.fingerprint())
+            self._parallel_mesh = self.create_mesh(comm)
+            self._data = DataContext(self._parallel_mesh, config)
+            backend = self.create_backend(comm)
             cleanup.callback(backend.close)
-            self._roster = Roster(backend)
-            cleanup.callback(self._roster.close)
+            self._training = TrainingState(backend, self._data)
+            cleanup.callback(self._training.close)
             self._cleanup = cleanup.pop_all()
-        self._job = Job(self._roster, self._data)
-        self._micro_batch_size = config.micro_batch_size
         self._owes_schedule = schedules.has_concrete_scheduler(config)
         if config.seed is not None:
-            seed_generators(rank_seed(config.seed, self._data.rank), self.device)
+            seed_rngs(rank_seed(config.seed, self._parallel_mesh.rng_stream), self.device)
         current.live.append(self)
         rank_finalizers.append(self.shutdown)
-        for note in config.notes if team.rank == 0 else ():
+        for note in config.notes if comm.rank == 0 else ():
             warnings.warn(note, LockstepWarning, stacklevel=4)
 
-    @abc.abstractmethod
-    def connect(self) -> Team:
-        """Join the other ranks, as `self.config` asks. `shutdown` closes the team."""
+    # For subclasses
 
-    def create_backend(self, team: Team) -> Backend:
+    @abc.abstractmethod
+    def connect(self) -> Communicator:
+        """Join the other ranks, as `self.config` asks. `shutdown` closes the result. Collective."""
+
+    def create_mesh(self, comm: Communicator) -> ParallelMesh:
+        """Arrange the ranks of `comm` into the dimensions that `self.config` asks for. Collective.
+
+        Raises:
+            ConfigError: They don't divide the world size, or need process groups that `comm` lacks.
+        """
+        if self.config.sequence_parallel_size > 1 and not isinstance(comm, ProcessGroupCommunicator):
+            raise ConfigError(
+                f"{type(self).__name__} has no sequence parallelism. Use 'ddp', 'fsdp' or a ZeRO stage."
+            )
+        return ParallelMesh.from_config(comm, self.config)
+
+    def create_backend(self, comm: Communicator) -> Backend:
+        """How models are spread over the ranks of `comm`. By default each rank holds a replica. Collective.
+
+        Raises:
+            ConfigError: The options ask for a backend that this class lacks.
+        """
         if self.config.backend != "local":
             raise ConfigError(
                 f"{type(self).__name__} has no {self.config.backend!r} backend. Leave out the options that "
                 f"ask for it, or call lockstep.create_strategy({self.config.backend!r})."
             )
-        return ReplicatedBackend(team, self.config)
+        return ReplicatedBackend(comm, self.config)
 
-    def create_groups(self, team: Team) -> tuple[Any, Any]:
-        """This rank's data-parallel and sequence-parallel process groups, or None where there are none."""
-        if self.config.sequence_parallel_size > 1:
-            raise ConfigError(
-                f"{type(self).__name__} has no sequence parallelism. Use 'ddp', 'fsdp' or a ZeRO stage."
-            )
-        return None, None
+    # Where am I
 
-    def create_data_context(self, team: Team) -> DataContext:
-        return DataContext(team=team, rank=team.rank, size=team.size)
+    def rank(self) -> int:
+        """This process's global rank. Not collective."""
+        return self._communicator.rank
+
+    def size(self) -> int:
+        """The world size. Not collective."""
+        return self._communicator.size
+
+    def local_rank(self) -> int:
+        """This process's rank on its machine. Not collective."""
+        return self._communicator.local_rank
+
+    def local_size(self) -> int:
+        """The number of ranks on this machine. Not collective."""
+        return self._communicator.local_size
+
+    def is_coordinator(self) -> bool:
+        """Whether this is rank 0. Not collective."""
+        return self.rank() == 0
+
+    def data_parallel_rank(self) -> int:
+        """Which part of the data this rank reads. Ranks that share a sequence have the same. Not collective."""
+        return self._parallel_mesh.data.rank
+
+    def data_parallel_size(self) -> int:
+        """The number of parts into which the data is split. Not collective."""
+        return self._parallel_mesh.data.size
+
+    def data_parallel_group(self) -> Any:
+        """The process group with one rank for each part of the data. None under `local`. Not collective."""
+        return self._parallel_mesh.data.group
+
+    def sequence_parallel_rank(self) -> int:
+        """Which slice of each sequence this rank holds. Not collective."""
+        return self._parallel_mesh.sequence.rank
+
+    def sequence_parallel_group(self) -> Any:
+        """The process group that shares this rank's sequences, or None where none is shared. Not collective."""
+        return self._parallel_mesh.sequence.group
 
     @property
-    def team(self) -> Team:
-        return self._job.team
+    def device(self) -> torch.device:
+        """The device that this rank computes on. Not collective."""
+        return self._communicator.device
 
     @property
     def backend(self) -> str:
+        """One of "local", "ddp", "fsdp" and "deepspeed". Not collective."""
         return self.config.backend
 
-    def data_parallel_rank(self) -> int:
-        return self._data.rank
+    # Collectives
 
-    def data_parallel_size(self) -> int:
-        return self._data.size
+    def barrier(self) -> None:
+        """Wait until all ranks are here. Collective."""
+        self._training.comm.roll_call("barrier")
 
-    def data_parallel_group(self) -> Any:
-        return self._data_group
+    def allreduce(self, t: torch.Tensor, op: str = "sum") -> torch.Tensor:
+        """All-reduce into a new tensor, which is returned. Collective.
 
-    def sequence_parallel_rank(self) -> int:
-        return self.rank() % self.config.sequence_parallel_size
+        Args:
+            t: A tensor with the same shape, dtype and kind of device on all ranks.
+            op: "sum", "mean", "min" or "max".
 
-    def sequence_parallel_group(self) -> Any:
-        return self._sequence_group
+        Raises:
+            ConfigError: `t` is no tensor, or `op` is unknown.
+
+        Examples:
+            >>> strategy.allreduce(torch.tensor([1.0, 2.0]), op="mean")
+            tensor([1., 2.])
+        """
+        _require(t, torch.Tensor, 'allreduce(tensor, op="sum")')
+        if op not in OPERATIONS:
+            raise ConfigError(f"allreduce has no op {op!r}. {suggest(op, OPERATIONS)}")
+        self._training.comm.roll_call(f"allreduce ({op}) of {_describe(t)}")
+        # Neither NCCL nor gloo reduces these two types.
+        result = t.detach().to(torch.int64 if t.dtype in (torch.bool, torch.int16) else t.dtype, copy=True)
+        self._communicator.allreduce_(result, "sum" if op == "mean" else op)
+        if op == "mean":
+            return result / self.size()
+        # Adding booleans counts them, as `torch.sum` does.
+        return result if op == "sum" and t.dtype == torch.bool else result.to(t.dtype)
+
+    def broadcast(self, t: torch.Tensor, src: int = 0) -> torch.Tensor:
+        """Overwrite `t` with that of the rank `src`, and return it. Collective.
+
+        Raises:
+            ConfigError: `t` is no tensor, or `src` is no rank.
+        """
+        _require(t, torch.Tensor, "broadcast(tensor, src=0), or broadcast_object(value)")
+        if type(src) is not int or not 0 <= src < self.size():
+            raise ConfigError(f"broadcast's src must be a rank from 0 to {self.size() - 1}, not {src!r}.")
+        self._training.comm.roll_call(f"broadcast from rank {src} of {_describe(t)}")
+        self._communicator.broadcast_(t, src)
+        return t
+
+    def allgather(self, t: torch.Tensor) -> list[torch.Tensor]:
+        """Every rank's `t`, in rank order. Their shapes may differ. Collective.
+
+        Raises:
+            ConfigError: `t` is no tensor.
+        """
+        _require(t, torch.Tensor, "allgather(tensor), or allgather_object(value)")
+        self._training.comm.roll_call(f"allgather of {t.device.type} tensors")
+        return self._communicator.allgather(t)
+
+    def broadcast_object(self, v: T, name: str | None = None) -> T:
+        """The coordinator's `v`, on every rank. Collective.
+
+        Args:
+            v: Any picklable value. Other ranks' values are ignored.
+            name: A label that must be the same on all ranks, and appears in errors.
+
+        Raises:
+            ConfigError: `name` is no string.
+        """
+        if not isinstance(name, str | None):
+            raise ConfigError(
+                f"broadcast_object's second argument is a name, not {name!r}. It always sends from the "
+                "coordinator: call it as broadcast_object(value)."
+            )
+        self._training.comm.roll_call(f"broadcast_object ({name})" if name else "broadcast_object")
+        return self._communicator.broadcast_object(v)
+
+    def allgather_object(self, v: T) -> list[T]:
+        """Every rank's picklable `v`, in rank order. Collective."""
+        return self._training.comm.exchange("allgather_object", v)
+
+    def return_first(self, fn: Callable[..., T]) -> Callable[..., T | None]:
+        """Wrap `fn` so that all ranks run it, and only the coordinator gets its result. Not collective.
+
+        Raises:
+            ConfigError: `fn` is not callable.
+        """
+        if not callable(fn):
+            raise ConfigError(
+                f"return_first wraps a function, not {fn!r}. Call it as return_first(fn)(*args)."
+            )
+
+        @functools.wraps(fn)
+        def wrapped(*args: Any, **kwargs: Any) -> T | None:
+            result = fn(*args, **kwargs)
+            return result if self.is_coordinator() else None
+
+        return wrapped
+
+    @contextlib.contextmanager
+    def coordinator_first(self) -> Iterator[None]:
+        """A context that other ranks enter once the coordinator has left it, as for a download. Collective.
+
+        Raises:
+            RankMismatchError: On the other ranks, where the coordinator failed inside.
+        """
+        comm = self._training.comm
+        if not self.is_coordinator():
+            if comm.roll_call("coordinator_first", [False])[0][0]:
+                raise RankMismatchError("The coordinator failed inside coordinator_first: see its error.")
+            yield
+            return
+        try:
+            yield
+        except Exception as error:
+            # After a mismatch the others have had the same error, and wait no more.
+            if not isinstance(error, RankMismatchError):
+                comm.roll_call("coordinator_first", [True])
+            raise
+        comm.roll_call("coordinator_first", [False])
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """Pass `args` and `kwargs` to `print`, on the coordinator only. Not collective."""
+        if self.is_coordinator():
+            builtins.print(*args, **kwargs)
 
     # Set-up
 
     def init_context(self, lazy: bool = False) -> contextlib.AbstractContextManager[None]:
-        """Build models inside it, so that a sharded backend need never hold a whole one."""
-        return self._roster.backend.init_context(lazy)
+        """A context to build models in, so that FSDP and ZeRO-3 never hold a whole one. Not collective.
+
+        Args:
+            lazy: Also defer the initialisation of new parameters, which changes their random values.
+        """
+        return self._training.backend.init_context(lazy)
 
     def prepare(
         self,
@@ -135,32 +328,65 @@ class DistributedStrategy(FrameworkSupport, abc.ABC):
     ) -> tuple[M, Optimizer]:
         """Distribute a model for training, from the coordinator's weights. Collective.
 
-        `optimizer` is a torch optimizer, a function from the model to one, or a framework's trainer config.
-        The model and a given optimizer come back as the same objects.
+        Args:
+            model: A plain module. It comes back as the same object, with no wrapper.
+            optimizer: A torch optimizer on the model, a function from the model to one, a framework's
+                trainer config, or None for the `optimizer` block of a DeepSpeed file.
+            base_learning_rate: The learning rate for a trainer config or an `optimizer` block.
+            trainer_config: Another name for such an `optimizer`.
+
+        Returns:
+            The model and its optimizer.
+
+        Raises:
+            ConfigError: The model is wrapped or already prepared, or the backend can't serve it or its
+                optimizer.
+            RankMismatchError: The ranks' models or optimizers differ.
+
+        Examples:
+            >>> model = nn.Linear(4, 2)
+            >>> same, optimizer = strategy.prepare(model, lambda m: torch.optim.AdamW(m.parameters()))
+            >>> same is model
+            True
         """
-        self.team  # noqa: B018  (raises after shutdown)
-        self._roster.require_new(model, "prepare(model, optimizer)")
+        self._training.require_new(model, "prepare(model, optimizer)")
         if optimizer is not None and trainer_config is not None:
             raise ConfigError("prepare got both an optimizer and a trainer_config. Pass only one of them.")
         recipe = trainer_config if optimizer is None else optimizer
         built = recipes.build_optimizer(model, recipe, base_learning_rate, self.config)
-        self._roster.add(model, built)
+        self._training.add(model, built)
         return model, built
 
     def prepare_eval(self, model: M, offload: bool = False) -> M:
-        """Distribute a frozen model, in eval mode. With `offload` it rests in host memory. Collective."""
-        self.team  # noqa: B018  (raises after shutdown)
-        self._roster.require_new(model, "prepare_eval(model)")
-        if not isinstance(offload, bool):
-            raise ConfigError(
-                f"Call it as prepare_eval(model, offload=True), not with a {type(offload).__name__}."
-            )
-        self._roster.add(model, None, offload=offload)
+        """Distribute a frozen model, such as a teacher, and return it in eval mode. Collective.
+
+        Args:
+            model: A plain module. FSDP and ZeRO-3 shard it.
+            offload: Keep its weights in host memory between uses.
+
+        Raises:
+            ConfigError: The model is wrapped or already prepared, or the backend can't serve it.
+            RankMismatchError: The ranks' models differ.
+
+        Examples:
+            >>> teacher = strategy.prepare_eval(nn.Linear(4, 2))
+            >>> teacher.training, teacher.weight.requires_grad
+            (False, False)
+        """
+        self._training.require_new(model, "prepare_eval(model)")
+        _require(offload, bool, "prepare_eval(model, offload=True)")
+        self._training.add(model, None, offload=offload)
         return model.eval()
 
     def mark_forward_method(self, model: nn.Module, name: str) -> None:
-        """Treat a method that reads parameters itself as a call of the model, with its weights and precision."""
-        prepared = self._roster.model(model, 'mark_forward_method(model, "encode")')
+        """Run the method `name` of a prepared `model` as a forward pass, with its weights. Not collective.
+
+        This is for a method that reads parameters itself, and not through a call of a submodule.
+
+        Raises:
+            ConfigError: The model is not prepared, or has no such method.
+        """
+        prepared = self._training.model(model, 'mark_forward_method(model, "encode")')
         if not isinstance(name, str) or not inspect.ismethod(getattr(model, name, None)):
             raise ConfigError(
                 f'{name!r} is not an unmarked method of the model. Call mark_forward_method(model, "encode").'
@@ -168,34 +394,60 @@ class DistributedStrategy(FrameworkSupport, abc.ABC):
         prepared.mark_forward_method(name)
 
     def prepare_loader(self, loader: DataLoader, *, sharded: bool | None = None) -> PreparedLoader:
-        """Deal the micro-batches that one process would get to the ranks, in turn. Collective."""
+        """Deal the micro-batches that one process would get to the ranks, in turn. Collective.
+
+        Args:
+            loader: A plain `DataLoader`. It needs no `DistributedSampler`, and one is recognised.
+            sharded: Whether each rank already reads only its own part. An iterable dataset must say.
+
+        Raises:
+            ConfigError: `loader` is no `DataLoader`, or its order can't be shared between ranks.
+            RankMismatchError: The ranks' loaders differ in length or batch size.
+
+        Examples:
+            >>> loader = strategy.prepare_loader(DataLoader(range(5), batch_size=2))
+            >>> [batch.tolist() for batch in loader], loader.epoch
+            ([[0, 1], [2, 3], [4]], 1)
+        """
         if isinstance(loader, PreparedLoader) and loader.context is self._data:
             return loader
-        prepared = PreparedLoader(loader, self._data, seed=self.config.seed, sharded=sharded)
-        if self._micro_batch_size is None:
-            # One that doesn't fit the global batch may be for evaluation. `accumulate` would refuse it.
-            with contextlib.suppress(ConfigError):
-                self._window_size(prepared.batch_size)
-                self._micro_batch_size = prepared.batch_size
-        return prepared
+        return PreparedLoader(loader, self._data, sharded=sharded)
 
     def prepare_metric(self, metric: T) -> T:
-        """Make a torchmetrics `Metric` or `MetricCollection` compute what one process would."""
+        """Make a torchmetrics `metric` or collection compute what one process would. Not collective.
+
+        It comes back on the device. It ignores filler, and its `compute` is collective.
+
+        Raises:
+            ConfigError: It is no `Metric` or `MetricCollection`.
+        """
         from lockstep.data.metrics import prepare_metric
 
         return prepare_metric(metric, self._data)
 
     def create_scheduler(self, optimizer: Optimizer, **settings: Any) -> Any:
-        """The schedule of the DeepSpeed config's `scheduler` block. `settings` fill in its "auto" values."""
+        """Build the schedule of the DeepSpeed config's `scheduler` block. Not collective.
+
+        Args:
+            optimizer: What `prepare` returned.
+            **settings: Values for the block's "auto" entries, such as `total_num_steps`.
+
+        Raises:
+            ConfigError: There is no such block, or a value is missing or conflicts with it.
+        """
         scheduler = schedules.create_scheduler(self.config, optimizer, **settings)
         self._owes_schedule = False
         return scheduler
 
     def to_device(self, x: T, device: torch.device | str | None = None) -> T:
-        """Move a module or a nested batch. A prepared model stays where its backend keeps it."""
+        """Move a module or a nested batch `x` to `device`, by default this rank's. Not collective.
+
+        Raises:
+            ConfigError: `x` is a prepared model, and `device` is not of its kind.
+        """
         target = self.device if device is None else torch.device(device)
-        if not self._roster.find_model(x):
-            return batches.to_device(x, target)
+        if not self._training.live_model(x):
+            return to_device(x, target)
         if target.type != self.device.type:
             raise ConfigError(
                 f"A prepared model can't move to {target}. For a copy on the CPU, call "
@@ -203,29 +455,312 @@ class DistributedStrategy(FrameworkSupport, abc.ABC):
             )
         return x
 
-    def _before_step(self) -> None:
+    def set_batch_size(self, model: nn.Module, batch_size: int) -> None:
+        """Set the micro-batch size for batches that don't come from a prepared loader. Not collective.
+
+        Args:
+            model: Any module. The size holds for the whole strategy.
+            batch_size: The samples in one micro-batch.
+
+        Raises:
+            ConfigError: The size doesn't divide `global_batch_size`.
+        """
+        _require(model, nn.Module, "set_batch_size(model, batch_size)")
+        _require_count(batch_size, "The batch size")
+        self._data.window_size(batch_size)
+        self._data.micro_batch_size = batch_size
+
+    def sync_model(self, model: nn.Module) -> None:
+        """Broadcast the coordinator's buffers of `model`, and its weights unless they are sharded. Collective.
+
+        Raises:
+            ConfigError: `model` is no module.
+        """
+        _require(model, nn.Module, "sync_model(model)")
+        sync.sync_model(self._training, model)
+
+    def sync_optimizer(self, optimizer: Optimizer) -> None:
+        """Broadcast the coordinator's settings of `optimizer`, and its state unless it is sharded. Collective.
+
+        Raises:
+            ConfigError: `optimizer` is no torch optimizer.
+        """
+        _require(optimizer, Optimizer, "sync_optimizer(optimizer)")
+        sync.sync_optimizer(self._training, optimizer)
+
+    # Training
+
+    @property
+    def gradient_accumulation_steps(self) -> int:
+        """The most micro-batches that one rank gets in an update. Not collective.
+
+        Raises:
+            ConfigError: `global_batch_size` is set, and the micro-batch size is not yet known.
+        """
+        return math.ceil(self._data.window_size() / self._data.size)
+
+    def accumulate(
+        self, batches: Iterable[Any], weight: Weight | None = None, *, steps: int | None = None
+    ) -> Windows:
+        """Gradient accumulation: one pass over `batches`, as one window for each update. Collective.
+
+        Args:
+            batches: A prepared loader, or any iterable of this rank's own batches.
+            weight: Returns what a batch's mean loss is taken over. By default that is its samples, and
+                `count_tokens` is the one for a causal language model.
+            steps: The micro-batches on each rank in one update, in place of the strategy's.
+
+        Returns:
+            An iterable of windows. Each is an iterable of this rank's micro-batches, on the device.
+
+        Raises:
+            ConfigError: `batches` is an unsharded `DataLoader` on several ranks, or the sizes conflict.
+
+        Examples:
+            >>> model, optimizer = strategy.prepare(nn.Linear(4, 1), lambda m: torch.optim.SGD(m.parameters()))
+            >>> loader = strategy.prepare_loader(DataLoader(torch.ones(10, 4), batch_size=2))
+            >>> for window in strategy.accumulate(loader, steps=2):
+            ...     for batch in window:
+            ...         strategy.backward(model(batch).square().mean(), model)
+            ...     print(len(window), strategy.step(optimizer).skipped)
+            ...     strategy.zero_grad(optimizer)
+            2 False
+            2 False
+            1 False
+        """
+        if weight is not None and not callable(weight):
+            raise ConfigError(
+                f"accumulate's second argument is a function of a batch, not {weight!r}. Call it as "
+                "accumulate(loader, weight=lockstep.count_tokens), or accumulate(loader, steps=4)."
+            )
+        if steps is not None:
+            _require_count(steps, "accumulate's steps")
+        windows = Windows(batches, weight=weight, steps=steps, context=self._data)
+        self._training.backend.epoch_length = functools.partial(length_of, windows)
+        return windows
+
+    def no_sync(self, model: Models = None) -> contextlib.AbstractContextManager[None]:
+        """A context whose backward passes put off their gradient reduction. Results don't change.
+
+        It is not collective, but all ranks must use it for the same passes.
+
+        Args:
+            model: One trained model, a list, or None for all.
+
+        Raises:
+            ConfigError: A model is frozen or not prepared.
+        """
+        return self._training.no_sync(self._training.targets(model, "no_sync(model)"))
+
+    @contextlib.contextmanager
+    def prepare_model_update(self, model: Models, should_step: bool) -> Iterator[None]:
+        """`no_sync` on `model` unless `should_step`, also for the next `backward` after it. Not collective.
+
+        It is for a framework that wraps only the forward pass.
+
+        Raises:
+            ConfigError: A model is frozen or not prepared.
+        """
+        for update in self._training.targets(model, "prepare_model_update(model, should_step)"):
+            update.defers_next_sync = not should_step
+        with contextlib.nullcontext() if should_step else self.no_sync(model):
+            yield
+
+    def backward(
+        self,
+        loss: torch.Tensor,
+        model: Models = None,
+        *,
+        share: float | None = None,
+        retain_graph: bool = False,
+    ) -> None:
+        """Accumulate the gradient of `loss` times its share of the update. It never steps. Collective.
+
+        Args:
+            loss: The mean loss of the current micro-batch, as a tensor of one element.
+            model: One trained model, a list, or None for all. Gradients only flow through other models.
+            share: In a window, it replaces the batch's fraction of the update on all ranks. Outside one it
+                replaces `1 / gradient_accumulation_steps`, and data-parallel ranks are averaged.
+            retain_graph: As in PyTorch.
+
+        Raises:
+            ConfigError: The loss is no scalar or has no gradient, or a model is frozen or not prepared.
+            LockstepError: It is called in a window but outside the loop over its batches.
+
+        Examples:
+            >>> model, _ = strategy.prepare(nn.Linear(2, 1), lambda m: torch.optim.SGD(m.parameters()))
+            >>> strategy.backward(model(torch.ones(2)).sum(), model, share=0.5)
+            >>> strategy.full_gradient(model.weight)
+            tensor([[0.5000, 0.5000]])
+        """
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+            raise ConfigError(
+                f"The loss must be a tensor of one element, not {found}. Call backward(loss, model)."
+            )
+        if share is not None and not (_is_number(share) and 0 <= share < math.inf):
+            raise ConfigError(f"backward's share must be a number from 0 up, not {share!r}.")
+        self._training.backward(loss, model, None if share is None else float(share), retain_graph)
+
+    def full_gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        """A copy of the whole, reduced and unscaled gradient of `parameter` so far. Collective.
+
+        It is None where plain PyTorch would have none.
+
+        Raises:
+            ConfigError: `parameter` belongs to no prepared model.
+        """
+        update, info = self._training.locate(parameter)
+        return update.full_gradient(info) if update and info.is_trained else None
+
+    def step(
+        self,
+        optimizer: Optimizer,
+        closure: Callable[[], Any] | None = None,
+        *,
+        max_grad_norm: float | None = None,
+    ) -> StepResult:
+        """Finish reducing the gradients, clip them, and update the weights. Collective.
+
+        Args:
+            optimizer: What `prepare` returned.
+            closure: A function that is called once, first.
+            max_grad_norm: Clip the global norm to this. None is the strategy's option, and `math.inf` is no
+                clipping.
+
+        Returns:
+            The update's loss and gradient norm, and whether it was skipped for a non-finite gradient.
+
+        Raises:
+            ConfigError: The optimizer is not prepared, or `max_grad_norm` is not above 0.
+            LockstepError: Parameters or gradients were changed in a way that the backend can't follow.
+            RankMismatchError: The ranks ran different blocks of a sharded model.
+
+        Examples:
+            >>> model, optimizer = strategy.prepare(nn.Linear(3, 1), lambda m: torch.optim.SGD(m.parameters()))
+            >>> strategy.backward(model(torch.ones(3)).sum(), model)
+            >>> strategy.step(optimizer, max_grad_norm=1.0).grad_norm
+            2.0
+        """
+        self._training.require_running()
+        update = self._training.update_of(optimizer, "step(optimizer)")
+        if closure is not None and (not callable(closure) or isinstance(closure, nn.Module)):
+            raise ConfigError(
+                f"step's second argument is a closure, not a {type(closure).__name__}. Call it as "
+                "step(optimizer, max_grad_norm=1.0)."
+            )
+        if max_grad_norm is not None and not (_is_number(max_grad_norm) and max_grad_norm > 0):
+            raise ConfigError(
+                f"max_grad_norm must be above 0, not {max_grad_norm!r}. Use math.inf for no clipping."
+            )
+        if closure is not None:
+            with torch.enable_grad():
+                closure()
         if self._owes_schedule and self.is_coordinator():
             warnings.warn(
                 "The DeepSpeed config has a scheduler block, which has no effect so far. Build it with "
                 "strategy.create_scheduler(optimizer) and step it after each update, or remove it.",
                 LockstepWarning,
-                stacklevel=3,
+                stacklevel=2,
             )
         self._owes_schedule = False
+        limit = self.config.max_grad_norm if max_grad_norm is None else float(max_grad_norm)
+        return self._training.step(update, limit)
+
+    def zero_grad(self, optimizer: Optimizer) -> None:
+        """Drop the gradients of `optimizer`'s model, also those that the backend holds. Not collective.
+
+        Raises:
+            ConfigError: The optimizer is not prepared.
+        """
+        self._training.update_of(optimizer, "zero_grad(optimizer)").zero_grad()
+
+    def wait_optimizer_synced(self, optimizer: Optimizer) -> None:
+        """Finish reducing the gradients of `optimizer` now, as before clipping them by hand. Collective.
+
+        Raises:
+            ConfigError: The optimizer is not prepared.
+        """
+        update = self._training.update_of(optimizer, "wait_optimizer_synced(optimizer)")
+        with self._communicator.inside("wait_optimizer_synced"):
+            update.model.engine.gradients()
+
+    def prepare_optimizer_update(self, optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
+        """An empty context, for frameworks that wrap the step of `optimizer` in one. Not collective.
+
+        Raises:
+            ConfigError: The optimizer is not prepared.
+        """
+        self._training.update_of(optimizer, "prepare_optimizer_update(optimizer)")
+        return contextlib.nullcontext()
 
     # Evaluation
 
     def gather_for_metrics(self, x: Any) -> Any:
-        """The current batch's real rows from all data-parallel ranks, in order. Collective."""
+        """All-gather the current batch's rows over data-parallel ranks, in order and without filler. Collective.
+
+        Args:
+            x: A tensor, an array or a list with one entry for each row, or a container of those.
+
+        Raises:
+            ConfigError: The ranks' rows differ in shape.
+
+        Examples:
+            >>> loader = strategy.prepare_loader(DataLoader(range(3), batch_size=2))
+            >>> torch.cat([strategy.gather_for_metrics(batch) for batch in loader])
+            tensor([0, 1, 2])
+        """
         return gathering.gather_rows(x, self._data)
 
     def mean(self, value: Any, weight: Any = 1) -> torch.Tensor:
-        """The weighted mean over data-parallel ranks, without those that hold filler. Collective."""
+        """The mean of `value` over data-parallel ranks, by each one's `weight` and without filler. Collective.
+
+        Raises:
+            ConfigError: A weight is negative.
+
+        Examples:
+            >>> strategy.mean(torch.tensor(0.25), weight=8)
+            tensor(0.2500)
+        """
         return gathering.weighted_mean(value, weight, self._data)
 
     def is_filler(self) -> bool:
-        """Whether the current batch only stands in for one that this rank was short of."""
+        """Whether the current batch is a copy that stands in for one this rank was short of. Not collective."""
         return self._data.is_filler()
+
+    @also_on_class
+    def gather_all_tensors_fn(self) -> Callable[..., list[torch.Tensor]]:
+        """A collective `dist_sync_fn` for torchmetrics, which gives one tensor from each data-parallel rank.
+
+        It can't take filler out of a sum. Use `prepare_metric`, or skip updates where `is_filler()`. On the
+        class, it uses the current strategy.
+        """
+
+        def gather_all_tensors(result: torch.Tensor, group: object = None) -> list[torch.Tensor]:
+            return [result] if self is None else self._data.for_each_data_rank(self.allgather(result))
+
+        return gather_all_tensors
+
+    def prepare_for_inference(self, model: nn.Module) -> nn.Module:
+        """`model` without a training wrapper, which is the model itself. Not collective.
+
+        Raises:
+            ConfigError: `model` is no module.
+        """
+        _require(model, nn.Module, "prepare_for_inference(model)")
+        return model
+
+    @contextlib.contextmanager
+    def gathered(self, model: nn.Module) -> Iterator[None]:
+        """A context that holds the all-gathered weights of `model`, for inference. Entering is collective.
+
+        Inside, ranks may make different forward passes, as in a sampling loop, and sequences are not split.
+
+        Raises:
+            ConfigError: The model is not prepared.
+        """
+        with self._training.model(model, "gathered(model)").engine.gathered(), unsplit():
+            yield
 
     # State
 
@@ -237,27 +772,65 @@ class DistributedStrategy(FrameworkSupport, abc.ABC):
         scheduler: Any = None,
         **more: Any,
     ) -> CheckpointHandle:
-        """A handle that saves and loads these parts as one. `model`, if given, is the same as `dist_model`."""
+        """A handle that saves and loads these parts as one, with the RNG state. Not collective.
+
+        Args:
+            dist_model: A prepared model, saved as "model".
+            model: The model as it was before `prepare`, which is the same object. It may be left out.
+            optimizer: Its prepared optimizer.
+            scheduler: Any learning-rate scheduler.
+            **more: Further prepared models, optimizers and loaders, and any object with `state_dict` and
+                `load_state_dict`. Wrap one that differs between ranks in `per_rank`.
+
+        Raises:
+            ConfigError: A part has no state dict, or shares parameters with a prepared model.
+
+        Examples:
+            >>> model, optimizer = strategy.prepare(nn.Linear(4, 2), lambda m: torch.optim.SGD(m.parameters()))
+            >>> handle = strategy.create_checkpoint_handle(model, optimizer=optimizer)
+            >>> _ = handle.save("run", step=7)
+            >>> handle.load("run")
+            7
+        """
         right_call = "create_checkpoint_handle(model, optimizer=optimizer, scheduler=scheduler)"
-        self._roster.model(dist_model, right_call)
+        self._training.model(dist_model, right_call)
         if model is not None and model is not dist_model:
             raise ConfigError(
                 f"The second argument is for the model as it was before prepare, not for this "
                 f"{type(model).__name__}. Name each other part, as in {right_call}."
             )
         if optimizer is not None:
-            self._roster.update_of_optimizer(optimizer, right_call)
+            self._training.update_of(optimizer, right_call)
         parts = {"model": dist_model, "optimizer": optimizer, "scheduler": scheduler, **more}
-        return CheckpointHandle(self._job, {name: part for name, part in parts.items() if part is not None})
+        return CheckpointHandle(self._training, {k: part for k, part in parts.items() if part is not None})
 
     def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
-        """The plain model's state dict with whole CPU tensors on the coordinator, and {} elsewhere. Collective."""
-        return checkpointing.full_state_dict(self.team, self._roster.model(model, "full_state_dict(model)"))
+        """The state dict of `model` with whole master weights on the coordinator's CPU. Collective.
+
+        Other ranks get `{}`.
+
+        Raises:
+            ConfigError: The model is not prepared.
+
+        Examples:
+            >>> model = strategy.prepare_eval(nn.Linear(4, 2))
+            >>> state = strategy.full_state_dict(model)
+            >>> list(state)
+            ['weight', 'bias']
+            >>> strategy.load_full_state_dict(model, state)
+        """
+        comm = self._training.comm
+        return checkpointing.full_state_dict(comm, self._training.model(model, "full_state_dict(model)"))
 
     def load_full_state_dict(self, model: nn.Module, state: Mapping[str, Any] | None) -> None:
-        """Load the coordinator's `state` on all ranks. Collective."""
-        prepared = self._roster.model(model, "load_full_state_dict(model, state)")
-        checkpointing.load_full_state_dict(self.team, prepared, state)
+        """Load the coordinator's `state` into `model` on all ranks. Other ranks' is ignored. Collective.
+
+        Raises:
+            ConfigError: The model is not prepared.
+            CheckpointError: The keys, shapes or dtypes don't fit. The model is unchanged.
+        """
+        prepared = self._training.model(model, "load_full_state_dict(model, state)")
+        checkpointing.load_full_state_dict(self._training.comm, prepared, state)
 
     def export(
         self,
@@ -268,35 +841,152 @@ class DistributedStrategy(FrameworkSupport, abc.ABC):
         dtype: torch.dtype | str | None = None,
         max_shard_size: int | str = "4GB",
     ) -> None:
-        """Write safetensors that `from_pretrained`, or a plain `load_state_dict`, reads. Collective."""
-        prepared = self._roster.model(model, "export(model, directory)")
-        checkpointing.export_model(
-            self.team, prepared, directory, processor=processor, dtype=dtype, max_shard_size=max_shard_size
-        )
+        """Write safetensors that `from_pretrained`, or a plain `load_state_dict`, reads. Collective.
+
+        Args:
+            model: A prepared model. A peft model is written as its adapter.
+            directory: A folder or an fsspec URL, which the coordinator writes to.
+            processor: A tokenizer or processor to save beside it.
+            dtype: The floating-point type to write. By default, the one that the model came with.
+            max_shard_size: The largest file, in bytes or as a size such as "500MiB".
+
+        Raises:
+            ConfigError: The model is not prepared, or an option is malformed.
+            CheckpointError: The files can't be written.
+
+        Examples:
+            >>> from safetensors.torch import load_file
+            >>> strategy.export(strategy.prepare_eval(nn.Linear(4, 2)), "out", dtype="bfloat16")
+            >>> load_file("out/model.safetensors")["weight"].dtype
+            torch.bfloat16
+        """
+        prepared = self._training.model(model, "export(model, directory)")
+        options: Any = {"processor": processor, "dtype": dtype, "max_shard_size": max_shard_size}
+        checkpointing.export_model(self._training.comm, prepared, directory, **options)
+
+    @also_on_class
+    def extract_model_for_serialization(self, model: nn.Module) -> nn.Module | None:
+        """A plain, whole CPU copy of `model` on the coordinator, to pickle, and None elsewhere. Collective.
+
+        A model that is not prepared comes back as it is. On the class, it uses the current strategy.
+
+        Raises:
+            ConfigError: `model` is no module.
+        """
+        _require(model, nn.Module, "extract_model_for_serialization(model)")
+        prepared = self and self._training.live_model(model)
+        return prepared.plain_copy() if prepared else model
+
+    @classmethod
+    def replace_model_from_serialization(cls, state: nn.Module | None) -> nn.Module:
+        """The model in the `state` that `extract_model_for_serialization` returned. Not collective.
+
+        Raises:
+            ConfigError: `state` is not the coordinator's result.
+        """
+        if not isinstance(state, nn.Module):
+            raise ConfigError(
+                f"Expected what extract_model_for_serialization returned on the coordinator (rank 0), not "
+                f"{'None, which the other ranks get' if state is None else type(state).__name__}."
+            )
+        return state
+
+    # For frameworks
+
+    @classmethod
+    def is_available(cls) -> bool:
+        """Whether this class can run on this machine. Not collective."""
+        return True
+
+    @also_on_class
+    def is_model_parallel(self) -> bool:
+        """Whether weights are sharded, so that every rank must join each forward pass. Not collective.
+
+        On the class, it asks the current strategy.
+        """
+        return self is not None and self._training.backend.shards_weights
+
+    def allow_gradient_accumulation(self) -> bool:
+        """True on every backend. Not collective."""
+        return True
+
+    def allow_mixed_precision(self) -> bool:
+        """False: with the caller's own autocast and scaler, `step` would see scaled gradients. Not collective."""
+        return False
+
+    def allow_clip_gradients(self) -> bool:
+        """Whether `p.grad` holds the whole, unscaled gradient after `wait_optimizer_synced`. Not collective."""
+        return not self._training.backend.shards_optimizer and self.config.mixed_precision != "fp16"
+
+    def prepare_before_load(self) -> bool:
+        """True: a checkpoint is loaded after `prepare`. Not collective."""
+        return True
+
+    @classmethod
+    def get_ray_trainer_backend(cls, **kwargs: Any) -> Any:
+        """Ray's `TorchConfig` of `kwargs`, for a trainer whose workers will create a strategy. Not collective.
+
+        Raises:
+            ConfigError: Ray is not installed, or has no such argument.
+        """
+        return ray_setup.torch_config(**kwargs)
+
+    @classmethod
+    def get_trainer_cls(cls, backend_config: Any) -> tuple[type, Mapping[str, Any]]:
+        """Ray's trainer class, and the keyword arguments that hand it `backend_config`. Not collective.
+
+        Raises:
+            ConfigError: Ray is not installed, or `backend_config` is no `TorchConfig`.
+        """
+        return ray_setup.trainer_class(), {"torch_config": ray_setup.require_torch_config(backend_config)}
+
+    def engine(self, model: nn.Module) -> Any:
+        """The DDP, FSDP or DeepSpeed object behind `model`, to look at, or None. Not collective.
+
+        Raises:
+            ConfigError: The model is not prepared.
+        """
+        return self._training.model(model, "engine(model)").engine.native
 
     # The end
 
+    def release(self, model: nn.Module) -> None:
+        """Forget `model` and its optimizer, so that their memory can be freed. Not collective.
+
+        Raises:
+            ConfigError: The model is not prepared.
+        """
+        self._training.release(self._training.model(model, "release(model)"))
+
     def finish_background_work(self) -> None:
-        """Wait for saves that are still being written. `shutdown` and a normal exit call it."""
-        self._job.finish()
+        """Wait for saves that are still being written. `shutdown` and a normal exit call it. Collective.
+
+        Raises:
+            CheckpointError: A background save failed.
+        """
+        self._training.finish()
 
     def shutdown(self) -> None:
-        """Finish background saves and release what this strategy created. A second call does nothing.
+        """Finish background saves, and release the models and process groups. Collective.
 
-        While an exception is being handled, as in `finally` or `with`, it waits for no other rank's collectives.
+        A second call does nothing, and an adopted process group is left standing. While an exception is being
+        handled, as in `finally` or `with strategy:`, it waits for no other rank's collectives.
+
+        Raises:
+            CheckpointError: A background save failed.
         """
-        if self._job.is_over:
+        if self._training.is_over:
             return
         try:
-            self._job.finish()
+            self._training.finish()
         finally:
-            self._job.is_over = True
+            self._training.is_over = True
             for entries, entry in [(current.live, self), (rank_finalizers, self.shutdown)]:
                 if entry in entries:
                     entries.remove(entry)
             # Before the engines go, as DeepSpeed's wait for the GPU, which may be stuck in a collective.
             if _is_failure(sys.exception()):
-                self._place.abort()
+                self._communicator.abort()
             self._cleanup.close()
 
     def __enter__(self) -> Self:
@@ -312,5 +1002,25 @@ class DistributedStrategy(FrameworkSupport, abc.ABC):
         )
 
 
+def _require(value: object, kind: type, right_call: str) -> None:
+    if not isinstance(value, kind):
+        wanted = {nn.Module: "a model", Optimizer: "an optimizer"}.get(kind, f"a {kind.__name__.lower()}")
+        raise ConfigError(f"Expected {wanted}, not a {type(value).__name__}. Call it as {right_call}.")
+
+
+def _require_count(value: object, name: str) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise ConfigError(f"{name} must be a whole number from 1 up, not {value!r}.")
+
+
+def _is_number(value: object) -> bool:
+    is_scalar_tensor = isinstance(value, torch.Tensor) and value.numel() == 1
+    return is_scalar_tensor or (isinstance(value, numbers.Real) and not isinstance(value, bool))
+
+
 def _is_failure(error: BaseException | None) -> bool:
     return bool(error.code) if isinstance(error, SystemExit) else not isinstance(error, GeneratorExit | None)
+
+
+def _describe(tensor: torch.Tensor) -> str:
+    return f"a {tensor.device.type} tensor {tuple(tensor.shape)} of {tensor.dtype}"

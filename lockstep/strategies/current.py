@@ -2,13 +2,12 @@
 
 import functools
 import os
+import sys
+import traceback
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from lockstep.errors import LockstepError
-
-if TYPE_CHECKING:
-    from lockstep.strategies.base import DistributedStrategy
+from lockstep.internals.python import before_executors_stop
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -18,11 +17,18 @@ live: list[Any] = []
 os.register_at_fork(after_in_child=live.clear)
 
 
-def current_strategy() -> "DistributedStrategy":
-    """The newest strategy that has not been shut down."""
-    if not live:
-        raise LockstepError("No strategy is running in this process. Call lockstep.create_strategy first.")
-    return live[-1]
+def _finish_at_exit() -> None:
+    for strategy in list(live):
+        try:
+            strategy.finish_background_work()
+        except Exception:
+            # Python would print the error of an exit hook, and still report success.
+            traceback.print_exc()
+            sys.stdout.flush()
+            os._exit(1)
+
+
+before_executors_stop(_finish_at_exit)
 
 
 class also_on_class(Generic[P, T]):

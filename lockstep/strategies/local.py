@@ -4,8 +4,8 @@ import torch.distributed as dist
 
 from lockstep.config import detect_launcher
 from lockstep.errors import ConfigError
+from lockstep.ranks.communicator import Communicator, LocalCommunicator
 from lockstep.ranks.devices import choose_device
-from lockstep.ranks.team import SoloTeam, Team
 from lockstep.strategies.base import DistributedStrategy
 
 
@@ -17,7 +17,7 @@ class LocalStrategy(DistributedStrategy):
     (0, 1)
     """
 
-    def connect(self) -> Team:
+    def connect(self) -> Communicator:
         size = (
             dist.get_world_size() if dist.is_available() and dist.is_initialized() else detect_launcher().size
         )
@@ -26,4 +26,4 @@ class LocalStrategy(DistributedStrategy):
                 f"The strategy 'local' is one process, but this is one of {size} ranks, which would each train "
                 "alone. Use 'ddp', 'fsdp' or a ZeRO stage, or start a single process."
             )
-        return SoloTeam(choose_device(self.config.device, local_rank=0))
+        return LocalCommunicator(choose_device(self.config.device, local_rank=0))

@@ -7,9 +7,10 @@ from typing import Any
 from lockstep.config import load_config, names
 from lockstep.config.load import Spec
 from lockstep.config.options import OPTIONS
-from lockstep.errors import ConfigError
+from lockstep.errors import ConfigError, LockstepError
 from lockstep.strategies.accelerate import AccelerateStrategy
 from lockstep.strategies.base import DistributedStrategy
+from lockstep.strategies.current import live
 from lockstep.strategies.local import LocalStrategy
 
 
@@ -32,6 +33,17 @@ def create_strategy(spec: Spec = "accelerate", **options: Any) -> DistributedStr
     if config.backend == "local":
         config = load_config(config, backend=getattr(factory, "default_backend", "local"))
     return factory(config=config, **own_options)
+
+
+def current_strategy() -> DistributedStrategy:
+    """The newest strategy of this process that has not been shut down. Not collective.
+
+    Raises:
+        LockstepError: There is none.
+    """
+    if not live:
+        raise LockstepError("No strategy is running in this process. Call lockstep.create_strategy first.")
+    return live[-1]
 
 
 def register_strategy(name: str, factory: Callable[..., DistributedStrategy] | None = None) -> Any:

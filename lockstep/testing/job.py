@@ -10,15 +10,15 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, default_collate
 
 from lockstep.strategies.base import DistributedStrategy
-from lockstep.strategies.update import StepResult
+from lockstep.strategies.training.update import StepResult
 
-Row = tuple[torch.Tensor, torch.Tensor]
+Sample = tuple[torch.Tensor, torch.Tensor]
 IGNORED = -100
 BATCH_SIZE = 2
 GLOBAL_BATCH_SIZE = 12
 
 
-class Block(nn.Module):
+class TaggerLayer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.linear = nn.Linear(7, 7)
@@ -35,7 +35,7 @@ class Tagger(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.embedding = nn.Embedding(11, 7)
-        self.blocks = nn.Sequential(Block(), Block())
+        self.blocks = nn.Sequential(TaggerLayer(), TaggerLayer())
         self.head = nn.Linear(7, 11)
         self.head.weight = self.embedding.weight
         self.head.bias.requires_grad_(False)
@@ -51,7 +51,7 @@ def build_model(seed: int = 0) -> Tagger:
         return Tagger()
 
 
-def build_rows(count: int = 29) -> list[Row]:
+def build_rows(count: int = 29) -> list[Sample]:
     """With different numbers of labels, so that a wrong weighting shows."""
     generator = torch.Generator().manual_seed(1)
     tokens, labels = torch.randint(11, (2, count, 5), generator=generator)
@@ -71,14 +71,14 @@ def count_labels(batch: Any) -> int:
     return int((batch[1] != IGNORED).sum())
 
 
-def in_groups(rows: list[Row], size: int) -> list[list[Row]]:
+def in_groups(rows: list[Sample], size: int) -> list[list[Sample]]:
     return [rows[first : first + size] for first in range(0, len(rows), size)]
 
 
 class PlainRun:
     """One process and no strategy, with each update as one batch."""
 
-    def __init__(self, updates: Iterable[list[Row]], max_grad_norm: float = math.inf) -> None:
+    def __init__(self, updates: Iterable[list[Sample]], max_grad_norm: float = math.inf) -> None:
         self.model = build_model()
         self.losses: list[float] = []
         self.norms: list[float] = []

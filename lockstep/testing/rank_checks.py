@@ -3,7 +3,7 @@
 import torch
 
 from lockstep.errors import LockstepError, RankMismatchError
-from lockstep.strategies.current import current_strategy
+from lockstep.strategies.registry import current_strategy
 from lockstep.testing.expectations import Subject, expect_close, expect_equal, expect_error
 
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from lockstep import CheckpointError
-from lockstep.checkpointing.planning import Item, plan_files
-from lockstep.checkpointing.staging import Staging
+from lockstep.checkpointing.format.planning import Item, plan_files
 from lockstep.checkpointing.storage.local import LocalFolder
+from lockstep.checkpointing.writer import Staging
 from lockstep.shards import Shard
 from tests.checkpoints.jobs import Counting, counted_step, names_in
 from tests.support.ranks import on_ranks
@@ -46,19 +46,6 @@ def test_training_goes_on_and_the_checkpoint_holds_the_state_as_of_the_call(back
         job.assert_at(4)
 
     on_ranks(backend, 2, run)
-    assert counted_step(tmp_path) == 1
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["local", "fsdp"])
-def test_a_save_from_a_gpu_holds_the_state_as_of_the_call(backend, tmp_path):
-    def run(strategy):
-        job = Counting(strategy, width=4096)
-        job.handle.save(tmp_path, job.advance(), wait=False)
-        job.advance()
-        job.assert_at(job.handle.load(tmp_path))
-
-    on_ranks(backend, 1, run, device="cuda")
     assert counted_step(tmp_path) == 1
 
 

@@ -9,8 +9,8 @@ import torch
 import lockstep
 from lockstep import CheckpointError, CheckpointNotFoundError
 from lockstep.checkpointing import verify_checkpoint
-from lockstep.checkpointing.faults import DamagedCheckpointError
-from lockstep.checkpointing.manifest import decode_manifest
+from lockstep.checkpointing.format.faults import DamagedCheckpointError
+from lockstep.checkpointing.format.manifest import decode_manifest
 from tests.checkpoints.jobs import Box, Counting, files_in, flip_bit, rewrite_manifest
 from tests.support.ranks import on_ranks
 

@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 import lockstep
 from lockstep import CheckpointError, ConfigError
 from lockstep.checkpointing import export_checkpoint, inspect_checkpoint
-from lockstep.checkpointing.reader import Reader
+from lockstep.checkpointing.format.reader import Reader
 from tests.checkpoints.jobs import identical, names_in
 from tests.support import models
 from tests.support.parity import distance

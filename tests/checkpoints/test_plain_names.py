@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from lockstep import LockstepWarning
-from lockstep.internals.dcp import WRAPPER_ATTRIBUTES
+from lockstep.internals.torch import WRAPPER_ATTRIBUTES
 from tests.checkpoints.jobs import ADAMW, Trainee, identical, joined
 from tests.support import models
 from tests.support.parity import assert_matches

@@ -10,11 +10,18 @@ import pytest
 import torch
 
 from lockstep import CheckpointError
-from lockstep.checkpointing import open_folder, planning, tensor_files
-from lockstep.checkpointing.dtypes import DTYPES, as_bytes
-from lockstep.checkpointing.manifest import BLOCK_BYTES, Manifest, decode_manifest, encode_manifest
-from lockstep.checkpointing.planning import Item, merge_reports
-from lockstep.checkpointing.reader import Reader, Request
+from lockstep.checkpointing import open_folder
+from lockstep.checkpointing.format import planning, tensor_files
+from lockstep.checkpointing.format.manifest import (
+    BLOCK_BYTES,
+    DTYPES,
+    Manifest,
+    as_bytes,
+    decode_manifest,
+    encode_manifest,
+)
+from lockstep.checkpointing.format.planning import Item, merge_reports
+from lockstep.checkpointing.format.reader import Reader, Request
 from lockstep.checkpointing.writer import Save
 from lockstep.shards import Shard
 

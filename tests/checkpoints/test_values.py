@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 import lockstep
 from lockstep import CheckpointError
-from lockstep.checkpointing import values
-from lockstep.checkpointing.dtypes import DTYPES, from_bytes
+from lockstep.checkpointing.format import values
+from lockstep.checkpointing.format.manifest import DTYPES, from_bytes
 from tests.checkpoints.jobs import Box, names_in
 
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import lockstep
-from tests.checkpoints.jobs import ADAMW, Box, Trainee, files_in, flip_bit, identical, joined
+from tests.checkpoints.jobs import ADAMW, Box, Counting, Trainee, counted_step, files_in, flip_bit, identical, joined
 from tests.gpu.layouts import LAYOUTS, OFFLOADS, every_layout
 from tests.gpu.test_offload import MODEL_BYTES, WIDTH, stack
 from tests.support import models
@@ -48,6 +48,18 @@ def test_a_background_save_resumes_elsewhere_to_match_an_unbroken_run(saver, loa
     after = PLACES[loader](leg, tmp_path, None, global_batch_size=12)[0]
     assert len(after.losses) == 2
     assert_matches(joined(before, after), ADAMW)
+
+
+@pytest.mark.parametrize("backend", ["local", "fsdp"])
+def test_a_background_save_holds_the_state_as_of_the_call(backend, tmp_path):
+    def run(strategy):
+        job = Counting(strategy, width=4096)
+        job.handle.save(tmp_path, job.advance(), wait=False)
+        job.advance()
+        job.assert_at(job.handle.load(tmp_path))
+
+    on_gpus(backend, 1, run)
+    assert counted_step(tmp_path) == 1
 
 
 @every_layout

@@ -65,7 +65,7 @@ def test_hybrid_sharding_splits_within_a_group_and_repeats_across_groups():
 def test_offloaded_adam_runs_on_deepspeeds_kernel_and_resumes_bit_for_bit(backend, tmp_path):
     def run(strategy):
         model, optimizer = strategy.prepare(models.tiny_lm(), models.adamw)
-        assert strategy._roster.updates[0].optimizer._host_adam is not None
+        assert strategy._training.updates[0].optimizer._host_adam is not None
         handle = strategy.create_checkpoint_handle(model, optimizer=optimizer)
 
         def advance():

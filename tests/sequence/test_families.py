@@ -6,7 +6,7 @@ from torch.utils.data import default_collate
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from lockstep import sequence
-from lockstep.sequence.eligibility import FAMILIES
+from lockstep.parallel.sequence.eligibility import FAMILIES
 from tests.sequence import jobs
 from tests.support import models
 from tests.support.parity import distance

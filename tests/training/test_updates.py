@@ -140,7 +140,7 @@ def test_a_window_sends_no_gradients_before_its_last_batch_and_an_update_adds_on
 
 def generate_on_each_rank(strategy, can_gather):
     model, optimizer = strategy.prepare(models.tiny_gpt2(), models.sgd)
-    strategy._roster.models[0].engine.can_gather = can_gather
+    strategy._training.models[0].engine.can_gather = can_gather
     batch = default_collate(models.token_rows(2))
     outputs = []
     for _ in range(2):

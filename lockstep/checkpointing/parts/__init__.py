@@ -1,8 +1,90 @@
 """The kinds of thing that a handle holds."""
 
-from lockstep.checkpointing.parts.base import Part, Restoration
-from lockstep.checkpointing.parts.kinds import classify, per_rank
-from lockstep.checkpointing.parts.model import ModelPart
-from lockstep.checkpointing.parts.objects import GeneratorsPart, ObjectPart
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
-__all__ = ["GeneratorsPart", "ModelPart", "ObjectPart", "Part", "Restoration", "classify", "per_rank"]
+import torch
+
+from lockstep.checkpointing.parts.base import Part, Restoration
+from lockstep.checkpointing.parts.live import LiveJob, Stateful
+from lockstep.checkpointing.parts.model import ModelPart
+from lockstep.checkpointing.parts.objects import ObjectPart, PerRankPart, RngStatePart
+from lockstep.checkpointing.parts.optimizer import OptimizerPart
+from lockstep.checkpointing.parts.weights import warn_of_own_state_dicts
+from lockstep.errors import ConfigError
+
+__all__ = ["ModelPart", "ObjectPart", "Part", "Restoration", "RngStatePart", "classify", "per_rank"]
+
+
+@dataclasses.dataclass(frozen=True)
+class PerRank:
+    target: Stateful
+
+
+def per_rank(target: Stateful) -> PerRank:
+    """Mark an object whose state differs between ranks, so that each rank saves and restores its own.
+
+    Such a part loads only at the world size that saved it.
+    """
+    if not _is_stateful(target):
+        raise ConfigError(
+            "per_rank takes an object with state_dict() and load_state_dict(), "
+            f"not a {type(target).__name__}."
+        )
+    return PerRank(target)
+
+
+def classify(job: LiveJob, objects: Mapping[str, object]) -> dict[str, Part]:
+    models = {
+        name: model for name, target in objects.items() if (model := job.live_model(target)) is not None
+    }
+    managed = {id(parameter) for model in models.values() for parameter in model.module.parameters()}
+    parts: dict[str, Part] = {}
+    for name, target in objects.items():
+        if not name or name.startswith(".") or "/" in name:
+            raise ConfigError(
+                f"{name!r} can't name a part of a checkpoint: it may not start with '.' or hold a '/'."
+            )
+        inner: Any = target.target if isinstance(target, PerRank) else target
+        if name in models:
+            warn_of_own_state_dicts(models[name])
+            parts[name] = ModelPart(name, job.comm, models[name])
+        elif (optimizer := job.live_optimizer(target)) is not None:
+            parts[name] = OptimizerPart(name, job.comm, optimizer)
+        else:
+            _check_ordinary(job, name, inner, managed)
+            parts[name] = (ObjectPart if inner is target else PerRankPart)(name, job.comm, inner)
+    return parts
+
+
+def _is_stateful(target: object) -> bool:
+    methods = (getattr(target, method, None) for method in ("state_dict", "load_state_dict"))
+    return not isinstance(target, type) and all(map(callable, methods))
+
+
+def _check_ordinary(job: LiveJob, name: str, target: Any, managed: set[int]) -> None:
+    """Refuse what has no state dict, and what has one that shows only this rank's shards."""
+    if not _is_stateful(target):
+        raise ConfigError(
+            f"{name}= is a {type(target).__name__}, which a checkpoint can't hold. Pass a prepared model, "
+            "optimizer or loader, or an object with state_dict() and load_state_dict()."
+        )
+    if job.live_model(target) is not None or job.live_optimizer(target) is not None:
+        raise ConfigError(
+            f"{name}= is prepared, so its shards are saved as one whole. Pass it without per_rank."
+        )
+    if isinstance(target, torch.optim.Optimizer):
+        if any(id(parameter) in managed for group in target.param_groups for parameter in group["params"]):
+            raise ConfigError(
+                f"{name}= is an optimizer of a prepared model's parameters, but is not prepared itself. Pass "
+                "the one that `model, optimizer = strategy.prepare(model, optimizer)` returns."
+            )
+    elif isinstance(target, torch.nn.Module) and (
+        any(id(parameter) in managed for parameter in target.parameters())
+        or any(job.live_model(inner) is not None for inner in target.modules())
+    ):
+        raise ConfigError(
+            f"{name}= shares parameters with a prepared model, which may be sharded. Pass each prepared "
+            "model itself, and other modules apart from it."
+        )

@@ -3,17 +3,16 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
-from lockstep.checkpointing import values
-from lockstep.checkpointing.dtypes import from_bytes
-from lockstep.checkpointing.manifest import PartKind
-from lockstep.checkpointing.planning import SLICE_BYTES, Item
-from lockstep.checkpointing.reader import SHARED_DOCUMENT, Reader, Request
+from lockstep.checkpointing.format import values
+from lockstep.checkpointing.format.manifest import PartKind, from_bytes
+from lockstep.checkpointing.format.planning import SLICE_BYTES, Item
+from lockstep.checkpointing.format.reader import SHARED_DOCUMENT, Reader, Request
 from lockstep.errors import CheckpointError
-from lockstep.ranks.team import Team
+from lockstep.ranks.communicator import Communicator
 from lockstep.shards import Shard
 
 
@@ -33,12 +32,11 @@ class Restoration:
     undo: Callable[[], object] | None = None
 
 
+@dataclasses.dataclass
 class Part(abc.ABC):
-    kind: PartKind
-
-    def __init__(self, name: str, team: Team) -> None:
-        self.name = name
-        self.team = team
+    kind: ClassVar[PartKind]
+    name: str
+    comm: Communicator
 
     @abc.abstractmethod
     def capture(self) -> Capture: ...
@@ -49,12 +47,12 @@ class Part(abc.ABC):
 
     def state_device(self) -> torch.device:
         """Where to put the document's tensors that were saved from a GPU."""
-        return self.team.device
+        return self.comm.device
 
     @abc.abstractmethod
     def prepare(self, reader: Reader, state: Any) -> Restoration: ...
 
-    def _items(self, name: str, document: values.Document) -> list[Item]:
+    def _items(self, name: str, document: values.EncodedState) -> list[Item]:
         """The whole document, for this rank to write."""
         tensors = {name: from_bytes(document.text())}
         tensors |= {f"{name}/{place}": tensor for place, tensor in document.tensors.items()}

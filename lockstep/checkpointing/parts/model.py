@@ -6,28 +6,24 @@ from typing import Any
 
 import torch
 
-from lockstep.checkpointing import values
-from lockstep.checkpointing.dtypes import DTYPES, dtype_name
-from lockstep.checkpointing.export_recipe import recipe_for
-from lockstep.checkpointing.live import LiveModel
-from lockstep.checkpointing.manifest import PartKind, TensorRecord
+from lockstep.checkpointing.format import values
+from lockstep.checkpointing.format.manifest import DTYPES, TensorRecord, dtype_name
+from lockstep.checkpointing.format.planning import Item
+from lockstep.checkpointing.format.reader import SHARED_DOCUMENT, Reader, Request
 from lockstep.checkpointing.parts.base import Capture, Part, Restoration
-from lockstep.checkpointing.planning import Item
-from lockstep.checkpointing.reader import SHARED_DOCUMENT, Reader, Request
-from lockstep.checkpointing.weights import converts, key_differences, live_shapes, state_dict_keys
+from lockstep.checkpointing.parts.export_recipe import export_metadata
+from lockstep.checkpointing.parts.live import LiveModel
+from lockstep.checkpointing.parts.weights import converts, key_differences, live_shapes, state_dict_keys
 from lockstep.errors import abridge
-from lockstep.ranks.team import Team
 from lockstep.shards import Shard
 
 
+@dataclasses.dataclass
 class ModelPart(Part):
-    kind: PartKind = "model"
-
-    def __init__(self, name: str, team: Team, model: LiveModel) -> None:
-        super().__init__(name, team)
-        self.model = model
-        # Finding their order walks every module, which a save need not do again.
-        self._keys: list[str] = []
+    kind = "model"
+    model: LiveModel
+    # Finding their order walks every module, which a save need not do again.
+    _keys: list[str] = dataclasses.field(default_factory=list)
 
     def capture(self) -> Capture:
         shards, items = self.model.shards(), []
@@ -37,7 +33,7 @@ class ModelPart(Part):
                 items.append(Item(self.name, key, shard))
             elif shard.replica == 0:
                 items.append(Item(self.name, key, dataclasses.replace(shard, replicas=1)))
-        if self.team.rank == 0:
+        if self.comm.rank == 0:
             extra = self.model.extra_state()
             keys = {*shards, *self.model.aliases, *extra}
             if keys != set(self._keys):
@@ -49,7 +45,7 @@ class ModelPart(Part):
                     key: dtype_name(dtype) for key, dtype in self.model.arrival_dtypes.items()
                 },
                 "extra_state": dict(extra),
-                "export": recipe_for(self.model, shards, self._keys),
+                "export": export_metadata(self.model, shards, self._keys),
             }
             items += self._items(SHARED_DOCUMENT, values.encode(state, self.name))
         return Capture(items)

@@ -1,31 +1,29 @@
-"""Parts that are plain values: schedulers, loaders, the user's own objects, random generators."""
+"""Parts that are plain values: schedulers, loaders, the user's own objects, RNG state."""
 
 import copy
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
-from lockstep.checkpointing import values
-from lockstep.checkpointing.live import LiveJob, Stateful
-from lockstep.checkpointing.manifest import PartKind
+from lockstep.checkpointing.format import values
+from lockstep.checkpointing.format.manifest import PartKind
+from lockstep.checkpointing.format.reader import SHARED_DOCUMENT, Reader, rank_document
 from lockstep.checkpointing.parts.base import Capture, Part, Restoration
-from lockstep.checkpointing.reader import SHARED_DOCUMENT, Reader, rank_document
+from lockstep.checkpointing.parts.live import Stateful
 from lockstep.data.batches import tensors_in
-from lockstep.randomness import CPU, capture_generators, derive_seed, restore_generators, seed_generators
-from lockstep.ranks.team import Team
+from lockstep.randomness import CPU, capture_rng_state, derive_seed, restore_rng_state, seed_rngs
+from lockstep.ranks.mesh import ParallelMesh
 
 
+@dataclasses.dataclass
 class ObjectPart(Part):
     """Anything with a state dict that is equal on all ranks."""
 
-    kind: PartKind = "object"
-
-    def __init__(self, name: str, team: Team, target: Stateful) -> None:
-        super().__init__(name, team)
-        self.target = target
+    kind: ClassVar[PartKind] = "object"
+    target: Stateful
 
     def state_device(self) -> torch.device:
         # A module copies into its parameters and buffers, so their values need not lie on the GPU twice.
@@ -45,11 +43,11 @@ class ObjectPart(Part):
         for item in self._items(SHARED_DOCUMENT, document):
             # The text follows each rank's order of keys, so it can't be written in slices.
             if item.bulk and item.name != SHARED_DOCUMENT:
-                shard = dataclasses.replace(item.shard, replica=self.team.rank, replicas=self.team.size)
+                shard = dataclasses.replace(item.shard, replica=self.comm.rank, replicas=self.comm.size)
                 items.append(item._replace(shard=shard))
-            elif self.team.rank == 0:
+            elif self.comm.rank == 0:
                 items.append(item)
-        return Capture(items, document.fingerprint() if self.team.size > 1 else "")
+        return Capture(items, document.fingerprint() if self.comm.size > 1 else "")
 
     def prepare(self, reader: Reader, state: Any) -> Restoration:
         before = _snapshot_on_host(self.target.state_dict())
@@ -69,49 +67,42 @@ def _snapshot_on_host(state: Any) -> Callable[[], Any]:
 
 
 class PerRankPart(ObjectPart):
-    kind: PartKind = "per_rank"
+    kind = "per_rank"
 
     def capture(self) -> Capture:
         document = values.encode(self.target.state_dict(), self.name)
-        return Capture(self._items(rank_document(self.team.rank), document))
+        return Capture(self._items(rank_document(self.comm.rank), document))
 
     def document(self, reader: Reader) -> str | None:
-        if reader.manifest.world_size != self.team.size:
+        if reader.manifest.world_size != self.comm.size:
             raise self._misfit(
                 reader,
                 f"That part has a state for each of {reader.manifest.world_size} ranks, and there are now "
-                f"{self.team.size}. Leave it out of the handle to resume at another world size.",
+                f"{self.comm.size}. Leave it out of the handle to resume at another world size.",
             )
-        return rank_document(self.team.rank)
+        return rank_document(self.comm.rank)
 
 
-class GeneratorsPart(Part):
-    kind: PartKind = "per_rank"
-
-    def __init__(self, name: str, job: LiveJob) -> None:
-        super().__init__(name, job.team)
-        self._job = job
+@dataclasses.dataclass
+class RngStatePart(Part):
+    kind = "per_rank"
+    mesh: ParallelMesh
+    seed: int | None
 
     def capture(self) -> Capture:
-        document = values.encode(capture_generators(self.team.device), self.name)
-        return Capture(self._items(rank_document(self.team.rank), document))
+        document = values.encode(capture_rng_state(self.comm.device), self.name)
+        return Capture(self._items(rank_document(self.comm.rank), document))
 
     def document(self, reader: Reader) -> str | None:
         saved = (reader.manifest.world_size, reader.manifest.data_parallel_size)
-        return (
-            rank_document(self.team.rank)
-            if saved == (self.team.size, self._job.data_parallel_size())
-            else None
-        )
+        return rank_document(self.comm.rank) if saved == (self.comm.size, self.mesh.data.size) else None
 
     def prepare(self, reader: Reader, state: Any) -> Restoration:
         def apply() -> None:
-            seed = reader.manifest.seed if self._job.seed is None else self._job.seed
+            seed = reader.manifest.seed if self.seed is None else self.seed
             # First in any case: the checkpoint may lack the generator of this kind of device.
-            seed_generators(
-                derive_seed(seed, reader.manifest.step, self._job.data_parallel_rank()), self.team.device
-            )
+            seed_rngs(derive_seed(seed, reader.manifest.step, self.mesh.rng_stream), self.comm.device)
             if state is not None:
-                restore_generators(state, self.team.device)
+                restore_rng_state(state, self.comm.device)
 
         return Restoration(apply)

@@ -1,27 +1,24 @@
 """A prepared optimizer as a part."""
 
+import dataclasses
 from typing import Any
 
 import torch
 
-from lockstep.checkpointing import values
-from lockstep.checkpointing.dtypes import DTYPES
-from lockstep.checkpointing.live import LiveOptimizer
-from lockstep.checkpointing.manifest import PartKind
+from lockstep.checkpointing.format import values
+from lockstep.checkpointing.format.manifest import DTYPES
+from lockstep.checkpointing.format.planning import Item
+from lockstep.checkpointing.format.reader import SHARED_DOCUMENT, Reader, Request
 from lockstep.checkpointing.parts.base import Capture, Part, Restoration
-from lockstep.checkpointing.planning import Item
-from lockstep.checkpointing.reader import SHARED_DOCUMENT, Reader, Request
+from lockstep.checkpointing.parts.live import LiveOptimizer
 from lockstep.errors import CheckpointError, abridge
-from lockstep.ranks.team import Team
 from lockstep.shards import Shard
 
 
+@dataclasses.dataclass
 class OptimizerPart(Part):
-    kind: PartKind = "optimizer"
-
-    def __init__(self, name: str, team: Team, optimizer: LiveOptimizer) -> None:
-        super().__init__(name, team)
-        self.optimizer = optimizer
+    kind = "optimizer"
+    optimizer: LiveOptimizer
 
     def capture(self) -> Capture:
         items = []
@@ -38,9 +35,9 @@ class OptimizerPart(Part):
                         f"Can't store {self.name}'s state {key!r}: name it by a string with no '/'."
                     )
         settings = {"algorithm": self.optimizer.algorithm, "groups": self.optimizer.groups()}
-        if self.team.rank == 0:
+        if self.comm.rank == 0:
             items += self._items(SHARED_DOCUMENT, values.encode(settings | {"state": other}, self.name))
-        return Capture(items, values.encode(settings, self.name).fingerprint() if self.team.size > 1 else "")
+        return Capture(items, values.encode(settings, self.name).fingerprint() if self.comm.size > 1 else "")
 
     def prepare(self, reader: Reader, state: Any) -> Restoration:
         groups = self._matched_groups(reader, state)

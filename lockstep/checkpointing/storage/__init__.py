@@ -6,12 +6,12 @@ from typing import Any
 
 import fsspec
 
-from lockstep.checkpointing.storage.folder import PARTIAL_SUFFIX, Bytes, Entry, Folder
+from lockstep.checkpointing.storage.folder import PARTIAL_SUFFIX, Bytes, FileInfo, Folder
 from lockstep.checkpointing.storage.local import LocalFolder
 from lockstep.checkpointing.storage.remote import RemoteFolder, protocols
 from lockstep.errors import CheckpointError, ConfigError, require_extra
 
-__all__ = ["PARTIAL_SUFFIX", "Bytes", "Entry", "Folder", "Location", "open_folder"]
+__all__ = ["PARTIAL_SUFFIX", "Bytes", "FileInfo", "Folder", "Location", "open_folder"]
 
 Location = str | os.PathLike[str] | Folder
 

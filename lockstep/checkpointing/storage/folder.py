@@ -1,9 +1,12 @@
 """The few operations on a folder that checkpoints need."""
 
 import abc
+import contextlib
 import posixpath
-from collections.abc import Sequence
-from typing import NamedTuple
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 from lockstep.errors import CheckpointError
 
@@ -12,7 +15,7 @@ Bytes = bytes | memoryview
 PARTIAL_SUFFIX = ".partial"
 
 
-class Entry(NamedTuple):
+class FileInfo(NamedTuple):
     is_folder: bool
     size: int | None
     # Changes when the file is rewritten.
@@ -44,11 +47,11 @@ class Folder(abc.ABC):
     def child(self, name: str) -> "Folder": ...
 
     @abc.abstractmethod
-    def entries(self, name: str = "") -> dict[str, Entry]:
+    def entries(self, name: str = "") -> dict[str, FileInfo]:
         """A fresh listing, which is empty where the folder does not exist."""
 
     @abc.abstractmethod
-    def stat(self, name: str) -> Entry: ...
+    def stat(self, name: str) -> FileInfo: ...
 
     @abc.abstractmethod
     def read(self, name: str, start: int, stop: int) -> Bytes:
@@ -95,3 +98,39 @@ class Folder(abc.ABC):
 
     def _failure(self, verb: str, name: str, error: Exception) -> CheckpointError:
         return CheckpointError(f"Can't {verb} {self.locate(name)}: {type(error).__name__}: {error}")
+
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def map_in_threads(function: Callable[[T], R], items: Sequence[T], width: int) -> list[R]:
+    """Results in order. The first failure stops what has not begun, and is raised once all threads end."""
+    queue = deque(enumerate(items))
+    results: dict[int, R] = {}
+    failures: list[BaseException] = []
+
+    def work() -> None:
+        while not failures:
+            try:
+                index, item = queue.popleft()
+            except IndexError:
+                return
+            try:
+                results[index] = function(item)
+            except BaseException as error:
+                failures.append(error)
+
+    helpers = []
+    # Some Python versions start no threads during exit. The caller's own then does all the work.
+    with contextlib.suppress(RuntimeError):
+        for _ in range(min(width, len(items)) - 1):
+            helper = threading.Thread(target=work, name="lockstep-io")
+            helper.start()
+            helpers.append(helper)
+    work()
+    for helper in helpers:
+        helper.join()
+    if failures:
+        raise failures[0]
+    return [results[index] for index in range(len(items))]

@@ -6,7 +6,7 @@ import os
 import posixpath
 from collections.abc import Iterator, Sequence
 
-from lockstep.checkpointing.storage.folder import PARTIAL_SUFFIX, Bytes, Entry, Folder
+from lockstep.checkpointing.storage.folder import PARTIAL_SUFFIX, Bytes, FileInfo, Folder
 from lockstep.errors import CheckpointError
 
 
@@ -23,21 +23,21 @@ class LocalFolder(Folder):
     def child(self, name: str) -> Folder:
         return LocalFolder(self.locate(name))
 
-    def entries(self, name: str = "") -> dict[str, Entry]:
+    def entries(self, name: str = "") -> dict[str, FileInfo]:
         found = {}
         with contextlib.suppress(FileNotFoundError), self._explained("list", name):
             for item in list(os.scandir(self.locate(name))):
                 with contextlib.suppress(FileNotFoundError):
                     status = item.stat()
-                    found[item.name] = Entry(item.is_dir(), status.st_size, str(status.st_mtime_ns))
+                    found[item.name] = FileInfo(item.is_dir(), status.st_size, str(status.st_mtime_ns))
         if not found:
             _require_no_dead_link(self.locate(name))
         return found
 
-    def stat(self, name: str) -> Entry:
+    def stat(self, name: str) -> FileInfo:
         with self._explained("read", name):
             status = os.stat(self.locate(name))
-        return Entry(os.path.isdir(self.locate(name)), status.st_size, str(status.st_mtime_ns))
+        return FileInfo(os.path.isdir(self.locate(name)), status.st_size, str(status.st_mtime_ns))
 
     def read(self, name: str, start: int, stop: int) -> Bytes:
         with self._explained("read", name), open(self.locate(name), "rb") as file:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from lockstep.checkpointing.storage.folder import PARTIAL_SUFFIX, Bytes, Entry, Folder
+from lockstep.checkpointing.storage.folder import PARTIAL_SUFFIX, Bytes, FileInfo, Folder
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class RemoteFolder(Folder):
     def child(self, name: str) -> Folder:
         return RemoteFolder(self._filesystem, self._path(name), self.locate(name))
 
-    def entries(self, name: str = "") -> dict[str, Entry]:
+    def entries(self, name: str = "") -> dict[str, FileInfo]:
         path = self._path(name)
         try:
             listing = self._fresh("list", name, lambda: self._filesystem.ls(path, detail=True))
@@ -50,7 +50,7 @@ class RemoteFolder(Folder):
             if item["name"].strip("/") != path.strip("/")
         }
 
-    def stat(self, name: str) -> Entry:
+    def stat(self, name: str) -> FileInfo:
         return _entry(self._fresh("read", name, lambda: self._filesystem.info(self._path(name))))
 
     def read(self, name: str, start: int, stop: int) -> Bytes:
@@ -122,9 +122,9 @@ class RemoteFolder(Folder):
                 time.sleep(pauses.pop(0))
 
 
-def _entry(item: Mapping[str, Any]) -> Entry:
+def _entry(item: Mapping[str, Any]) -> FileInfo:
     stamp = [item.get(key) for key in ("ETag", "etag", "generation", "mtime", "created")]
-    return Entry(item["type"] == "directory", item.get("size"), str(stamp))
+    return FileInfo(item["type"] == "directory", item.get("size"), str(stamp))
 
 
 def protocols(filesystem: Any) -> set[str]:

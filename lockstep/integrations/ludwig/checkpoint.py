@@ -8,7 +8,7 @@ from ludwig.distributed.base import LocalStrategy
 from ludwig.utils.checkpoint_utils import Checkpoint, MultiNodeCheckpoint
 
 from lockstep.checkpointing import read_state_dict
-from lockstep.checkpointing.faults import on_coordinator
+from lockstep.checkpointing.format.faults import on_coordinator
 from lockstep.errors import CheckpointNotFoundError
 
 
@@ -24,7 +24,7 @@ class LockstepCheckpoint(Checkpoint):
         if _is_for_soup(save_path):
             weights = {key: t.clone() for key, t in self._strategy.full_state_dict(self.model).items()}
             on_coordinator(
-                self._strategy.team, "save", lambda: safetensors.torch.save_file(weights, save_path)
+                self._strategy.comm, "save", lambda: safetensors.torch.save_file(weights, save_path)
             )
             return
         # Gradients are pending only when an epoch ends inside a window, and Ludwig then drops them too.

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from lockstep.checkpointing import CheckpointHandle, layout, open_folder
+from lockstep.checkpointing import CheckpointHandle, open_folder
 from lockstep.checkpointing.export import ExportOption
-from lockstep.checkpointing.faults import DamagedCheckpointError, on_coordinator, together
+from lockstep.checkpointing.format import layout
+from lockstep.checkpointing.format.faults import DamagedCheckpointError, on_coordinator, together
+from lockstep.checkpointing.format.manifest import MANIFEST
 from lockstep.checkpointing.handle import check_step
-from lockstep.checkpointing.manifest import MANIFEST
 from lockstep.errors import CheckpointError, ConfigError, LockstepError, LockstepWarning, require_extra
 from lockstep.internals.ray import RunStorage, run_storage
 
@@ -38,17 +39,17 @@ def report(
     storage = _worker_storage(handle, "report(handle, step, metrics)")
     import ray.train
 
-    team = handle.team
-    team.roll_call("report")
-    step, metrics = together(team, "report", lambda: (check_step(step), _check_metrics(metrics)))
-    if not wait and team.for_background() is None:
+    comm = handle.comm
+    comm.roll_call("report")
+    step, metrics = together(comm, "report", lambda: (check_step(step), _check_metrics(metrics)))
+    if not wait and comm.for_background() is None:
         warnings.warn(
             "This strategy can't commit a checkpoint in the background, so report waits for it.",
             LockstepWarning,
             stacklevel=2,
         )
         wait = True
-    name = team.broadcast_object(f"step-{step:08d}-{storage.run_id[:8]}-{secrets.token_hex(4)}")
+    name = comm.broadcast_object(f"step-{step:08d}-{storage.run_id[:8]}-{secrets.token_hex(4)}")
     checkpoint = _checkpoint(storage, name)
     committed = handle.save(checkpoint, step, wait=wait, export=export)
 
@@ -71,9 +72,9 @@ def report(
 def resume(handle: CheckpointHandle) -> int:
     """Load the run's latest good checkpoint and return its step, or 0 where Ray has none. Collective."""
     storage = _worker_storage(handle, "resume(handle)")
-    handle.team.roll_call("resume")
+    handle.comm.roll_call("resume")
     handle.wait()
-    names = on_coordinator(handle.team, "resume", lambda: _take_stock(storage))
+    names = on_coordinator(handle.comm, "resume", lambda: _take_stock(storage))
     damage = []
     for name in names:
         try:

@@ -1,48 +1,75 @@
-"""DistributedDataParallel: whole weights on each rank, and gradients reduced while the last pass runs."""
+"""DistributedDataParallel: whole weights on each rank, and gradients all-reduced during the last backward pass."""
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from lockstep.errors import LockstepError
 from lockstep.internals.accelerate import wrap_in_ddp
 from lockstep.internals.torch import fix_bucket_order, zero_all
-from lockstep.ranks.process_group import ProcessGroupTeam
-from lockstep.strategies.backends.base import BYSTANDER, Backend, Engine, ParameterHolder, Plan, Role
+from lockstep.strategies.backends.base import (
+    PASS_THROUGH,
+    Backend,
+    BackwardMode,
+    Engine,
+    ModelPlan,
+    ParameterHolder,
+)
 from lockstep.strategies.backends.replicated import ReplicatedEngine
+
+
+def sum_bucket(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """A communication hook, since DDP by itself would average."""
+    buffer = bucket.buffer()
+
+    def finish(reduced: torch.futures.Future[Any]) -> torch.Tensor:
+        reduced.value()  # Raises the collective's error.
+        return buffer
+
+    return dist.all_reduce(buffer, group=group, async_op=True).get_future().then(finish)
 
 
 class DdpEngine(ReplicatedEngine):
     """Drives DDP's reducer from `backward`. The wrapper's forward pass would decide too early whether to sync."""
 
-    def __init__(self, plan: Plan, team: ProcessGroupTeam) -> None:
+    def __init__(self, plan: ModelPlan) -> None:
         super().__init__(plan)
         # Last parameter first, which is about the order in which gradients become ready.
-        holder = ParameterHolder(slot.parameter for slot in reversed(self.trained))
-        self.native = wrap_in_ddp(holder, team, init_sync=False, gradient_as_bucket_view=True)
+        holder = ParameterHolder(info.parameter for info in reversed(self.trained))
+        group = self.mesh.gradient.group
+        self.native = wrap_in_ddp(
+            holder, group, self.comm.device, init_sync=False, gradient_as_bucket_view=True
+        )
         if not isinstance(self.native, torch.nn.parallel.DistributedDataParallel):
             raise LockstepError(f"Accelerate built a {type(self.native).__name__} where DDP was asked for.")
+        self.native.register_comm_hook(group, sum_bucket)
         fix_bucket_order(self.native)
         self._bucket_views: list[torch.Tensor | None] = [None] * len(self.trained)
         # Accumulating in the buckets takes two more passes over memory, which only a CPU is slow at.
-        gradient_bytes = sum(slot.parameter.nbytes for slot in self.trained)
-        self._spares_memory = team.device.type != "cpu" or not plan.fits_whole(gradient_bytes)
+        gradient_bytes = sum(info.parameter.nbytes for info in self.trained)
+        self._spares_memory = self.comm.device.type != "cpu" or not plan.fits_whole(gradient_bytes)
 
     @contextlib.contextmanager
-    def backward_pass(self, role: Role) -> Iterator[None]:
-        overlaps = role.is_target and role.is_last and role.overlaps
-        if role.is_target and not overlaps and self._spares_memory:
+    def backward_pass(self, mode: BackwardMode) -> Iterator[None]:
+        overlaps = mode.is_target and mode.is_last and mode.overlaps
+        if mode.is_target:
+            self._reopen_gradients()
+        if mode.is_target and not overlaps and self._spares_memory:
             self._accumulate_in_buckets()
         if overlaps:
             self.native.reducer.prepare_for_backward([])
-        with super().backward_pass(BYSTANDER if overlaps else role):
+        with super().backward_pass(PASS_THROUGH if overlaps else mode):
             yield
         if overlaps:
-            self._finish([index for index, is_reached in enumerate(self.taps.reached) if not is_reached])
+            self._finish(
+                [index for index, is_reached in enumerate(self.grad_hooks.reached) if not is_reached]
+            )
             self._is_reduced = True
 
-    def reduce(self) -> None:
+    def all_reduce(self) -> None:
         self.native.reducer.prepare_for_backward([])
         self._finish(list(range(len(self.trained))))
 
@@ -53,12 +80,12 @@ class DdpEngine(ReplicatedEngine):
     def _finish(self, missing: list[int]) -> None:
         # The reducer waits for every parameter, also for those that this rank didn't use.
         if missing:
-            self.taps.visit(missing)
-        self._bucket_views = [leaf.grad for leaf in self.taps.leaves]
+            self.grad_hooks.visit(missing)
+        self._bucket_views = [leaf.grad for leaf in self.grad_hooks.leaves]
 
     def _accumulate_in_buckets(self) -> None:
         """New gradients beside the buckets would take as much memory again."""
-        pairs = zip(self.taps.leaves, self._bucket_views, strict=True)
+        pairs = zip(self.grad_hooks.leaves, self._bucket_views, strict=True)
         empty = [(leaf, view) for leaf, view in pairs if leaf.grad is None and view is not None]
         zero_all([view for _, view in empty])
         for leaf, view in empty:
@@ -66,7 +93,5 @@ class DdpEngine(ReplicatedEngine):
 
 
 class DdpBackend(Backend):
-    team: ProcessGroupTeam
-
-    def create_engine(self, plan: Plan) -> Engine:
-        return DdpEngine(plan, self.team) if plan.trained else ReplicatedEngine(plan)
+    def create_engine(self, plan: ModelPlan) -> Engine:
+        return DdpEngine(plan) if plan.trained else ReplicatedEngine(plan)

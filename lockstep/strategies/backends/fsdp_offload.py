@@ -11,7 +11,7 @@ from lockstep.internals import fsdp as internals
 class HostGradients:
     """One group's reduce-scattered gradients, summed in one pinned buffer with no wait for the GPU."""
 
-    def __init__(self, group: internals.Group) -> None:
+    def __init__(self, group: internals.ParamGroup) -> None:
         # By the id of the sharded parameter. The host may read them once the current stream has caught up.
         self.by_parameter: dict[int, torch.Tensor] = {}
         self._buffer = torch.empty(0, device="cpu")

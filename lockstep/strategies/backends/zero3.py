@@ -1,12 +1,13 @@
-"""ZeRO-3: each rank holds a piece of every parameter, and blocks are gathered as they run.
+"""ZeRO-3: each rank holds a flat shard of every parameter, and blocks are all-gathered as they run.
 
-DeepSpeed's own hooks gather layer by layer, and lose their place when ranks use different parameters. Here
-a whole block is one gather and one reduction, at points that are the same on every rank.
+DeepSpeed's own hooks all-gather layer by layer, and lose their place when ranks use different parameters. Here
+a whole block is one all-gather and one reduce-scatter, at points that are the same on every rank.
 """
 
 import contextlib
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,73 +19,177 @@ from lockstep.host_memory import BlankBuffers
 from lockstep.internals import deepspeed as internals
 from lockstep.internals.torch import is_in_backward_pass, untie_from_base
 from lockstep.overrides import override
-from lockstep.ranks.process_group import ProcessGroupTeam
 from lockstep.shards import Shard
-from lockstep.strategies.backends.base import BYSTANDER, Engine, ParameterHolder, Plan, Role
-from lockstep.strategies.backends.zero3_units import GatheredUnit
-from lockstep.strategies.backends.zero_config import engine_config, start_engine
-from lockstep.strategies.models.guards import refuse_double_backward
-from lockstep.strategies.models.slots import Slot
-from lockstep.strategies.models.taps import GradientTaps, accumulation_node
+from lockstep.strategies.backends.base import (
+    PASS_THROUGH,
+    BackwardMode,
+    ModelPlan,
+    ParameterHolder,
+    ShardedEngine,
+)
+from lockstep.strategies.backends.zero_config import building, engine_config, gradient_divisor, start_engine
+from lockstep.strategies.models.hooks import GradientHooks, accumulation_node, refuse_double_backward
+from lockstep.strategies.models.parameters import ParamInfo
 from lockstep.transfers import wait_for_stream
 
 
-class Zero3Engine(Engine):
-    parameters_are_masters = False
+class AllGatherBucket:
+    """Parameters that are unsharded by one all-gather.
 
-    def __init__(self, plan: Plan, team: ProcessGroupTeam) -> None:
+    Autograd saves views of a weight, which would keep it alive after DeepSpeed lets go of it. So freeing
+    shrinks the memory behind those views to nothing, and the next gather refills the same memory.
+    """
+
+    def __init__(self, params: list[ParamInfo]) -> None:
+        self.params = params
+        self.numel = sum(info.numel for info in params)
+        self.is_gathered = False
+        self._parameters = [info.parameter for info in params]
+        self._in_flight: Callable[[], None] | None = None
+        self._buffers: list[torch.Tensor] = []
+
+    def prefetch(self) -> None:
+        if self.params and not self.is_gathered and self._in_flight is None:
+            with torch.inference_mode(False), torch.no_grad(), _no_autocast(self._parameters[0]):
+                self._in_flight = internals.start_gather(self._parameters)
+
+    def gather(self) -> None:
+        self.prefetch()
+        if self._in_flight is None:
+            return
+        with torch.inference_mode(False), torch.no_grad(), _no_autocast(self._parameters[0]):
+            self._in_flight()
+            if not self._buffers:
+                self._buffers = self._own_buffers()
+            for parameter, buffer in zip(self._parameters, self._buffers, strict=True):
+                if buffer.untyped_storage().nbytes() == 0:
+                    end = int(buffer.storage_offset() + buffer.numel())
+                    buffer.untyped_storage().resize_(end * buffer.itemsize)
+                    buffer.copy_(parameter.data)
+                parameter.data = buffer
+        self._in_flight = None
+        self.is_gathered = True
+
+    def _own_buffers(self) -> list[torch.Tensor]:
+        """Each is freed and refilled by itself, so those that arrived in one buffer get memory of their own."""
+        users = Counter(_buffer_of(parameter.data) for parameter in self._parameters)
+        shared = [users[_buffer_of(p.data)] > 1 and not _is_shard(p.data, p) for p in self._parameters]
+        pairs = zip(self.params, shared, strict=True)
+        return [info.parameter.data.to(info.compute_dtype, copy=copy) for info, copy in pairs]
+
+    def free(self, *, for_good: bool = False) -> None:
+        """`for_good` says that no backward pass will need the memory again."""
+        if self._in_flight is not None:
+            self.gather()
+        if self.is_gathered:
+            with torch.inference_mode(False):
+                internals.free(self._parameters)
+            self.is_gathered = False
+            for parameter, buffer in zip(self._parameters, [] if for_good else self._buffers, strict=False):
+                if not _is_shard(buffer, parameter):
+                    buffer.untyped_storage().resize_(0)
+        if for_good:
+            self._buffers = []
+
+
+def _buffer_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _is_shard(whole: torch.Tensor, parameter: torch.Tensor) -> bool:
+    """On one rank, gathering hands out the shard itself."""
+    return _buffer_of(whole) == _buffer_of(internals.shard_of(parameter))
+
+
+def _no_autocast(parameter: torch.Tensor) -> Any:
+    # Autocast has a rule for `cat`, which refuses the other half type.
+    return torch.autocast(parameter.device.type, enabled=False)
+
+
+class GatheredUnit:
+    """A block, or the rest of the model, and how far its passes have come."""
+
+    def __init__(self, params: list[ParamInfo], *, persistence_threshold: int) -> None:
+        self.trained = [info.parameter for info in params if info.is_trained]
+        self.numel = sum(info.numel for info in params)
+        # Small parameters stay gathered until the next update.
+        small = [info for info in params if info.numel < persistence_threshold]
+        self._small = AllGatherBucket(small)
+        self._large = AllGatherBucket([info for info in params if info.numel >= persistence_threshold])
+        # Whether it stays gathered from one pass to the next, within an update.
+        self.is_resident = False
+        # When its earliest call that awaits a backward pass began, on the engine's clock.
+        self.first_call: int | None = None
+        # The unit that came next the last time, in a forward and in a backward pass.
+        self.successors: dict[str, GatheredUnit | None] = {}
+
+    def prefetch(self) -> None:
+        self._small.prefetch()
+        self._large.prefetch()
+
+    def gather(self) -> None:
+        self._small.gather()
+        self._large.gather()
+
+    def reshard(self) -> None:
+        if not self.is_resident:
+            self._large.free()
+
+    def free(self, *, for_good: bool) -> None:
+        self._small.free(for_good=for_good)
+        self._large.free(for_good=for_good)
+
+
+class Zero3Engine(ShardedEngine):
+    def __init__(self, plan: ModelPlan) -> None:
         super().__init__(plan)
         config = engine_config(plan)
         zero = config["zero_optimization"]
-        self._partition_model(config, team)
+        self._partition_model(config)
         threshold = zero.get("stage3_param_persistence_threshold", 0) if self.trained else 0
-        self._units = [GatheredUnit(unit.slots, persistence_threshold=threshold) for unit in plan.units]
+        self._units = [GatheredUnit(unit.params, persistence_threshold=threshold) for unit in plan.units]
         self._prefetch_size = zero.get("stage3_prefetch_bucket_size", 1)
-        self.can_gather = plan.fits_whole(plan.weight_bytes, part=0.4)
         self._choose_residents(zero)
         self._overrides = [
             override(unit.block, "forward", functools.partial(self._run, gathered, unit.block.forward))
             for unit, gathered in zip(plan.units, self._units, strict=True)
             if unit.block is not None
         ]
-        self._role = BYSTANDER
         self._clock = itertools.count()
         self._previous: dict[str, GatheredUnit | None] = {}
         # Units that the running backward pass has entered, and those whose gradients wait in the bucket.
         self._open: list[GatheredUnit] = []
         self._in_bucket: set[GatheredUnit] = set()
         self._called: set[GatheredUnit] = set()
-        self._holds_weights = False
-        self._pins = 0
         self._generation = 0
 
-    def _partition_model(self, config: dict[str, Any], team: ProcessGroupTeam) -> None:
+    def _partition_model(self, config: dict[str, Any]) -> None:
+        comm = self.comm
         nodes = []
         for unit in self.plan.units:
-            for slot in unit.slots:
-                slot.vacate(team.device, slot.compute_dtype if slot.is_trained else slot.master_dtype)
-            nodes += [accumulation_node(slot.parameter) for slot in unit.slots if slot.is_trained]
-            with internals.building(team), BlankBuffers():
-                internals.partition_parameters(ParameterHolder(s.parameter for s in unit.slots), config, team)
-            internals.pin_pieces_together([slot.parameter for slot in unit.slots if not slot.is_trained])
+            for info in unit.params:
+                info.set_aside(comm.device, info.compute_dtype if info.is_trained else info.master_dtype)
+            nodes += [accumulation_node(info.parameter) for info in unit.params if info.is_trained]
+            with building(self.plan), BlankBuffers():
+                internals.partition_parameters(
+                    ParameterHolder(s.parameter for s in unit.params), config, self.mesh.shard.group
+                )
+            internals.pin_shards_together([info.parameter for info in unit.params if not info.is_trained])
         if self.trained:
-            self.native = start_engine(self.plan, team)
+            self.native = start_engine(self.plan)
+            self.gradient_divisor = gradient_divisor(self.plan)
             self._partition = internals.PiecewisePartition(self.native)
-        self.taps = GradientTaps([slot.parameter for slot in self.trained])
-        self.masters = {slot: self._master_of(slot) for slot in self.plan.slots}
-        for slot, master in self.masters.items():
-            slot.deliver(team, master)
+        self.grad_hooks = GradientHooks([info.parameter for info in self.trained])
+        self.masters = {info: self._master_of(info) for info in self.plan.params}
+        for info, master in self.masters.items():
+            info.fill_shard(comm, master)
         if self.trained:
             self._partition.publish()
 
-    def _master_of(self, slot: Slot) -> Shard:
-        padded = (
-            self._partition.master_of(slot.parameter)
-            if slot.is_trained
-            else internals.piece_of(slot.parameter)
-        )
-        start = min(self.team.rank * len(padded), slot.numel)
-        return Shard(shape=slot.shape, data=padded[: slot.numel - start], start=start)
+    def _master_of(self, info: ParamInfo) -> Shard:
+        padded = (self._partition.master_of if info.is_trained else internals.shard_of)(info.parameter)
+        start = min(self.mesh.shard.rank * len(padded), info.numel)
+        return self.mesh.sharded(padded[: info.numel - start], info.shape, start)
 
     def _choose_residents(self, zero: dict[str, Any]) -> None:
         """The last blocks stay gathered as far as there is room, as the backward pass needs them first."""
@@ -100,7 +205,7 @@ class Zero3Engine(Engine):
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._previous["forward"] = None
         output = self._run(self._units[-1], function, *args, **kwargs)
-        if not self._holds_weights and not self._pins:
+        if not self._holds_weights and not self._gathered_depth:
             self._free_all(for_good=False)
         return output
 
@@ -129,9 +234,9 @@ class Zero3Engine(Engine):
                 self._called.add(unit)
                 unit.first_call = began
         is_needed_next = unit is self._units[-1] and self._holds_weights
-        if not self._pins and not is_needed_next:
+        if not self._gathered_depth and not is_needed_next:
             if torch.is_grad_enabled() or self._holds_weights:
-                unit.rest()
+                unit.reshard()
             else:
                 unit.free(for_good=False)
         return output
@@ -170,13 +275,13 @@ class Zero3Engine(Engine):
 
     def _leave(self, unit: GatheredUnit) -> None:
         self._open.remove(unit)
-        if self._role.is_target and unit.trained:
+        if self._mode.is_target and unit.trained:
             self.order.note("reduce", self._units.index(unit))
             for parameter in reversed(unit.trained):
                 self._partition.reduce(parameter)
             self._in_bucket.add(unit)
-        if not self._pins:
-            unit.rest()
+        if not self._gathered_depth:
+            unit.reshard()
 
     def _flush(self) -> None:
         if self._in_bucket:
@@ -184,12 +289,12 @@ class Zero3Engine(Engine):
             self._in_bucket.clear()
 
     @contextlib.contextmanager
-    def backward_pass(self, role: Role) -> Iterator[None]:
-        self._role, self._previous["backward"] = role, None
+    def backward_pass(self, mode: BackwardMode) -> Iterator[None]:
+        self._mode, self._previous["backward"] = mode, None
         self._open.clear()
         try:
             # The rest of the model may be reached by a way that no output shows.
-            if role.is_target and self._units[-1] in self._called:
+            if mode.is_target and self._units[-1] in self._called:
                 self._enter(self._units[-1])
             yield
             was_reached = bool(self._open)
@@ -197,25 +302,25 @@ class Zero3Engine(Engine):
                 self._leave(self._open[-1])
             self._flush()
         finally:
-            self._role = BYSTANDER
+            self._mode = PASS_THROUGH
         if was_reached:
             self._called.clear()
-        if was_reached and not self.trained and not self._pins:
+        if was_reached and not self.trained and not self._gathered_depth:
             self._holds_weights = False
             self._free_all(for_good=False)
 
     def gradients(self) -> list[torch.Tensor | None]:
-        if unreduced := [slot.name for slot in self.trained if slot.parameter.grad is not None]:
+        if unreduced := [info.name for info in self.trained if info.parameter.grad is not None]:
             raise LockstepError(
                 f"{unreduced[0]} got a gradient from outside its block's forward pass, which ZeRO-3 can't "
                 "follow. Use the parameter only inside that block, or use ddp, zero1 or zero2."
             )
         if self.plan.config.offload_optimizer:
-            wait_for_stream(self.team.device)
-        pieces = [self._partition.gradient_of(slot.parameter) for slot in self.trained]
+            wait_for_stream(self.comm.device)
+        shards = [self._partition.gradient_of(info.parameter) for info in self.trained]
         return [
-            None if piece is None else piece[: len(self.masters[slot].data)]
-            for slot, piece in zip(self.trained, pieces, strict=True)
+            None if shard is None else shard[: len(self.masters[info].data)]
+            for info, shard in zip(self.trained, shards, strict=True)
         ]
 
     def clear_gradients(self) -> None:
@@ -229,26 +334,18 @@ class Zero3Engine(Engine):
         self._holds_weights = False
         self._called.clear()
         self._generation += 1
-        for unit in self._units if self._pins else ():
+        if self._gathered_depth:
+            self._begin_gathered()
+
+    def _begin_gathered(self) -> None:
+        for unit in self._units:
             unit.gather()
 
-    @contextlib.contextmanager
-    def gathered(self) -> Iterator[None]:
-        if not self._pins:
-            self.team.roll_call("generate, or gathered")
-            with self.team.inside("gathering weights"):
-                for unit in self._units:
-                    unit.gather()
-        self._pins += 1
-        try:
-            yield
-        finally:
-            self._pins -= 1
-            if not self._pins and not self._holds_weights:
-                self._free_all(for_good=False)
-            elif not self._pins:
-                for unit in self._units[:-1]:
-                    unit.rest()
+    def _end_gathered(self) -> None:
+        if not self._holds_weights:
+            self._free_all(for_good=False)
+        for unit in self._units[:-1]:
+            unit.reshard()
 
     def release(self) -> None:
         super().release()

@@ -8,7 +8,7 @@ from torch import nn
 
 from lockstep.config import FsdpSettings
 from lockstep.errors import ConfigError, suggest
-from lockstep.strategies.models.slots import Slot
+from lockstep.strategies.models.parameters import ParamInfo
 
 # These have no forward pass of their own.
 HOLDERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -17,15 +17,15 @@ LARGE_LAYER = 2**20
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
-class Unit:
+class ShardingUnit:
     """Parameters that are needed together: one block's, or with `block` None, all the rest."""
 
     block: nn.Module | None
-    slots: list[Slot]
+    params: list[ParamInfo]
 
     @property
     def numel(self) -> int:
-        return sum(slot.numel for slot in self.slots)
+        return sum(info.numel for info in self.params)
 
 
 def count_parameters(module: nn.Module) -> int:
@@ -92,23 +92,25 @@ def _smallest_of_size(parent: nn.Module, size: int) -> Iterator[nn.Module]:
             yield child
 
 
-def split_into_units(slots: list[Slot], blocks: list[nn.Module]) -> list[Unit]:
+def split_into_units(params: list[ParamInfo], blocks: list[nn.Module]) -> list[ShardingUnit]:
     """One unit for each block, and last one for the rest. Blocks that share a parameter count as the rest."""
     homes: dict[nn.Module, set[nn.Module]] = {}
     for block in blocks:
         for module in block.modules():
             homes.setdefault(module, set()).add(block)
     owners = {
-        slot: {block for module, _ in slot.places for block in homes.get(module) or [None]} for slot in slots
+        info: {block for module, _ in info.places for block in homes.get(module) or [None]} for info in params
     }
     sharing = {block for shared in owners.values() if len(shared) > 1 for block in shared}
-    units: dict[nn.Module | None, Unit] = {block: Unit(block=block, slots=[]) for block in [*blocks, None]}
-    for slot in slots:
-        units[None if owners[slot] & sharing else owners[slot].pop()].slots.append(slot)
-    return [unit for unit in units.values() if unit.slots or unit.block is None]
+    units: dict[nn.Module | None, ShardingUnit] = {
+        block: ShardingUnit(block=block, params=[]) for block in [*blocks, None]
+    }
+    for info in params:
+        units[None if owners[info] & sharing else owners[info].pop()].params.append(info)
+    return [unit for unit in units.values() if unit.params or unit.block is None]
 
 
-def model_width(slots: list[Slot]) -> int:
+def model_width(params: list[ParamInfo]) -> int:
     """The hidden size, as the commonest shorter side of the model's matrices."""
-    sides = Counter(min(slot.shape[:2]) for slot in slots if len(slot.shape) > 1)
+    sides = Counter(min(info.shape[:2]) for info in params if len(info.shape) > 1)
     return sides.most_common(1)[0][0] if sides else 1

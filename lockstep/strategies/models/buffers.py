@@ -6,16 +6,16 @@ import torch
 from torch import nn
 
 from lockstep.deferred import Deferred
-from lockstep.internals.torch import is_persistent, may_hold_buffers, own_buffers, put_buffer
-from lockstep.ranks.team import Team
-from lockstep.strategies.models.slots import HALF_TYPES
+from lockstep.internals.torch import is_persistent, may_hold_buffers, own_buffers, plain_name, put_buffer
+from lockstep.ranks.communicator import Communicator
+from lockstep.strategies.models.parameters import HALF_TYPES
 
 
 class Buffers:
     """Modules may replace a buffer at any time, so it is looked up by place."""
 
-    def __init__(self, model: nn.Module, team: Team) -> None:
-        self._team = team
+    def __init__(self, model: nn.Module, comm: Communicator) -> None:
+        self._comm = comm
         self._model = model
         self.find_owners()
         self.arrival_dtypes = {key: buffer.dtype for key, buffer in self.persistent().items()}
@@ -28,13 +28,13 @@ class Buffers:
 
     def persistent(self) -> dict[str, torch.Tensor]:
         return {
-            f"{path}.{name}".removeprefix("."): buffer
+            plain_name(f"{path}.{name}"): buffer
             for path, module in self._owners.items()
             for name, buffer in own_buffers(module).items()
             if is_persistent(module, name)
         }
 
-    def arrive(self) -> None:
+    def materialize(self) -> None:
         """Move to the device with the coordinator's values. Half types widen, as running sums need. Collective."""
         moved: dict[int, torch.Tensor] = {}
         places = [(module, *item) for module in self._owners.values() for item in own_buffers(module).items()]
@@ -42,11 +42,11 @@ class Buffers:
             if id(buffer) not in moved:
                 dtype = torch.float32 if buffer.dtype in HALF_TYPES else buffer.dtype
                 real = buffer.compute() if isinstance(buffer, Deferred) else buffer
-                moved[id(buffer)] = real.to(self._team.device, dtype)
+                moved[id(buffer)] = real.to(self._comm.device, dtype)
                 # A fixed random projection is as much a part of the model as a weight.
-                self._team.broadcast_(moved[id(buffer)])
+                self._comm.broadcast_(moved[id(buffer)])
             put_buffer(module, name, moved[id(buffer)])
-        self._agreed = self._pack() if self._team.size > 1 else None
+        self._agreed = self._pack() if self._comm.size > 1 else None
 
     def have_changed(self) -> Any:
         """A truth value that may lie on the device, so that asking doesn't wait for it."""
@@ -59,9 +59,9 @@ class Buffers:
         """One broadcast for all persistent buffers. Collective."""
         packed = self._pack()
         # Buffers that grow on their own can't be shared, and must not be sent as if they could.
-        self._team.roll_call(f"step, with {0 if packed is None else len(packed)} bytes of buffers")
+        self._comm.roll_call(f"step, with {0 if packed is None else len(packed)} bytes of buffers")
         if packed is not None:
-            self._team.broadcast_(packed)
+            self._comm.broadcast_(packed)
             buffers = self._widest_first()
             for buffer, piece in zip(buffers, packed.split([b.nbytes for b in buffers]), strict=True):
                 buffer.data.copy_(piece.view(buffer.dtype).view(buffer.shape))
@@ -74,4 +74,4 @@ class Buffers:
 
     def _pack(self) -> torch.Tensor | None:
         pieces = [buffer.reshape(-1).contiguous().view(torch.uint8) for buffer in self._widest_first()]
-        return torch.cat([piece.to(self._team.device) for piece in pieces]) if pieces else None
+        return torch.cat([piece.to(self._comm.device) for piece in pieces]) if pieces else None

@@ -1,6 +1,5 @@
 """Refusing what would go silently wrong on a prepared model."""
 
-import functools
 import warnings
 from typing import Any, NoReturn
 
@@ -8,10 +7,9 @@ import torch
 from torch import nn
 
 from lockstep.errors import LockstepError, LockstepWarning, abridge
-from lockstep.internals.torch import CONVERSION_METHOD
+from lockstep.internals.torch import CONVERSION_METHOD, plain_name
 from lockstep.overrides import Hook, do_nothing, override
-from lockstep.strategies.models.order import Order
-from lockstep.strategies.models.slots import Slot
+from lockstep.strategies.models.parameters import ParamInfo
 
 
 def guard_loading(model: nn.Module) -> list[Any]:
@@ -48,9 +46,9 @@ def keep_recurrent_weights_in_place(model: nn.Module) -> list[Any]:
     return [override(layer, "flatten_parameters", do_nothing) for layer in layers]
 
 
-def require_same_parameters(model: nn.Module, slots: list[Slot]) -> None:
-    known = {name: slot.current() for slot in slots for name in slot.names}
-    found = dict(model.named_parameters(remove_duplicate=False))
+def require_same_parameters(model: nn.Module, params: list[ParamInfo]) -> None:
+    known = {name: info.current() for info in params for name in info.names}
+    found = {plain_name(name): tensor for name, tensor in model.named_parameters(remove_duplicate=False)}
     if changed := [name for name in found | known if found.get(name) is not known.get(name)]:
         raise LockstepError(
             f"The model's parameters changed after prepare ({abridge(changed)}), so the new ones are neither "
@@ -79,22 +77,3 @@ def _warn_of_shards(*_: Any) -> None:
         LockstepWarning,
         stacklevel=4,
     )
-
-
-def refuse_double_backward(_: object = None) -> None:
-    """Call this from inside a backward pass, where only `create_graph=True` leaves gradients enabled."""
-    if torch.is_grad_enabled():
-        raise LockstepError(
-            "Double backward (create_graph=True) can't pass through a model under FSDP or ZeRO-3, which free "
-            "its weights after the first pass. Use ddp, zero1 or zero2."
-        )
-
-
-def note_calls(blocks: list[nn.Module], order: Order) -> list[Any]:
-    def note(index: int, *_: Any) -> None:
-        if torch.is_grad_enabled():
-            order.note("call", index)
-
-    return [
-        block.register_forward_pre_hook(Hook(functools.partial(note, n))) for n, block in enumerate(blocks)
-    ]

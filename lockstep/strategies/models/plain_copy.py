@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from lockstep.internals.torch import own_buffers
 from lockstep.overrides import Override
-from lockstep.strategies.models.slots import Slot
+from lockstep.strategies.models.parameters import ParamInfo
 
 
 def _inventory(module: nn.Module) -> set[Any]:
@@ -39,12 +39,12 @@ class Blueprint:
     def note_additions(self) -> None:
         self._added = {module: _inventory(module) - before for module, before in self._added.items()}
 
-    def build(self, slots: list[Slot], weights: Mapping[str, torch.Tensor]) -> nn.Module:
+    def build(self, params: list[ParamInfo], weights: Mapping[str, torch.Tensor]) -> nn.Module:
         """A CPU model with `weights`, by parameter name."""
         memo: dict[int, Any] = {id(module): object.__new__(kind) for module, kind in self._classes.items()}
-        for slot in slots:
-            whole = nn.Parameter(weights[slot.name], requires_grad=slot.is_trained)
-            memo[id(slot.current())] = memo[id(slot.parameter)] = whole
+        for info in params:
+            whole = nn.Parameter(weights[info.name], requires_grad=info.is_trained)
+            memo[id(info.current())] = memo[id(info.parameter)] = whole
         for module in self._classes:
             memo |= {
                 id(buffer): buffer.detach().to("cpu", copy=True) for buffer in own_buffers(module).values()

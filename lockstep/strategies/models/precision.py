@@ -11,7 +11,7 @@ from torch import nn
 from lockstep.data.batches import replace_tensors
 from lockstep.internals.torch import RunningNorm, own_parameters
 from lockstep.overrides import Hook, override
-from lockstep.strategies.models.slots import HALF_TYPES
+from lockstep.strategies.models.parameters import HALF_TYPES
 
 
 def widen(value: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from lockstep.errors import ConfigError
-from lockstep.randomness import PrivateStream
+from lockstep.randomness import ForkedRng
 
 KNOWN = {
     *(f"torch.{name}" for name in ["ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam"]),
@@ -57,7 +57,7 @@ def _trial(optimizer: Optimizer, device: torch.device, in_pieces: bool) -> torch
     def draw() -> torch.Tensor:
         return (torch.randn(TRIAL_SHAPE) * torch.linspace(0.1, 3, TRIAL_SHAPE[0])[:, None]).to(device)
 
-    with PrivateStream(0).active():
+    with ForkedRng(0).active():
         starts = [draw() for _ in optimizer.param_groups]
         twin = _twin(optimizer)
         for group, start in zip(twin.param_groups, starts, strict=True):

@@ -1,11 +1,10 @@
-"""Running an optimizer's algorithm on the fastest kernel that computes the same thing."""
+"""Choosing the fastest kernel that computes an optimizer's algorithm."""
 
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from lockstep.internals.torch import scale_all
 from lockstep.strategies.optimizers.elementwise import class_label
 
 # Settings that choose a kernel and don't change the algorithm. Checkpoints leave them out.
@@ -38,7 +37,7 @@ def choose_kernel(optimizer: Optimizer, trained: list[torch.Tensor]) -> None:
     """Turn on the fused kernel, unless the user chose one."""
     devices = FUSED_ON.get(class_label(optimizer), ())
     can_fuse = all(t.device.type in devices and t.is_floating_point() and t.is_contiguous() for t in trained)
-    # With dampening, a first step differs from a step on empty momentum: see `_even_out_momentum`.
+    # With dampening, a first step differs from a step on empty momentum, which the fused step needs.
     dampens = any(group.get("dampening") for group in optimizer.param_groups)
     if can_fuse and not dampens and not user_chose_kernel(optimizer):
         for group in optimizer.param_groups:
@@ -54,29 +53,3 @@ def step_counter(optimizer: Optimizer, group: dict[str, Any], parameter: torch.T
     is_on_device = group.get("fused") or group.get("capturable")
     counter = torch.as_tensor(count, dtype=None if isinstance(count, torch.Tensor) else torch.float32)
     return counter.to(parameter.device if is_on_device else "cpu", copy=True)
-
-
-def run_step(optimizer: Optimizer, gradients: list[torch.Tensor], factor: float) -> None:
-    """Step on `gradients` times `factor`, which a fused kernel applies in the same pass over memory."""
-    is_fused = class_label(optimizer) in FUSED_ON and all(g.get("fused") for g in optimizer.param_groups)
-    if is_fused and isinstance(optimizer, torch.optim.SGD):
-        _even_out_momentum(optimizer)
-    # The kernel would copy its scale to a second device without waiting for it.
-    if factor != 1 and is_fused and factor > 1e-30 and len({gradient.device for gradient in gradients}) == 1:
-        vars(optimizer)["grad_scale"] = torch.full(
-            (), 1 / factor, dtype=torch.float32, device=gradients[0].device
-        )
-    elif factor != 1:
-        scale_all(gradients, factor)
-    try:
-        optimizer.step()
-    finally:
-        vars(optimizer).pop("grad_scale", None)
-
-
-def _even_out_momentum(optimizer: Optimizer) -> None:
-    """Fused SGD can't take a parameter's first step together with another's later one."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"] if group["momentum"] and not group["dampening"] else []:
-            if parameter.grad is not None and optimizer.state[parameter].get("momentum_buffer") is None:
-                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from lockstep.config import Block, StrategyConfig, values
+from lockstep.config import ComponentConfig, StrategyConfig, values
 from lockstep.config.deepspeed_recipes import ADAM_SWITCHES, DEEPSPEED_ONLY
 from lockstep.errors import ConfigError
 
@@ -110,7 +110,7 @@ def _as_dict(written: Any) -> dict[str, Any]:
     }
 
 
-def _from_block(model: torch.nn.Module, block: Block, rate: float | None) -> Optimizer:
+def _from_block(model: torch.nn.Module, block: ComponentConfig, rate: float | None) -> Optimizer:
     if block.type in DEEPSPEED_ONLY:
         raise ConfigError(
             f"The DeepSpeed config's optimizer.type is {block.type!r}, which Lockstep can't build: it is "
@@ -129,12 +129,12 @@ def _from_block(model: torch.nn.Module, block: Block, rate: float | None) -> Opt
     return _construct(TORCH_OPTIMIZERS[_meaning(block).lower()], model, arguments)
 
 
-def _meaning(block: Block) -> str:
+def _meaning(block: ComponentConfig) -> str:
     """DeepSpeed's Adam decouples its weight decay unless told not to."""
     return "AdamW" if block.type == "Adam" and block.params.get("adam_w_mode", True) else block.type
 
 
-def _concrete_arguments(block: Block) -> dict[str, Any]:
+def _concrete_arguments(block: ComponentConfig) -> dict[str, Any]:
     return {key: value for key, value in block.params.items() if value != "auto" and key not in ADAM_SWITCHES}
 
 
@@ -185,7 +185,7 @@ def _as_torch_wants(key: str, value: Any) -> Any:
     return values.as_float(key, value) if isinstance(value, str) and value[:1] in "0123456789." else value
 
 
-def _check_against_block(optimizer: Optimizer, block: Block) -> None:
+def _check_against_block(optimizer: Optimizer, block: ComponentConfig) -> None:
     name = type(optimizer).__name__
     advice = "Make them agree, or pass prepare no optimizer to have the file's built."
     if not _is_of_type(optimizer, block):
@@ -201,7 +201,7 @@ def _check_against_block(optimizer: Optimizer, block: Block) -> None:
             )
 
 
-def _is_of_type(optimizer: Optimizer, block: Block) -> bool:
+def _is_of_type(optimizer: Optimizer, block: ComponentConfig) -> bool:
     """Another kernel for the same algorithm, such as FusedAdam or AdamW8bit, is of the type."""
     names = [kind.__name__ for kind in type(optimizer).__mro__]
     if block.type not in ("Adam", "AdamW"):

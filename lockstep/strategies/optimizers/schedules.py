@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from lockstep.config import Block, StrategyConfig, values
+from lockstep.config import ComponentConfig, StrategyConfig, values
 from lockstep.config.deepspeed_recipes import DEEPSPEED_SCHEDULERS
 from lockstep.errors import ConfigError, LockstepWarning, require_extra
 
@@ -101,7 +101,9 @@ class DeepSpeedSchedule:
             self._schedule.step(state["last_batch_iteration"])
 
 
-def _arguments(block: Block, kind: type, optimizer: Optimizer, settings: dict[str, Any]) -> dict[str, Any]:
+def _arguments(
+    block: ComponentConfig, kind: type, optimizer: Optimizer, settings: dict[str, Any]
+) -> dict[str, Any]:
     parameters = dict(inspect.signature(kind).parameters)
     del parameters["optimizer"]
     for name in block.params:
@@ -144,7 +146,7 @@ def _arguments(block: Block, kind: type, optimizer: Optimizer, settings: dict[st
     return arguments
 
 
-def _parameter_for(spelling: str, block: Block, parameters: dict[str, Any]) -> str | None:
+def _parameter_for(spelling: str, block: ComponentConfig, parameters: dict[str, Any]) -> str | None:
     """The schedule's own name for a setting, or None for a length of the run that it has no use for."""
     key = spelling if spelling in parameters else SPELLINGS.get(spelling, spelling)
     if key in parameters:

@@ -1,0 +1,1 @@
+"""The checkpoint format: the manifest, the safetensors files, and planning and reading them."""

@@ -1,0 +1,153 @@
+"""What a model exports, as plain data. A checkpoint stores it, so that exporting needs no model code.
+
+A recipe has `files`, texts by name, and `weights`: for each set of weight files, its stem and the
+state-dict key behind each exported name. For a model that can't be exported it has only `refusal`.
+"""
+
+import copy
+import json
+import pathlib
+import sys
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from lockstep.checkpointing.parts.live import LiveModel
+from lockstep.shards import Shard
+
+ExportMetadata = dict[str, Any]
+
+
+def export_metadata(model: LiveModel, shards: Mapping[str, Shard], keys: list[str]) -> ExportMetadata:
+    """`keys` are those of the model's state dict, in order."""
+    module: Any = model.module
+    try:
+        if _is_a(module, "peft", "PeftModel") or (_is_transformer(module) and hasattr(module, "peft_config")):
+            return _adapter_recipe(model, shards)
+        if _is_transformer(module):
+            return _transformers_recipe(model, keys)
+    except Exception as error:
+        # That is no reason to fail a save, which holds the whole state in any case.
+        return {"refusal": f"{type(error).__name__}: {error}"}
+    return {"files": {}, "weights": {"model": {key: key for key in keys}}}
+
+
+def read_tree(folder: str) -> dict[str, bytes]:
+    root = pathlib.Path(folder)
+    return {
+        path.relative_to(root).as_posix(): path.read_bytes()
+        for path in sorted(root.rglob("*"))
+        if path.is_file()
+    }
+
+
+def _is_a(module: object, package: str, name: str) -> bool:
+    # By name, since importing a class of an optional package takes seconds.
+    return package in sys.modules and any(
+        base.__name__ == name and base.__module__.startswith(f"{package}.") for base in type(module).__mro__
+    )
+
+
+def _is_transformer(module: object) -> bool:
+    return _is_a(module, "transformers", "PreTrainedModel")
+
+
+def _own_class(module: object) -> type:
+    """FSDP swaps a module's class for a subclass of its own making."""
+    return next(base for base in type(module).__mro__ if not base.__module__.startswith("torch.distributed"))
+
+
+def _transformers_recipe(model: LiveModel, keys: list[str]) -> ExportMetadata:
+    module: Any = model.module
+    config = copy.deepcopy(module.config)
+    config.architectures = [_own_class(module).__name__]
+    files = {}
+    if module.is_remote_code():
+        from transformers.dynamic_module_utils import custom_object_save
+
+        with tempfile.TemporaryDirectory() as scratch:
+            custom_object_save(object.__new__(_own_class(module)), scratch, config=config)
+            config.save_pretrained(scratch)
+            files = {name: content.decode() for name, content in read_tree(scratch).items()}
+    files["config.json"] = config.to_json_string(use_diff=True)
+    if module.can_generate():
+        files["generation_config.json"] = module.generation_config.to_json_string(
+            use_diff=True, keys_to_pop=["compile_config"]
+        )
+    # Only ties that `from_pretrained` makes again can be left out. Others are written under each name.
+    tied = {
+        target
+        for target, source in getattr(module, "all_tied_weights_keys", {}).items()
+        if source in keys and model.aliases.get(target, target) == model.aliases.get(source, source)
+    }
+    return {"files": files, "weights": {"model": {key: key for key in keys if key not in tied}}}
+
+
+def _adapter_recipe(model: LiveModel, shards: Mapping[str, Shard]) -> ExportMetadata:
+    import peft
+
+    module: Any = model.module
+    # Adapters that were added to a transformers model are stored as if a PeftModel wrapped it.
+    prefix = "" if isinstance(module, peft.PeftModel) else "base_model.model."
+    base = module if prefix else module.get_base_model()
+    files, weights = {}, {}
+    for adapter, original in module.peft_config.items():
+        config = copy.deepcopy(original)
+        config.inference_mode = True
+        config.base_model_name_or_path = (
+            config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
+        )
+        settings = config.to_dict()
+        if config.task_type is None:
+            own = _own_class(base)
+            settings["auto_mapping"] = {"base_model_class": own.__name__, "parent_library": own.__module__}
+        folder = "" if adapter == "default" or (prefix and len(module.peft_config) == 1) else f"{adapter}/"
+        files[f"{folder}adapter_config.json"] = json.dumps(settings, indent=2, sort_keys=True, default=sorted)
+        names = _adapter_names(model, shards, adapter, _embeddings_changed(base, config))
+        weights[f"{folder}adapter_model"] = {prefix + name: key for name, key in names.items()}
+    return {"files": files, "weights": weights}
+
+
+def _adapter_names(
+    model: LiveModel, shards: Mapping[str, Shard], adapter: str, embeddings: bool
+) -> dict[str, str]:
+    """peft picks and renames the adapter's weights from a state dict of empty stand-ins."""
+    import peft
+
+    module: Any = model.module
+    config = module.peft_config[adapter]
+    keys = [*shards, *model.aliases]
+    computed = ValueError(
+        f"peft computes the exported weights of a {config.peft_type.value} adapter from the trained ones. "
+        "Load strategy.full_state_dict(model) into a plain copy of the model, and call its save_pretrained"
+    )
+    if config.is_prompt_learning:
+        table = f"prompt_encoder.{adapter}.embedding.weight"
+        if [key for key in keys if key.startswith(f"prompt_encoder.{adapter}.")] != [table]:
+            raise computed
+        # peft would run the encoder, so the modules that it saves beside the prompt are picked here.
+        kept = f".modules_to_save.{adapter}."
+        return {"prompt_embeddings": table} | {key.replace(kept, "."): key for key in keys if kept in key}
+    stand_ins = {key: torch.empty(shards[model.aliases.get(key, key)].shape, device="meta") for key in keys}
+    key_of = {id(tensor): key for key, tensor in stand_ins.items()}
+
+    chosen = peft.get_peft_model_state_dict(
+        module, dict(stand_ins), adapter, save_embedding_layers=embeddings
+    )
+    if any(id(tensor) not in key_of for tensor in chosen.values()):
+        raise computed
+    return {name: key_of[id(tensor)] for name, tensor in chosen.items()}
+
+
+def _embeddings_changed(base: Any, config: Any) -> bool:
+    """Whether the base model's vocabulary was resized. peft's own test would ask the Hub at every save."""
+    if not _is_transformer(base) or not config.base_model_name_or_path:
+        return False
+    try:
+        original = type(base.config).from_pretrained(config.base_model_name_or_path, local_files_only=True)
+    except (OSError, ValueError):
+        return False
+    sizes = [getattr(each.get_text_config(), "vocab_size", None) for each in (original, base.config)]
+    return sizes[0] != sizes[1]

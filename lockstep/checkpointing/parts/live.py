@@ -1,0 +1,84 @@
+"""What a checkpoint needs from a running job. Strategies provide it; nothing here knows a backend."""
+
+from typing import Any, Protocol
+
+import torch
+
+from lockstep.ranks.communicator import Communicator
+from lockstep.ranks.mesh import ParallelMesh
+from lockstep.shards import Shard
+
+
+class LiveModel(Protocol):
+    """A prepared model, trained or frozen."""
+
+    # The user's own module, with its plain names. Its parameters may be sharded.
+    module: torch.nn.Module
+    # State-dict keys of tied tensors, each with the key in `shards()` that it shares.
+    aliases: dict[str, str]
+    # The type that each key of `shards()` had before `prepare`.
+    arrival_dtypes: dict[str, torch.dtype]
+    # Keys of `shards()` that are buffers. Replicas of these may differ, and rank 0's count.
+    buffer_names: frozenset[str]
+
+    def shards(self) -> dict[str, Shard]:
+        """This rank's part of each distinct parameter (its master) and persistent buffer."""
+
+    def extra_state(self) -> dict[str, Any]:
+        """What modules return from `get_extra_state`, by state-dict key."""
+
+    def load_extra_state(self, state: dict[str, Any]) -> None: ...
+
+    def publish(self) -> None:
+        """After writing into `shards()`: make the model compute with the new values. Collective."""
+
+
+class LiveOptimizer(Protocol):
+    """A prepared optimizer, seen by parameter names."""
+
+    # The algorithm's name, such as "AdamW". Kernels for the same algorithm share it.
+    algorithm: str
+    model: LiveModel
+
+    def groups(self) -> list[dict[str, Any]]:
+        """Each group's settings, without the choice of kernel, and its parameters' names as "params"."""
+
+    def state(self) -> dict[str, dict[str, Any]]:
+        """By parameter name and key: a `Shard` for element-wise state, else a value equal on all ranks."""
+
+    def allocate(self, parameter: str, key: str, dtype: torch.dtype) -> Shard:
+        """Memory into which to read this rank's part of one element-wise state. Nothing live changes."""
+
+    def install(self, groups: list[dict[str, Any]], state: dict[str, dict[str, Any]]) -> None:
+        """Replace settings and all state, given in the forms above with shards from `allocate`."""
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class LiveJob(Protocol):
+    """The strategy, as a checkpoint handle sees it."""
+
+    mesh: ParallelMesh
+    seed: int | None
+    # A `Stateful` that is equal on all ranks, and loads whatever precision it was saved under.
+    loss_scaler: Any
+
+    @property
+    def comm(self) -> Communicator: ...
+
+    def live_model(self, candidate: object) -> LiveModel | None:
+        """The prepared model that `candidate` is, if it is one."""
+
+    def live_optimizer(self, candidate: object) -> LiveOptimizer | None: ...
+
+    def is_mid_update(self) -> bool:
+        """Whether some model on this rank has had a `backward` and no `step` or `zero_grad` since."""
+
+    def discard_gradients(self) -> None: ...
+
+    def on_shutdown(self, callback: Any) -> None:
+        """Call `callback()` at `shutdown` or normal exit, while collectives still work. Its error is raised."""

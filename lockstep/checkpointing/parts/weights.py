@@ -1,0 +1,131 @@
+"""A prepared model's weights as the plain model's state dict, and back."""
+
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from lockstep.checkpointing.format.faults import together
+from lockstep.checkpointing.parts.live import LiveModel
+from lockstep.errors import CheckpointError, LockstepWarning, abridge
+from lockstep.internals.torch import plain_name, writes_own_state_dict
+from lockstep.ranks.communicator import Communicator
+from lockstep.shards import Shard
+
+
+def warn_of_own_state_dicts(model: LiveModel) -> None:
+    if custom := {type(each).__name__ for each in model.module.modules() if writes_own_state_dict(each)}:
+        warnings.warn(
+            f"{abridge(sorted(custom))} builds its own state dict, but only its parameters, buffers and "
+            "get_extra_state() are saved and exported. Return any other state from get_extra_state().",
+            LockstepWarning,
+            stacklevel=4,
+        )
+
+
+def state_dict_keys(model: LiveModel, keys: Collection[str]) -> list[str]:
+    """`keys` in the order of `module.state_dict()`, which can't be called on a sharded model."""
+    order = []
+    for path, module in model.module.named_modules(remove_duplicate=False):
+        order += [name for name, _ in module.named_parameters(path, recurse=False, remove_duplicate=False)]
+        order += [name for name, _ in module.named_buffers(path, recurse=False, remove_duplicate=False)]
+        order.append(f"{path}._extra_state")
+    places = {plain_name(key): place for place, key in enumerate(order)}
+    return sorted(keys, key=lambda key: places.get(key, len(places)))
+
+
+def key_differences(
+    live: Mapping[str, tuple[int, ...] | None], given: Mapping[str, tuple[int, ...] | None]
+) -> list[str]:
+    """Compare shapes by key. Extra state has None for a shape."""
+    kinds = {
+        "Missing keys": [key for key in live if key not in given],
+        "Unexpected keys": [key for key in given if key not in live],
+        "Misshapen keys": [
+            f"{key} ({given[key]} given, {shape} in the model)"
+            for key, shape in live.items()
+            if key in given and given[key] != shape
+        ],
+    }
+    return [f"{kind}: {abridge(keys, 20)}." for kind, keys in kinds.items() if keys]
+
+
+def live_shapes(model: LiveModel, shards: Mapping[str, Shard]) -> dict[str, tuple[int, ...] | None]:
+    shapes: dict[str, tuple[int, ...] | None] = {key: tuple(shard.shape) for key, shard in shards.items()}
+    shapes |= {alias: shapes[key] for alias, key in model.aliases.items()}
+    return shapes | dict.fromkeys(model.extra_state())
+
+
+def converts(source: torch.dtype, target: torch.dtype) -> bool:
+    """Floats convert to one another. Integers where floats belong are packed or quantized, not weights."""
+    return (source.is_floating_point, source.is_complex) == (target.is_floating_point, target.is_complex)
+
+
+def full_state_dict(comm: Communicator, model: LiveModel) -> dict[str, Any]:
+    """The plain model's state dict of whole CPU tensors on the coordinator, and {} elsewhere. Collective."""
+    comm.roll_call("full_state_dict")
+    warn_of_own_state_dicts(model)
+    state: dict[str, Any] = {key: comm.assemble(shard) for key, shard in model.shards().items()}
+    if comm.rank:
+        return {}
+    state |= {alias: state[key] for alias, key in model.aliases.items()}
+    state |= model.extra_state()
+    return {key: state[key] for key in state_dict_keys(model, state)}
+
+
+def load_full_state_dict(comm: Communicator, model: LiveModel, state: Mapping[str, Any] | None) -> None:
+    """Give every rank its part of the coordinator's `state`, or change nothing. Collective."""
+    comm.roll_call("load_full_state_dict")
+    warn_of_own_state_dicts(model)
+    shards = model.shards()
+    given = together(
+        comm, "load_full_state_dict", lambda: {} if comm.rank else _validated(model, shards, state)
+    )
+    extra = comm.broadcast_object({key: value for key, value in given.items() if key not in shards})
+    for key, shard in shards.items():
+        if comm.rank:
+            whole = torch.empty(shard.shape, dtype=shard.data.dtype, device=comm.bulk_device)
+        else:
+            whole = given[key].detach().to(comm.bulk_device, shard.data.dtype).contiguous()
+        comm.broadcast_(whole)
+        shard.fill_from(whole)
+    model.publish()
+    together(comm, "load_full_state_dict", lambda: model.load_extra_state(extra))
+
+
+def _validated(model: LiveModel, shards: Mapping[str, Shard], state: Any) -> dict[str, Any]:
+    """`state` without its aliases, if it fits the model."""
+    if not isinstance(state, Mapping):
+        raise CheckpointError(
+            "load_full_state_dict(model, state) needs a state dict on the coordinator, "
+            f"not {type(state).__name__}."
+        )
+    state = {plain_name(str(key)): value for key, value in state.items()}
+    # Any one of a group of tied keys will do, as exports keep only one.
+    for alias, key in model.aliases.items():
+        if alias in state:
+            state.setdefault(key, state[alias])
+    state = {alias: state[key] for alias, key in model.aliases.items() if key in state} | state
+    live = live_shapes(model, shards)
+    given = {
+        key: tuple(value.shape) if isinstance(value, torch.Tensor) and live.get(key) is not None else None
+        for key, value in state.items()
+    }
+    problems = key_differences(live, given)
+    if not problems:
+        if wrong := [
+            k for k in shards if state[k].is_meta or not converts(state[k].dtype, shards[k].data.dtype)
+        ]:
+            problems.append(f"Keys without values of the model's kind of number: {abridge(wrong)}.")
+        elif split := [f"{a} and {k}" for a, k in model.aliases.items() if not _same(state[a], state[k])]:
+            problems.append(f"Tied in the model, but given different values: {abridge(split)}.")
+    if problems:
+        raise CheckpointError(
+            f"The state dict does not fit the model, which is unchanged. {' '.join(problems)}"
+        )
+    return {key: value for key, value in state.items() if key not in model.aliases}
+
+
+def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one is other or torch.equal(one, other.to(one))

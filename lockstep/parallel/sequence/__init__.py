@@ -1,0 +1,1 @@
+"""Sequence parallelism. Its public functions are in `lockstep.sequence`."""

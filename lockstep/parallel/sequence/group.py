@@ -1,0 +1,64 @@
+"""The sequence-parallel group: the ranks along the mesh's `sequence` dimension."""
+
+import contextlib
+import contextvars
+import os
+from collections.abc import Iterator
+
+import torch
+
+from lockstep.data.comparing import are_alike
+from lockstep.errors import RankMismatchError
+from lockstep.ranks.communicator import name_ranks
+from lockstep.ranks.process_group import ProcessGroupCommunicator
+
+
+class SequenceGroup:
+    def __init__(self, comm: ProcessGroupCommunicator) -> None:
+        self.comm = comm
+        self.rank, self.size = comm.rank, comm.size
+        # Whether a transformers model's latest outputs are whole, and so the same on all ranks.
+        self.last_pass_was_whole = False
+
+    def columns(self, call: str, *values: float) -> list[tuple[float, ...]]:
+        """For each of `values`, what every rank gave. It runs on the CPU group, and waits for no device."""
+        return list(zip(*self.comm.roll_call(call, values), strict=True))
+
+    def lengths(self, call: str, own: int) -> list[int]:
+        return [int(length) for length in self.columns(call, own)[0]]
+
+    def require_same_loss(self, loss: torch.Tensor) -> None:
+        (losses,) = self.columns("backward", float(loss.detach()))
+        if not all(are_alike(losses[0], other) for other in losses):
+            raise self.mismatch(
+                f"their losses differ ({', '.join(f'{value:.6g}' for value in losses)}), as those of their "
+                "own slices would. Use the model's own loss, or compute the whole sequence's with "
+                "cross_entropy, total or gather from lockstep.sequence."
+            )
+
+    def mismatch(self, complaint: str) -> RankMismatchError:
+        return RankMismatchError(f"The {name_ranks(self.comm.ranks)} share each sequence, but {complaint}")
+
+
+# One entry for each running strategy, newest last: None where it has no sequence parallelism.
+live: list[SequenceGroup | None] = []
+os.register_at_fork(after_in_child=live.clear)
+
+is_unsplit = contextvars.ContextVar("is_unsplit", default=False)
+
+
+def current_group() -> SequenceGroup | None:
+    return live[-1] if live and not is_unsplit.get() else None
+
+
+@contextlib.contextmanager
+def unsplit() -> Iterator[None]:
+    """Inside, each rank runs whole sequences by itself. It is for inference, such as a sampling loop.
+
+    Not collective.
+    """
+    token = is_unsplit.set(True)
+    try:
+        yield
+    finally:
+        is_unsplit.reset(token)

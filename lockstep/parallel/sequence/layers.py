@@ -1,0 +1,150 @@
+"""The parts of a transformers model that need the whole sequence: attention, masks and rotary tables.
+
+The model's own attention and mask functions still do the work. They only get other arguments.
+"""
+
+import contextlib
+import contextvars
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from lockstep.errors import ConfigError
+from lockstep.internals import transformers_attention as internals
+from lockstep.overrides import override
+from lockstep.parallel.sequence import ulysses
+from lockstep.parallel.sequence.group import SequenceGroup
+
+# The keyword under which a `SharedPass` travels to each layer, so that a recomputation finds it too.
+KEYWORD = "lockstep_shared_pass"
+
+_running: contextvars.ContextVar[Any] = contextvars.ContextVar("shared_pass", default=None)
+
+
+class SharedPass:
+    """One forward pass on slices."""
+
+    def __init__(
+        self,
+        group: SequenceGroup,
+        lengths: list[int],
+        positions: torch.Tensor,
+        *,
+        may_be_packed: bool,
+        keeps_masks: bool,
+    ) -> None:
+        self.group = group
+        self.lengths = lengths
+        self.positions = positions
+        self.may_be_packed = may_be_packed
+        # Whether each layer's mask lives until the backward pass.
+        self.keeps_masks = keeps_masks
+        self._biases: dict[tuple[torch.Tensor, torch.dtype], torch.Tensor] = {}
+
+    @contextlib.contextmanager
+    def running(self, config: Any) -> Iterator[None]:
+        token = _running.set(self)
+        try:
+            with internals.redirected(config):
+                yield
+        finally:
+            _running.reset(token)
+
+    def as_bias(self, mask: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+        """sdpa would convert a boolean mask in each layer, and keep every copy, on every rank."""
+        kind = query.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
+        if (mask, dtype) not in self._biases:
+            self._biases[mask, dtype] = torch.full_like(mask, -math.inf, dtype=dtype).masked_fill_(mask, 0)
+        return self._biases[mask, dtype]
+
+
+class Attribute:
+    """An attribute that is set until `remove`."""
+
+    def __init__(self, owner: Any, name: str, value: Any) -> None:
+        self._owner, self._name = owner, name
+        self._before = {key: old for key, old in vars(owner).items() if key == name}
+        vars(owner)[name] = value
+
+    def remove(self) -> None:
+        vars(self._owner).pop(self._name, None)
+        vars(self._owner).update(self._before)
+
+
+def adapt(model: nn.Module) -> list[Any]:
+    changes: list[Any] = [
+        Attribute(layer, "config", internals.RedirectedConfig(layer.config))
+        for layer in internals.attention_layers(model)
+    ]
+    for module in model.modules():
+        kinds = str(vars(module).get("rope_type"))
+        if "dynamic" in kinds or "longrope" in kinds:
+            changes.append(override(module, "forward", functools.partial(_rotary_tables, module.forward)))
+    return changes
+
+
+def register(config: Any) -> None:
+    """Before each pass, since the model's kind of attention may be switched at any time."""
+    name = internals.plain_name(config)
+    if internals.PREFIX + name not in AttentionInterface():
+        AttentionInterface.register(internals.PREFIX + name, _attention_for(name))
+        AttentionMaskInterface.register(internals.PREFIX + name, functools.partial(_whole_mask, name))
+
+
+def _rotary_tables(forward: Callable[..., Any], x: Any, position_ids: Any, *args: Any, **kwargs: Any) -> Any:
+    """These tables' frequencies depend on the last position of the whole sequence."""
+    shared = _running.get()
+    if shared is None:
+        return forward(x, position_ids, *args, **kwargs)
+    extended = torch.cat([position_ids, shared.positions.max().expand(len(position_ids), 1)], dim=1)
+    return tuple(table[:, :-1] for table in forward(x, extended, *args, **kwargs))
+
+
+def _whole_mask(name: str, *, mask_function: Callable[..., Any], **arguments: Any) -> Any:
+    shared = _running.get()
+    length = sum(shared.lengths)
+    arguments |= {"q_length": length, "kv_length": length}
+    positions = shared.positions.expand(arguments["batch_size"], -1)
+    may_be_packed = shared.may_be_packed and internals.mask_builder_has_positions()
+    if may_be_packed and (within := internals.within_documents(mask_function, positions)):
+        mask_function, arguments["allow_is_causal_skip"] = within, False
+    return AttentionMaskInterface()[name](mask_function=mask_function, **arguments)
+
+
+def _attention_for(name: str) -> Callable[..., Any]:
+    @torch.compiler.disable
+    def attend(
+        module: nn.Module, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
+    ) -> Any:
+        plain = internals.attention_function(module, name)
+        shared = options.pop(KEYWORD, None)
+        if shared is None and _running.get() is None:
+            return plain(internals.LayerView(module), query, key, value, attention_mask, **options)
+        if shared is None or options.get("position_bias") is not None:
+            raise ConfigError(
+                f"Sequence parallelism can't serve {type(module).__name__}: it adds a position bias, or "
+                "doesn't pass keyword arguments on to its attention function. Leave out "
+                "sequence_parallel_size."
+            )
+        group, mask = shared.group, attention_mask
+        query, key, value = ulysses.to_heads(query, key, value, group, shared.lengths)
+        if isinstance(mask, torch.Tensor) and mask.ndim == 4:
+            if shared.keeps_masks and name == "sdpa" and mask.dtype == torch.bool:
+                mask = shared.as_bias(mask, query)
+            mask = ulysses.own_heads(mask, -3, group)
+        if "position_ids" in options:
+            options["position_ids"] = shared.positions
+        changed = {"num_key_value_groups": query.shape[1] // key.shape[1]}
+        if options.get("s_aux") is not None:
+            # Attention sinks, one for each head.
+            options["s_aux"] = changed["sinks"] = ulysses.own_heads(options["s_aux"], -1, group)
+        output, _ = plain(internals.LayerView(module, **changed), query, key, value, mask, **options)
+        return ulysses.to_slices(output, group, shared.lengths), None
+
+    return attend

@@ -1,0 +1,164 @@
+"""What the rest of Lockstep needs from a group of ranks."""
+
+import abc
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from lockstep.errors import RankMismatchError, abridge
+from lockstep.shards import Shard
+
+T = TypeVar("T")
+
+REDUCTIONS = {"sum": torch.sum, "min": torch.amin, "max": torch.amax}
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' if len(ranks) > 1 else ''} {abridge(ranks)}"
+
+
+def describe_by_rank(facts: Mapping[int, str] | Sequence[str]) -> str:
+    """One clause for each distinct fact, such as "ranks 0, 2: in barrier; rank 1: in step"."""
+    holders: dict[str, list[int]] = {}
+    for rank, fact in facts.items() if isinstance(facts, Mapping) else enumerate(facts):
+        holders.setdefault(fact, []).append(rank)
+    return "; ".join(f"{name_ranks(ranks)}: {fact}" for fact, ranks in holders.items())
+
+
+def different_calls(calls: Mapping[int, str]) -> RankMismatchError:
+    places = describe_by_rank({rank: f"in {call}" for rank, call in calls.items()})
+    return RankMismatchError(
+        f"The ranks are in different calls ({places}). "
+        "Every rank must make the same collective calls in the same order: look for one that stands "
+        "under a condition such as `if strategy.is_coordinator()`."
+    )
+
+
+class Communicator(abc.ABC):
+    """The ranks of one job, as one of them sees it.
+
+    Only `allgather_object` has to be written. The other collectives are built on it, and a subclass
+    overrides those that it can do faster. Methods that take a `call` first check that all ranks are in
+    that call. The others don't, and belong after one that does.
+    """
+
+    def __init__(
+        self, *, rank: int, size: int, local_rank: int, local_size: int, device: torch.device
+    ) -> None:
+        self.rank = rank
+        self.size = size
+        self.local_rank = local_rank
+        self.local_size = local_size
+        self.device = device
+
+    @abc.abstractmethod
+    def allgather_object(self, value: T) -> list[T]:
+        """Every rank's picklable `value`, in rank order."""
+
+    def roll_call(self, call: str, values: Sequence[float] = ()) -> list[list[float]]:
+        """Wait until all ranks are in `call`, and return each one's `values` (at most seven numbers).
+
+        This is one small collective on the host, cheap enough for every training step.
+        """
+        calls, rows = zip(*self.allgather_object((call, [float(value) for value in values])), strict=True)
+        if len(set(calls)) > 1:
+            raise different_calls(dict(enumerate(calls)))
+        return list(rows)
+
+    def exchange(self, call: str, value: T) -> list[T]:
+        """`allgather_object`, once all ranks are in `call`."""
+        self.roll_call(call)
+        return self.allgather_object(value)
+
+    def total(self, call: str, values: torch.Tensor) -> list[float]:
+        """The sums over ranks of a few numbers that lie on the device."""
+        return [sum(column) for column in zip(*self.roll_call(call, values.tolist()), strict=True)]
+
+    def require_equal(self, call: str, subject: str, facts: Mapping[str, str]) -> None:
+        """Raise on every rank unless all hold the same `facts`."""
+        everyone = self.exchange(call, dict(facts))
+        keys = dict.fromkeys(key for theirs in everyone for key in theirs)
+        columns = {key: [theirs.get(key, "absent") for theirs in everyone] for key in keys}
+        found = [f"{key} ({describe_by_rank(seen)})" for key, seen in columns.items() if len(set(seen)) > 1]
+        if found:
+            raise RankMismatchError(
+                f"The ranks were given different {subject} in {call}: {abridge(found, 4)}. "
+                f"Give every rank the same {subject}."
+            )
+
+    def broadcast_object(self, value: T, src: int = 0) -> T:
+        received = self.allgather_object(value if self.rank == src else None)[src]
+        return value if self.rank == src else received  # type: ignore[return-value]
+
+    def allgather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """Every rank's tensor, whatever its shape, on this tensor's device."""
+        # Pickling a view would send all of its base.
+        sent = tensor.detach().to("cpu", copy=True)
+        return [theirs.to(tensor.device) for theirs in self.allgather_object(sent)]
+
+    def allreduce_(self, tensor: torch.Tensor, op: str = "sum") -> None:
+        """Reduce in place, by "sum", "min" or "max"."""
+        tensor.copy_(REDUCTIONS[op](torch.stack(self.allgather(tensor)), dim=0))  # type: ignore[operator]
+
+    def broadcast_(self, tensor: torch.Tensor, src: int = 0) -> None:
+        sent = tensor.detach().to("cpu", copy=True) if self.rank == src else tensor.new_empty(0)
+        tensor.detach().copy_(self.broadcast_object(sent, src))
+
+    @property
+    def bulk_device(self) -> torch.device:
+        """Where whole weights should lie to travel fastest between ranks."""
+        return torch.device("cpu")
+
+    def assemble(self, shard: Shard) -> torch.Tensor | None:
+        """A new whole CPU tensor on rank 0, and None elsewhere. The first replica of each run counts."""
+        if shard.replicas == self.size:
+            return shard.data.detach().to("cpu", copy=True).reshape(shard.shape) if self.rank == 0 else None
+        run = shard.data.detach().reshape(-1) if shard.replica == 0 else shard.data.new_empty(0)
+        whole = torch.empty(math.prod(shard.shape) if self.rank == 0 else 0, dtype=shard.data.dtype)
+        self.collect_runs(run.to(self.bulk_device), shard.start, whole)
+        return whole.reshape(shard.shape) if self.rank == 0 else None
+
+    def collect_runs(self, run: torch.Tensor, start: int, whole: torch.Tensor) -> None:
+        """Copy every rank's flat `run` into rank 0's `whole`, each at its own `start`."""
+        for begin, theirs in self.allgather_object((start, run.to("cpu", copy=True))):
+            if self.rank == 0:
+                whole[begin : begin + len(theirs)] = theirs
+
+    def inside(self, call: str) -> contextlib.AbstractContextManager[None]:
+        """Mark a stretch in which an engine may communicate, so that a failure there can be explained."""
+        return contextlib.nullcontext()
+
+    def for_background(self) -> "Communicator | None":
+        """The same ranks on connections that another thread may use, or None where there are none.
+
+        The first call is collective.
+        """
+        return None
+
+    def abort(self) -> None:  # noqa: B027
+        """After a failure on this rank: drop collectives under way, so that `close` waits for no other rank."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what this team created."""
+
+
+class LocalCommunicator(Communicator):
+    """One process, with no process group."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(rank=0, size=1, local_rank=0, local_size=1, device=device)
+
+    def allgather_object(self, value: Any) -> list[Any]:
+        return [value]
+
+    def allreduce_(self, tensor: torch.Tensor, op: str = "sum") -> None:
+        pass
+
+    def broadcast_(self, tensor: torch.Tensor, src: int = 0) -> None:
+        pass
+
+    def for_background(self) -> Communicator:
+        return self

@@ -1,0 +1,117 @@
+"""Hooks that watch a model's passes: its gradients, and the order in which its blocks run."""
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep.errors import LockstepError
+from lockstep.overrides import Hook
+
+
+def accumulation_node(leaf: torch.Tensor) -> Any:
+    """Autograd makes a new one whenever nobody holds the old. It remembers the shape that the leaf had then."""
+    return torch.autograd.graph.get_gradient_edge(leaf).node
+
+
+class GradientHooks:
+    """Sees each gradient just before autograd accumulates it into a parameter, and scales or drops it."""
+
+    def __init__(self, leaves: Sequence[torch.Tensor]) -> None:
+        self.leaves = list(leaves)
+        # Whether each leaf got a gradient since `forget`, and whether the current pass came by it.
+        self.used = [False] * len(leaves)
+        self.reached = [False] * len(leaves)
+        self._factor: float | None = None
+        self._nodes = [accumulation_node(leaf) for leaf in leaves]
+        self._handles = [
+            node.register_prehook(functools.partial(self._before_accumulation, index))
+            for index, node in enumerate(self._nodes)
+        ]
+
+    def after_each(self, callback: Callable[[int], None]) -> None:
+        """Call `callback(index)` once a leaf's gradient has been added, or dropped."""
+        for index, node in enumerate(self._nodes):
+            self._handles.append(node.register_hook(lambda *_, index=index: callback(index)))
+
+    @contextlib.contextmanager
+    def open(self, factor: float) -> Iterator[None]:
+        """Let gradients in, times `factor`. At 0 they are dropped, since NaN times 0 would be NaN."""
+        self.reached = [False] * len(self.leaves)
+        self._factor = factor
+        try:
+            yield
+        finally:
+            self._factor = None
+
+    def visit(self, indices: Sequence[int]) -> None:
+        """Run the hooks that an engine has on these leaves, and add nothing to their gradients."""
+        leaves = [self.leaves[index] for index in indices]
+        frozen = [leaf for leaf in leaves if not leaf.requires_grad]
+        for leaf in frozen:
+            leaf.requires_grad_(True)
+        reached = self.reached
+        with self.open(0.0):
+            torch.autograd.backward(leaves, [leaf.new_zeros(()).expand(leaf.shape) for leaf in leaves])
+        self.reached = reached
+        for leaf in frozen:
+            leaf.requires_grad_(False)
+
+    def forget(self) -> None:
+        self.used = [False] * len(self.leaves)
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._nodes.clear()
+
+    def _before_accumulation(self, index: int, gradients: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if self._factor is None:
+            raise LockstepError(
+                "A gradient reached a prepared model outside strategy.backward, so it would be neither "
+                "weighted nor reduced over ranks. Replace loss.backward() with strategy.backward(loss, model)."
+            )
+        self.reached[index] = True
+        if self._factor == 0 or gradients[0] is None:
+            return (None,)
+        if gradients[0].is_sparse:
+            raise LockstepError(
+                "Sparse gradients can't be reduced or sharded. Build the layer with sparse=False."
+            )
+        self.used[index] = True
+        return None if self._factor == 1 else (gradients[0] * self._factor,)
+
+
+class CallOrderChecksum:
+    """A checksum of events. Ranks at different blocks of one size would all-gather the wrong weights with no error."""
+
+    def __init__(self) -> None:
+        self._checksum = 0
+
+    def note(self, event: str, block: int) -> None:
+        self._checksum = zlib.crc32(f"{event} {block}".encode(), self._checksum)
+
+    def watch(self, blocks: list[nn.Module]) -> list[Any]:
+        def note_call(index: int, *_: Any) -> None:
+            if torch.is_grad_enabled():
+                self.note("call", index)
+
+        hooks = [Hook(functools.partial(note_call, index)) for index in range(len(blocks))]
+        return [block.register_forward_pre_hook(hook) for block, hook in zip(blocks, hooks, strict=True)]
+
+    def take(self) -> int:
+        checksum, self._checksum = self._checksum, 0
+        return checksum
+
+
+def refuse_double_backward(_: object = None) -> None:
+    """Call this from inside a backward pass, where only `create_graph=True` leaves gradients enabled."""
+    if torch.is_grad_enabled():
+        raise LockstepError(
+            "Double backward (create_graph=True) can't pass through a model under FSDP or ZeRO-3, which free "
+            "its weights after the first pass. Use ddp, zero1 or zero2."
+        )

@@ -1,0 +1,1 @@
+"""Prepared models and optimizers, `backward` and `step`: the same code on every backend."""

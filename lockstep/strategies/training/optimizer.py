@@ -1,0 +1,198 @@
+"""The user's own optimizer, set to work on this rank's part of the master weights."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lockstep.data.batches import map_tensors
+from lockstep.errors import LockstepError, abridge
+from lockstep.internals.torch import scale_all
+from lockstep.shards import Shard
+from lockstep.strategies.backends.base import Backend
+from lockstep.strategies.models.parameters import ParamInfo
+from lockstep.strategies.optimizers import kernels
+from lockstep.strategies.optimizers.elementwise import class_label
+from lockstep.strategies.training.model import PreparedModel
+
+# A parameter with no dimensions has the shape of a counter, so only the name tells its state from one.
+COUNTERS = ("step", "mu_product", "eta", "mu")
+NOT_SETTINGS = ("params", "param_names", *kernels.KERNEL_KEYS)
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def host_adam_for(optimizer: Optimizer, backend: Backend) -> Any:
+    """Raises where the kernel is needed and can't be compiled."""
+    if not backend.uses_host_adam:
+        return None
+    from lockstep.strategies.optimizers import host_adam
+
+    return host_adam.HostAdam() if host_adam.can_take_over(optimizer) else None
+
+
+class PreparedOptimizer:
+    def __init__(self, optimizer: Optimizer, model: PreparedModel, backend: Backend) -> None:
+        self.optimizer = optimizer
+        self.model = model
+        self.algorithm = kernels.algorithm_name(optimizer)
+        self.is_sharded = is_sharded = backend.shards_optimizer
+        self._masters = model.engine.masters
+        self._params_by_name = {info.name: info for info in model.params}
+        params = {id(info.given): info for info in model.params}
+        self._members = [[params[id(p)] for p in group["params"]] for group in optimizer.param_groups]
+        self._frozen = [info for members in self._members for info in members if not info.is_trained]
+        earlier = {params[id(parameter)]: state for parameter, state in optimizer.state.items()}
+        # What the optimizer steps: the parameter itself, or this rank's piece of its master.
+        self.tensors: dict[ParamInfo, torch.Tensor] = {}
+        for group, members in zip(optimizer.param_groups, self._members, strict=True):
+            for info in members:
+                piece = self._masters[info].data
+                self.tensors[info] = nn.Parameter(piece, info.is_trained) if is_sharded else info.parameter
+            group["params"][:] = [self.tensors[info] for info in members]
+        self._trained = [self.tensors[info] for info in model.trained]
+        self._can_fuse = class_label(optimizer) in kernels.FUSED_ON
+        self._host_adam = host_adam_for(optimizer, backend)
+        if self._host_adam is None:
+            kernels.choose_kernel(optimizer, self._trained)
+        self._set_state({info: self._cut_state(info, state) for info, state in earlier.items()})
+        self._guard = optimizer.register_load_state_dict_pre_hook(self._check_loaded_shapes)
+
+    def require_unchanged(self) -> None:
+        sizes = [len(group["params"]) for group in self.optimizer.param_groups]
+        thawed = [info.name for info in self._frozen if info.current().requires_grad]
+        if thawed or sizes != [len(members) for members in self._members]:
+            raise LockstepError(
+                f"Parameters were {f'unfrozen ({abridge(thawed)})' if thawed else 'added to the optimizer'} "
+                "after prepare, and have no master weights. Prepare the model with all that will ever be "
+                "trained, and then freeze what should wait with requires_grad_(False)."
+            )
+
+    def step(self, gradients: list[torch.Tensor | None], factor: float) -> None:
+        """Step on `gradients` times `factor`. A parameter whose gradient is None is left alone."""
+        for tensor, gradient in zip(self._trained, gradients, strict=True):
+            if tensor.grad is not gradient:
+                tensor.grad = gradient
+        if self._host_adam is None:
+            _run_kernel(self.optimizer, [g for g in gradients if g is not None], factor, self._can_fuse)
+        else:
+            self._host_adam.step(self.optimizer, factor)
+        for tensor in self._trained if self.is_sharded else []:
+            tensor.grad = None
+
+    def release(self) -> None:
+        self._guard.remove()
+
+    def _is_elementwise(self, key: str, value: Any, shape: tuple[int, ...]) -> bool:
+        return (
+            isinstance(value, torch.Tensor) and value.shape == shape and (bool(shape) or key not in COUNTERS)
+        )
+
+    def _cut_state(self, info: ParamInfo, state: dict[str, Any]) -> dict[str, Any]:
+        """The state that an optimizer had for a whole parameter, for this rank's piece of it."""
+        state = dict(state)
+        for key, value in state.items():
+            if self._is_elementwise(key, value, info.shape):
+                master = self._masters[info]
+                dtype = info.master_dtype if value.is_floating_point() else value.dtype
+                state[key] = master.like(torch.empty_like(master.data, dtype=dtype))
+                state[key].fill_from(value)
+        return state
+
+    def _set_state(self, state: dict[ParamInfo, dict[str, Any]]) -> None:
+        self.optimizer.state.clear()
+        for group, members in zip(self.optimizer.param_groups, self._members, strict=True):
+            for info in members:
+                tensor = self.tensors[info]
+                for key, value in state.get(info, {}).items():
+                    if isinstance(value, Shard):
+                        value = value.data
+                    elif key == "step":
+                        value = kernels.step_counter(self.optimizer, group, tensor, value)
+                    elif key != "mu_product" or group.get("capturable"):
+                        value = map_tensors(lambda part: part.to(tensor.device), value)  # noqa: B023
+                    self.optimizer.state[tensor][key] = value
+
+    def _check_loaded_shapes(self, optimizer: Optimizer, loaded: dict[str, Any]) -> None:
+        indices = [index for group in loaded["param_groups"] for index in group["params"]]
+        for index, tensor in zip(indices, parameters_of(optimizer) if self.is_sharded else [], strict=False):
+            for value in loaded["state"].get(index, {}).values():
+                if isinstance(value, torch.Tensor) and value.ndim and value.shape != tensor.shape:
+                    raise LockstepError(
+                        "This optimizer holds only this rank's part of the state, so it can't load a whole "
+                        "one. Load it before prepare, or use a checkpoint handle."
+                    )
+
+    # What a checkpoint needs: see `LiveOptimizer`.
+
+    def groups(self) -> list[dict[str, Any]]:
+        self.require_unchanged()
+        return [
+            {key: value for key, value in group.items() if key not in NOT_SETTINGS}
+            | {"params": [info.name for info in members]}
+            for group, members in zip(self.optimizer.param_groups, self._members, strict=True)
+        ]
+
+    def state(self) -> dict[str, dict[str, Any]]:
+        return {
+            info.name: {
+                key: self._masters[info].like(value)
+                if self._is_elementwise(key, value, tensor.shape)
+                else value
+                for key, value in self.optimizer.state[tensor].items()
+            }
+            for info, tensor in self.tensors.items()
+            if self.optimizer.state.get(tensor)
+        }
+
+    def allocate(self, parameter: str, key: str, dtype: torch.dtype) -> Shard:
+        """State that is already on the GPU is replaced by way of the host, so that it is never there twice."""
+        info = self._params_by_name[parameter]
+        master = self._masters[info]
+        device = "cpu" if self._state_on_gpu(info, key, dtype) is not None else master.data.device
+        return master.like(torch.empty_like(master.data, dtype=dtype, device=device))
+
+    def install(self, groups: list[dict[str, Any]], state: dict[str, dict[str, Any]]) -> None:
+        for group, settings in zip(self.optimizer.param_groups, groups, strict=True):
+            group.update({key: value for key, value in settings.items() if key not in NOT_SETTINGS})
+        by_slot = {self._params_by_name[name]: dict(values) for name, values in state.items()}
+        for info, values in by_slot.items():
+            for key, value in values.items():
+                live = self._state_on_gpu(info, key, value.data.dtype) if isinstance(value, Shard) else None
+                if live is not None:
+                    values[key] = value.like(live.copy_(value.data))
+        self._set_state(by_slot)
+
+    def _state_on_gpu(self, info: ParamInfo, key: str, dtype: torch.dtype) -> torch.Tensor | None:
+        live = self.optimizer.state.get(self.tensors[info], {}).get(key)
+        fits = self._is_elementwise(key, live, self.tensors[info].shape) and live.dtype == dtype
+        return live if fits and live.is_cuda else None
+
+
+def _run_kernel(optimizer: Optimizer, gradients: list[torch.Tensor], factor: float, can_fuse: bool) -> None:
+    """Step on `gradients` times `factor`, which a fused kernel applies in the same pass over memory."""
+    is_fused = can_fuse and all(g.get("fused") for g in optimizer.param_groups)
+    if is_fused and isinstance(optimizer, torch.optim.SGD):
+        _even_out_momentum(optimizer)
+    # The kernel would copy its scale to a second device without waiting for it.
+    if factor != 1 and is_fused and factor > 1e-30 and len({gradient.device for gradient in gradients}) == 1:
+        vars(optimizer)["grad_scale"] = torch.full(
+            (), 1 / factor, dtype=torch.float32, device=gradients[0].device
+        )
+    elif factor != 1:
+        scale_all(gradients, factor)
+    try:
+        optimizer.step()
+    finally:
+        vars(optimizer).pop("grad_scale", None)
+
+
+def _even_out_momentum(optimizer: Optimizer) -> None:
+    """Fused SGD can't take a parameter's first step together with another's later one."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group["momentum"] and not group["dampening"] else []:
+            if parameter.grad is not None and optimizer.state[parameter].get("momentum_buffer") is None:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

@@ -1,0 +1,235 @@
+"""What one strategy has prepared, and the `backward` and `step` that span it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from lockstep.data.context import DataContext
+from lockstep.errors import ConfigError, LockstepError
+from lockstep.parallel.sequence import group as sequence
+from lockstep.parallel.sequence.adapter import SequenceAdapter
+from lockstep.ranks.communicator import Communicator
+from lockstep.strategies.backends.base import PASS_THROUGH, Backend, BackwardMode
+from lockstep.strategies.models.parameters import ParamInfo
+from lockstep.strategies.training import planning
+from lockstep.strategies.training.model import PreparedModel
+from lockstep.strategies.training.optimizer import PreparedOptimizer, parameters_of
+from lockstep.strategies.training.update import LossScaler, StepResult, Update
+
+Models = nn.Module | Sequence[nn.Module] | None
+
+ONE_OPTIMIZER = (
+    "A model is prepared once, with one optimizer; parameter groups can give its parts their own settings."
+)
+
+
+class TrainingState:
+    """The prepared models, and an `Update` for each trained one. To checkpoints it is a `LiveJob`."""
+
+    def __init__(self, backend: Backend, data: DataContext) -> None:
+        config = data.config
+        self.backend = backend
+        self.mesh = data.mesh
+        self.seed = config.seed
+        self.loss_scaler = LossScaler(config.loss_scaling, enabled=config.mixed_precision == "fp16")
+        self.models: list[PreparedModel] = []
+        self.updates: list[Update] = []
+        self.is_over = False
+        self._data = data
+        self._at_shutdown: list[Callable[[], Any]] = []
+        self._step_guard = register_optimizer_step_pre_hook(self._refuse_direct_step)
+        self._sequence = sequence.SequenceGroup(self.mesh.sequence_comm) if self.mesh.sequence_comm else None
+        sequence.live.append(self._sequence)
+        if self._sequence:
+            backend.adapters.append(SequenceAdapter(self._sequence))
+
+    @property
+    def comm(self) -> Communicator:
+        self.require_running()
+        return self.mesh.comm
+
+    def require_running(self) -> None:
+        if self.is_over:
+            raise LockstepError("This strategy has been shut down. Create a new one with create_strategy.")
+
+    # Preparing and releasing
+
+    def require_new(self, module: Any, right_call: str) -> None:
+        self.require_running()
+        if self.live_model(module):
+            raise ConfigError(f"This model is already prepared. {ONE_OPTIMIZER}")
+        planning.require_plain_model(module, self._parameter_ids(), right_call)
+
+    def add(self, module: nn.Module, optimizer: Optimizer | None, *, offload: bool = False) -> None:
+        plan = planning.agree_on_plan(module, optimizer, self.backend, self.mesh, offload=offload)
+        model = PreparedModel(plan, self.backend)
+        self.models.append(model)
+        if optimizer is not None:
+            call = f"step of trained model {len(self.updates) + 1}" if self.updates else "step"
+            update = self.backend.adopt_optimizer(optimizer, model, self.loss_scaler, call)
+            self.updates.append(
+                update or Update(PreparedOptimizer(optimizer, model, self.backend), self.loss_scaler, call)
+            )
+        model.blueprint.note_additions()
+
+    def release(self, model: PreparedModel) -> None:
+        if update := self.find_update(model.module):
+            self.updates.remove(update)
+            update.release()
+        self.models.remove(model)
+        model.release()
+
+    def close(self) -> None:
+        self._step_guard.remove()
+        # A forked child has forgotten it already.
+        if self._sequence in sequence.live:
+            sequence.live.remove(self._sequence)
+        while self.models:
+            self.release(self.models[-1])
+
+    # Backward and step
+
+    def backward(self, loss: torch.Tensor, model: Models, share: float | None, retain_graph: bool) -> None:
+        comm = self.comm
+        if self._sequence:
+            self._sequence.require_same_loss(loss)
+        targets = self.targets(model, "backward(loss, model)")
+        if not targets:
+            raise ConfigError(
+                "backward found no trained model. Call strategy.prepare(model, optimizer) first."
+            )
+        share, ends_window = self._data.share_of_update(share)
+        # Even with no share, a rank must go through the collectives of a sharded backward pass.
+        if not loss.requires_grad and (share or self.backend.shards_weights):
+            raise ConfigError(
+                "This loss has no gradient: it was detached, or computed under torch.no_grad()."
+            )
+        # Ranks that share a batch hold the same loss, which must count once in the sum.
+        counted = share if self.mesh.sequence.rank == 0 else 0.0
+        scale = targets[0].loss_scale()
+        with comm.inside("backward"), contextlib.ExitStack() as passes:
+            for prepared in self.models:
+                mode, factor = PASS_THROUGH, 0.0
+                if update := next((target for target in targets if target.model is prepared), None):
+                    is_last = ends_window and not update.no_sync_depth and not update.defers_next_sync
+                    mode = BackwardMode(is_target=True, is_last=is_last, overlaps=update is targets[0])
+                    factor = update.hook_factor * update.loss_scale() / scale if share else 0.0
+                    update.defers_next_sync = False
+                passes.enter_context(prepared.backward_pass(mode, factor))
+            if loss.requires_grad:
+                wide = loss if loss.itemsize >= 4 else loss.float()
+                wide.backward(torch.full_like(wide, counted * scale), retain_graph=retain_graph)
+        for update in targets:
+            if model is not None or len(targets) == 1 or any(update.model.engine.grad_hooks.reached):
+                update.record(loss, counted)
+
+    def step(self, update: Update, max_grad_norm: float | None) -> StepResult:
+        for prepared in self.models:
+            prepared.require_untouched()
+        self._data.open_window = None
+        return update.step(max_grad_norm)
+
+    @contextlib.contextmanager
+    def no_sync(self, updates: list[Update]) -> Iterator[None]:
+        for update in updates:
+            update.no_sync_depth += 1
+        try:
+            yield
+        finally:
+            for update in updates:
+                update.no_sync_depth -= 1
+
+    def _refuse_direct_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if any(update.is_stepping for update in self.updates):
+            return
+        if self.find_update(optimizer):
+            raise LockstepError(
+                "optimizer.step() alone would neither finish reducing the gradients nor all-gather the new "
+                "weights. Call strategy.step(optimizer)."
+            )
+        if self._parameter_ids().intersection(map(id, parameters_of(optimizer))):
+            raise LockstepError(
+                f"This {type(optimizer).__name__} holds parameters of a prepared model, but was not given to "
+                f"prepare. {ONE_OPTIMIZER}"
+            )
+
+    # From the user's objects to the prepared ones. `right_call` is what an error tells the user to write.
+
+    def live_model(self, candidate: object) -> PreparedModel | None:
+        return next((model for model in self.models if model.module is candidate), None)
+
+    def live_optimizer(self, candidate: object) -> Any:
+        return next((u.optimizer for u in self.updates if u.optimizer.optimizer is candidate), None)
+
+    def find_update(self, candidate: object) -> Update | None:
+        """By its model or its optimizer."""
+        return next(
+            (u for u in self.updates if candidate is u.model.module or candidate is u.optimizer.optimizer),
+            None,
+        )
+
+    def model(self, candidate: object, right_call: str) -> PreparedModel:
+        if model := self.live_model(candidate):
+            return model
+        raise ConfigError(
+            f"This {type(candidate).__name__} is not a model that this strategy prepared. Call {right_call} "
+            "with what prepare or prepare_eval returned."
+        )
+
+    def targets(self, model: Models, right_call: str) -> list[Update]:
+        """In the order of their preparation, which is the same on all ranks."""
+        if model is None:
+            return list(self.updates)
+        listed = model if isinstance(model, list | tuple) else [model]
+        named = [self.find_update(self.model(one, right_call).module) for one in listed]
+        if None in named:
+            raise ConfigError(
+                f"This model came from prepare_eval and is frozen. Call {right_call} with a trained one."
+            )
+        return [update for update in self.updates if update in named]
+
+    def update_of(self, optimizer: object, right_call: str) -> Update:
+        if isinstance(optimizer, Optimizer) and (update := self.find_update(optimizer)):
+            return update
+        raise ConfigError(
+            f"This {type(optimizer).__name__} is not an optimizer that this strategy prepared. Call "
+            f"{right_call} with the one that prepare returned. {ONE_OPTIMIZER}"
+        )
+
+    def locate(self, parameter: object) -> tuple[Update | None, ParamInfo]:
+        for model in self.models if isinstance(parameter, torch.Tensor) else []:
+            update = self.find_update(model.module)
+            shards = update.optimizer.tensors.items() if update else ()
+            if info := model.find_param(parameter) or next((s for s, t in shards if t is parameter), None):  # type: ignore[arg-type]
+                return update, info
+        raise ConfigError(
+            f"This {type(parameter).__name__} is not a parameter of a prepared model. Call it as "
+            "full_gradient(model.layer.weight)."
+        )
+
+    def _parameter_ids(self) -> set[int]:
+        params = [info for model in self.models for info in model.params]
+        return {id(tensor) for info in params for tensor in (info.given, info.parameter, info.current())}
+
+    # What else a checkpoint needs
+
+    def is_mid_update(self) -> bool:
+        return any(update.is_pending for update in self.updates)
+
+    def discard_gradients(self) -> None:
+        for update in self.updates:
+            update.zero_grad()
+
+    def on_shutdown(self, callback: Callable[[], Any]) -> None:
+        self._at_shutdown.append(callback)
+
+    def finish(self) -> None:
+        """Run each callback once, even after one has failed."""
+        with contextlib.ExitStack() as callbacks:
+            while self._at_shutdown:
+                callbacks.callback(self._at_shutdown.pop())

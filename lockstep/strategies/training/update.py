@@ -1,0 +1,236 @@
+"""One trained model's way from `backward` to `step`: the same arithmetic on every backend."""
+
+import dataclasses
+import logging
+import math
+import warnings
+from typing import Any
+
+import torch
+
+from lockstep.config import LossScaling
+from lockstep.errors import LockstepError, LockstepWarning, RankMismatchError
+from lockstep.internals.torch import count_as_stepped
+from lockstep.overrides import override
+from lockstep.shards import Shard
+from lockstep.strategies.models.parameters import ParamInfo
+from lockstep.strategies.training.optimizer import PreparedOptimizer
+
+
+class LossScaler:
+    """Dynamic loss scaling for fp16, with one rule on every backend."""
+
+    def __init__(self, settings: LossScaling, *, enabled: bool) -> None:
+        self._settings = settings
+        self._enabled = enabled
+        self.scale = settings.initial if enabled else 1.0
+        self._good_updates = 0
+        self._overflows = 0
+
+    def record(self, used_scale: float, *, overflowed: bool) -> None:
+        """Learn from an update whose gradients carried `used_scale`, which may be older than `scale`."""
+        settings = self._settings
+        if not self._enabled or not settings.dynamic:
+            return
+        if overflowed:
+            self._good_updates = 0
+            self._overflows += 1
+            if self._overflows >= settings.hysteresis:
+                self.scale = max(min(self.scale, used_scale / 2), settings.minimum)
+        else:
+            self._good_updates += 1
+            if self._good_updates >= settings.growth_interval:
+                self.scale *= 2
+                self._good_updates = self._overflows = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"scale": self.scale, "good_updates": self._good_updates, "overflows": self._overflows}
+        return state if self._enabled else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._enabled and self._settings.dynamic and state:
+            self.scale = state["scale"]
+            self._good_updates, self._overflows = state["good_updates"], state["overflows"]
+
+
+logger = logging.getLogger("lockstep")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StepResult:
+    """What one update did. It is equal on all ranks.
+
+    Attributes:
+        loss: The weighted mean over the update's batches on all ranks.
+        grad_norm: The norm before clipping, or inf where a gradient is not finite.
+        skipped: A gradient was not finite, or no batch had any weight. Weights and optimizer are unchanged.
+        full_update: False only under ZenFlow, between the updates that reach every weight.
+    """
+
+    loss: float
+    grad_norm: float
+    skipped: bool
+    full_update: bool = True
+
+
+class Update:
+    """What has been accumulated for one model and its optimizer."""
+
+    def __init__(self, optimizer: PreparedOptimizer, scaler: LossScaler, call: str) -> None:
+        self.optimizer = optimizer
+        self.model = optimizer.model
+        self.is_pending = False
+        self.is_stepping = False
+        # Set by `no_sync`, and by a forward pass inside it for the backward pass that follows.
+        self.no_sync_depth = 0
+        self.defers_next_sync = False
+        self._call = call
+        self._engine = self.model.engine
+        self._comm = self.model.mesh.comm
+        self._config = self._engine.plan.config
+        self._scaler = scaler
+        # An engine's averaging is undone in the gradient hook where a caller may read `.grad`, and otherwise
+        # in the optimizer's step, where it is free.
+        divisor = self._engine.gradient_divisor
+        is_readable = not optimizer.is_sharded and self._config.mixed_precision != "fp16"
+        self.hook_factor, self._step_factor = (divisor, 1) if is_readable else (1, divisor)
+        self._scale: float | None = None
+        self._losses: list[torch.Tensor] = []
+        self._has_stale_gradients = False
+        # Gradients that an engine holds are out of reach of these two methods.
+        self._overrides = [
+            override(owner, "zero_grad", lambda set_to_none=True: self.zero_grad())
+            for owner in (optimizer.optimizer, self.model.module)
+        ]
+
+    def loss_scale(self) -> float:
+        """Fixed until this model's step, though another model's overflow may change the scaler before."""
+        if self._scale is None:
+            self._scale = self._scaler.scale
+        return self._scale
+
+    def record(self, loss: torch.Tensor, share: float) -> None:
+        if self._has_stale_gradients:
+            self._has_stale_gradients = False
+            warnings.warn(
+                "backward was called after step with no zero_grad in between, so it adds to the gradients of "
+                "the last update. Call strategy.zero_grad(optimizer) after each step.",
+                LockstepWarning,
+                stacklevel=4,
+            )
+        self.is_pending = True
+        if share:
+            self._losses.append(loss.detach().reshape(()).to(self._comm.device, torch.float64) * share)
+
+    def zero_grad(self) -> None:
+        self._engine.clear_gradients()
+        self._engine.grad_hooks.forget()
+        self._losses = []
+        self._scale = None
+        self.is_pending = self._has_stale_gradients = False
+
+    def full_gradient(self, info: ParamInfo) -> torch.Tensor | None:
+        index = self.model.trained.index(info)
+        with self._comm.inside("full_gradient"):
+            gradient = self._engine.gradients()[index]
+        rows = self._comm.roll_call("full_gradient", [self._engine.grad_hooks.used[index]])
+        if not any(used for (used,) in rows) and self._config.unused_parameters == "skip":
+            return None
+        whole = torch.zeros(info.shape, dtype=info.master_dtype, device=self._comm.device)
+        if gradient is not None:
+            self._write_term(whole, gradient, self._engine.masters[info])
+        self.model.mesh.gradient_comm.allreduce_(whole)
+        return whole / (self._scale or 1.0)
+
+    def _write_term(self, whole: torch.Tensor, gradient: torch.Tensor, master: Shard) -> None:
+        """Write this rank's term of the sum that gives the whole gradient."""
+        if master.replica == 0:
+            whole.view(-1)[master.start : master.stop] = gradient.reshape(-1) * self._step_factor
+
+    def step(self, max_grad_norm: float | None) -> StepResult:
+        self.optimizer.require_unchanged()
+        with self._comm.inside("step"), torch.no_grad():
+            gradients = self._engine.gradients()
+            squared_norm, loss, used_any, used_all, changed_buffers = self._totals(gradients)
+        if squared_norm and not used_any:
+            raise LockstepError(
+                "The model has gradients, but none came through strategy.backward, so nothing was updated. "
+                "Don't assign .grad or convert a parameter's data after prepare; pass a loss to backward."
+            )
+        scale = self.loss_scale()
+        unscale = self._step_factor / scale
+        norm = math.sqrt(squared_norm) * unscale if math.isfinite(squared_norm) else math.inf
+        skipped = not used_any or norm == math.inf
+        if skipped:
+            count_as_stepped(self.optimizer.optimizer)
+            if used_any and self._comm.rank == 0:
+                logger.warning("Skipped an update: a gradient is not finite (loss scale %g).", scale)
+        else:
+            clip = 1.0 if max_grad_norm is None else min(1.0, max_grad_norm / (norm + 1e-6))
+            self.is_stepping = True
+            try:
+                self.optimizer.step(self._of_used(gradients, bool(used_all)), clip * unscale)
+            finally:
+                self.is_stepping = False
+            self.model.publish_update()
+        if used_any:
+            self._scaler.record(scale, overflowed=skipped)
+        if changed_buffers:
+            self.model.buffers.follow_coordinator()
+        self._losses = []
+        self.is_pending, self._has_stale_gradients = False, bool(used_any)
+        return StepResult(loss=loss, grad_norm=norm, skipped=skipped)
+
+    def release(self) -> None:
+        for change in self._overrides:
+            change.remove()
+        self.optimizer.release()
+
+    def _totals(self, gradients: list[torch.Tensor | None]) -> list[float]:
+        """All that the ranks must agree on, in one small collective and one wait for the device."""
+        comm, used = self._comm, self._engine.grad_hooks.used
+        order = self._engine.order.take()
+        flags = [0, 0, any(used), all(used), 0, order]
+        mine = torch.tensor(flags, dtype=torch.float64, device="cpu").to(comm.device, non_blocking=True)
+        masters = [self._engine.masters[info] for info in self.model.trained]
+        mine[0] = _squared_norm(masters, gradients, comm.device)
+        if comm.size > 1:
+            mine[4] = self.model.buffers.have_changed()
+        if self._losses:
+            mine[1] = torch.stack(self._losses).sum()
+        *totals, orders = comm.total(self._call, mine)
+        if orders != order * comm.size:
+            raise RankMismatchError(
+                "The ranks called different blocks of a sharded model, or their losses depend on different "
+                "ones, so their collectives mixed up blocks. Nothing was updated. Under FSDP and ZeRO-3, make every "
+                "rank call the same blocks in one order, and use all their outputs (times 0, if need be); "
+                "otherwise use ddp, zero1 or zero2."
+            )
+        return totals
+
+    def _of_used(self, gradients: list[torch.Tensor | None], are_all_used: bool) -> list[torch.Tensor | None]:
+        """None for each parameter that no rank used, and a tensor for each other one."""
+        used = [True] * len(gradients)
+        if not are_all_used and self._config.unused_parameters == "skip":
+            flags = torch.tensor(self._engine.grad_hooks.used, dtype=torch.uint8, device="cpu")
+            self.model.mesh.gradient_comm.allreduce_(flags, "max")
+            used = flags.tolist()
+        elif not are_all_used:
+            used = [info.current().requires_grad for info in self.model.trained]
+        masters = self._engine.masters
+        return [
+            None if not is_used else torch.zeros_like(masters[info].data) if gradient is None else gradient
+            for info, gradient, is_used in zip(self.model.trained, gradients, used, strict=True)
+        ]
+
+
+def _squared_norm(masters: list[Shard], gradients: list[torch.Tensor | None], device: torch.device) -> Any:
+    """This rank's term of the sum. The replicas of a shard together count it once."""
+    groups: dict[tuple[int, torch.device], list[torch.Tensor]] = {}
+    for master, gradient in zip(masters, gradients, strict=True):
+        if gradient is not None and gradient.numel():
+            groups.setdefault((master.replicas, gradient.device), []).append(gradient)
+    return sum(
+        torch.nn.utils.get_total_norm(alike).to(device, torch.float64, non_blocking=True).square() / replicas
+        for (replicas, _), alike in groups.items()
+    )

@@ -1,0 +1,1 @@
+"""DeepSpeed's ZenFlow: a ZeRO backend with an optimizer step of its own."""
