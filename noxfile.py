@@ -18,7 +18,7 @@ except ModuleNotFoundError:
         subprocess.check_call([python, "-m", "pip", "install", "--quiet", "nox"])
     sys.exit(subprocess.call([python, "-m", "nox", "--noxfile", __file__, *sys.argv[1:]]))
 
-nox.options.sessions = ["lint", "types", "tests"]
+nox.options.sessions = ["lint", "types", "docs", "tests"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
@@ -115,6 +115,15 @@ def lint(session: nox.Session) -> None:
     session.install(*group("lint"))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", "--no-cache")
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """The manual and the API reference, as a site in build/site. A broken link fails it."""
+    session.install(*group("docs"))
+    quiet = {"NO_MKDOCS_2_WARNING": "1", "DISABLE_MKDOCS_2_WARNING": "true"}
+    session.run("mkdocs", "build", *session.posargs, env=quiet)
 
 
 @nox.session(python="3.12")

@@ -24,7 +24,8 @@ from workload import PRESETS
 
 import lockstep
 from lockstep.config import detect_launcher
-from lockstep.ranks.process_group import ProcessGroupTeam
+from lockstep.ranks.process_group import ProcessGroupCommunicator
+from lockstep.strategies.backends import ddp
 
 # Every first dimension divides by 1,024, so that padding doesn't blur the comparison.
 WORKLOAD = dataclasses.replace(
@@ -56,7 +57,7 @@ class Traffic(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-class Mirrors(ProcessGroupTeam):
+class Mirrors(ProcessGroupCommunicator):
     """All other ranks say what this one says."""
 
     def allgather_object(self, value: Any) -> list[Any]:
@@ -64,16 +65,16 @@ class Mirrors(ProcessGroupTeam):
 
 
 class OnFakeGroup(lockstep.AccelerateStrategy):
-    def connect(self) -> lockstep.Team:
+    def connect(self) -> lockstep.Communicator:
         size = dist.get_world_size()
         place = dataclasses.replace(detect_launcher(), size=size)
-        team = Mirrors(place, torch.device("cpu"), "gloo", timeout=60)
-        team.group = team._host_group = dist.group.WORLD
-        return team
+        comm = Mirrors(place, torch.device("cpu"), "gloo", timeout=60)
+        comm.group = comm._host_group = dist.group.WORLD
+        return comm
 
 
-def all_reduce_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """What DDP does by itself, but with a result, which the fake group's future lacks."""
+def all_reduce_bucket(state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """DDP's all-reduce, but with a result, which the fake group's future lacks."""
     dist.all_reduce(bucket.buffer())
     future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
     future.set_result(bucket.buffer())
@@ -86,6 +87,7 @@ def count(backend: str, ranks: int, is_lockstep: bool) -> dict[str, int]:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     windows = [WORKLOAD.window(update, 0, torch.device("cpu")) for update in range(4)]
     if is_lockstep:
+        ddp.sum_bucket = all_reduce_bucket
         config = lockstep.load_config(
             backend, device="cpu", gradient_accumulation_steps=WORKLOAD.accumulation
         )
@@ -94,9 +96,8 @@ def count(backend: str, ranks: int, is_lockstep: bool) -> dict[str, int]:
     else:
         os.environ["WORLD_SIZE"] = str(ranks)
         contender = (DeepSpeed if backend.startswith("zero") else PyTorch)(WORKLOAD, backend)
-    if backend == "ddp":
-        ddp = contender.strategy.engine(contender.model) if is_lockstep else contender.model
-        ddp.register_comm_hook(None, all_reduce_bucket)
+        if backend == "ddp":
+            contender.model.register_comm_hook(None, all_reduce_bucket)
     for window in windows[:2]:
         contender.update(window)
     with Traffic() as traffic:

@@ -27,26 +27,9 @@ if TYPE_CHECKING:
     from lockstep.strategies.registry import create_strategy, current_strategy, register_strategy
     from lockstep.strategies.training.update import StepResult
 
-# Imported on first use, so that the command line starts without torch.
-_HOMES = {
-    "AccelerateStrategy": "strategies.accelerate",
-    "CheckpointHandle": "checkpointing",
-    "CheckpointManager": "checkpointing",
-    "DistributedStrategy": "strategies.base",
-    "LocalStrategy": "strategies.local",
-    "StepResult": "strategies.training.update",
-    "StrategyConfig": "config",
-    "Communicator": "ranks.communicator",
-    "Team": "ranks.communicator",
-    "count_tokens": "data.batches",
-    "create_strategy": "strategies.registry",
-    "current_strategy": "strategies.registry",
-    "launch": "ranks.launch",
-    "load_config": "config",
-    "per_rank": "checkpointing",
-    "read_state_dict": "checkpointing",
-    "register_strategy": "strategies.registry",
-}
+# These are imported on first use, so that the command line starts without torch.
+_MODULES = ["config", "data.batches", "ranks.communicator", "ranks.launch", "checkpointing"]
+_MODULES += ["strategies.training.update", "strategies.registry"]
 
 __all__ = [
     "AccelerateStrategy",
@@ -79,10 +62,10 @@ aliases.install()
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"lockstep.{_HOMES[name]}"), name)
-    return value
+    for path in _MODULES if name in __all__ else ():
+        if value := getattr(importlib.import_module(f"lockstep.{path}"), name, None):
+            return globals().setdefault(name, value)
+    raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

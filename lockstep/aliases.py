@@ -21,17 +21,11 @@ def _table(text: str) -> dict[str, str]:
 MODULES = {
     f"{old}.{name}": f"{new}.{name}"
     for old, new, names in [
-        (
-            "checkpointing",
-            "checkpointing.format",
-            "faults layout manifest planning reader tensor_files values",
-        ),
+        ("checkpointing", "checkpointing.format", "faults layout manifest planning reader"),
+        ("checkpointing", "checkpointing.format", "tensor_files values"),
         ("checkpointing", "checkpointing.parts", "export_recipe live weights"),
-        (
-            "sequence",
-            "parallel.sequence",
-            "adapter causal_lm collectives eligibility functions group layers ulysses",
-        ),
+        ("sequence", "parallel.sequence", "adapter causal_lm collectives eligibility"),
+        ("sequence", "parallel.sequence", "functions group layers ulysses"),
     ]
     for name in names.split()
 } | _table("""

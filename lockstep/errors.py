@@ -2,6 +2,9 @@
 
 import difflib
 import importlib.util
+import inspect
+import traceback
+import warnings
 from collections.abc import Iterable
 
 
@@ -27,6 +30,15 @@ class RankMismatchError(LockstepError):
 
 class LockstepWarning(UserWarning):
     """Something goes on that the user would want to know about."""
+
+
+def warn(message: str) -> None:
+    """Issue a `LockstepWarning` at the nearest line of the caller's own code."""
+    names = [
+        str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(inspect.currentframe())
+    ]
+    outside = [not name.startswith(("lockstep.", "torch.", "contextlib")) for name in names]
+    warnings.warn(message, LockstepWarning, stacklevel=[*outside, True].index(True) + 1)
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

@@ -4,7 +4,8 @@ A copy or pickle of such an object is plain again. With ordinary closures, a dee
 silently go on calling the original.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -59,3 +60,14 @@ def override(owner: Any, name: str, function: Callable[..., Any], *, signature_o
     replacement = Override(owner, name, function, signature_of or getattr(owner, name))
     vars(owner)[name] = replacement
     return replacement
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Replace an attribute of a module, a class or a config for the length of the block."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

@@ -1,4 +1,4 @@
-"""Seeding, saving and lending out the global random generators of Python, NumPy and torch."""
+"""Seeding, saving and forking the global RNG state of Python, NumPy and torch."""
 
 import contextlib
 import hashlib
@@ -19,12 +19,12 @@ def derive_seed(*ingredients: object) -> int:
 
 
 def rank_seed(seed: int, rank: int) -> int:
-    """The seed of one data-parallel rank's stream. Rank 0 draws what a plain process would."""
+    """The seed of one data-parallel rank's RNG. Rank 0 draws what a plain process would."""
     return seed if rank == 0 else derive_seed(seed, "rank", rank)
 
 
 def seed_rngs(seed: int, device: torch.device = CPU) -> None:
-    """Seed the host's generators, and that of `device`."""
+    """Seed the host's RNGs, and that of `device`."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
@@ -48,7 +48,7 @@ def restore_rng_state(state: dict[str, Any], device: torch.device = CPU) -> None
 
 
 class ForkedRng:
-    """A random stream of its own for code that only knows the global generators."""
+    """Forks the global RNG state, for code that takes no `torch.Generator`."""
 
     def __init__(self, seed: int, device: torch.device = CPU) -> None:
         self._seed = seed

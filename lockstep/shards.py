@@ -8,9 +8,9 @@ import torch
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Shard:
-    """A run of consecutive elements of a logical tensor, counted in row-major order.
+    """A shard: consecutive elements of a logical tensor, counted in row-major order.
 
-    Replicas, FSDP's row blocks and ZeRO's flat fragments are all such runs. `data` is live memory: writing
+    Replicas, FSDP's row blocks and ZeRO's flat fragments are all such shards. `data` is live memory: writing
     to it changes the model or optimizer. It is either the whole tensor in its logical shape (with any
     strides), or one-dimensional and contiguous, and then possibly empty.
     """
@@ -18,7 +18,7 @@ class Shard:
     shape: tuple[int, ...]
     data: torch.Tensor
     start: int = 0
-    # `replicas` ranks hold this same run, and this rank is number `replica` among them.
+    # `replicas` ranks hold this same shard, and this rank is number `replica` among them.
     replica: int = 0
     replicas: int = 1
 
@@ -31,11 +31,11 @@ class Shard:
         return self.data.numel() == math.prod(self.shape)
 
     def like(self, data: torch.Tensor) -> "Shard":
-        """The same run of another tensor of this shape, such as a gradient or a moment."""
+        """The same shard of another tensor of this shape, such as a gradient or a moment."""
         return dataclasses.replace(self, data=data)
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
-        """The elements of `whole` that this run covers, shaped like `data`."""
+        """The elements of `whole` that this shard covers, shaped like `data`."""
         if self.is_whole:
             return whole.reshape(self.data.shape)
         return whole.reshape(-1)[self.start : self.stop]

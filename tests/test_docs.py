@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import lockstep
 
@@ -51,7 +52,16 @@ def test_the_examples_in_docstrings_run(tmp_path, monkeypatch):
     ]
 
     def run():
-        return {name: tuple(doctest.testmod(importlib.import_module(name))) for name in names}
+        results = {}
+        for name in names:
+            runner = doctest.DocTestRunner()
+            for example in doctest.DocTestFinder().find(importlib.import_module(name)):
+                if example.examples:
+                    with lockstep.create_strategy("ddp", device="cpu") as strategy:
+                        example.globs |= {"strategy": strategy, "torch": torch}
+                        runner.run(example)
+            results[name] = runner.failures, runner.tries
+        return results
 
     monkeypatch.chdir(tmp_path)
     for name, (failed, attempted) in as_a_script(run).items():

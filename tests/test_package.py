@@ -1,4 +1,4 @@
-"""What importing the package costs, and which way its imports point."""
+"""What importing the package costs; import-linter checks which way its imports point."""
 
 import ast
 import subprocess
@@ -10,12 +10,6 @@ import pytest
 import lockstep
 
 PACKAGE = Path(lockstep.__file__).parent
-# A layer may import those below it. Modules not named here are below all of them.
-LAYERS = [
-    {"cli", "integrations", "testing", "check"},
-    {"strategies"},
-    {"checkpointing", "data", "deferred", "sequence"},
-]
 
 
 def modules_after(code):
@@ -40,17 +34,6 @@ def test_without_deepspeed_zero_gives_the_install_command():
             lockstep.create_strategy("zero2")
 
     lockstep.launch(run, 1)
-
-
-def test_imports_point_one_way():
-    def depth(name):
-        return next((index for index, layer in enumerate(LAYERS) if name in layer), len(LAYERS))
-
-    for path in PACKAGE.glob("*/**/*.py"):
-        own = path.relative_to(PACKAGE).parts[0]
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("lockstep."):
-                assert depth(node.module.split(".")[1]) >= depth(own), f"{path} imports {node.module}"
 
 
 def test_every_public_name_resolves():

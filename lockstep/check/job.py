@@ -80,7 +80,7 @@ def _import_module(name: str) -> Any:
 
 
 def build_job(target: str) -> CheckJob:
-    """The same job on every call and rank, as far as it draws from the global generators."""
+    """The same job on every call and rank, as far as it draws from the global RNGs."""
     seed_rngs(0)
     built = find_builder(target)()
     if not isinstance(built, Mapping):

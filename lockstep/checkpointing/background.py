@@ -13,7 +13,7 @@ from lockstep.ranks.communicator import Communicator
 
 logger = logging.getLogger("lockstep")
 
-# Runs on all ranks after a commit, with a team that it may use.
+# Runs on all ranks after a commit, with a communicator that it may use.
 Afterwards = Callable[[Communicator], None]
 
 # All handles of a job share its background connections, so their saves take turns.
@@ -49,11 +49,11 @@ class PendingSave:
 
     def start(self) -> None:
         """Go on in the background. Collective."""
-        twin = self._comm.for_background()
-        if twin is None and not self._save.has_begun:
+        background = self._comm.for_background()
+        if background is None and not self._save.has_begun:
             self._save.begin(self._comm)
         self.committed.add_done_callback(self._log_failure)
-        target = self._write if twin is None else lambda: self._complete(twin)
+        target = self._write if background is None else lambda: self._complete(background)
         # Not a daemon, so that the interpreter waits for it.
         thread = threading.Thread(target=target, name="lockstep-save", daemon=False)
         thread.start()

@@ -6,7 +6,6 @@ import math
 import posixpath
 import re
 import tempfile
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from lockstep.checkpointing.parts.export_recipe import ExportMetadata, export_me
 from lockstep.checkpointing.parts.live import LiveModel
 from lockstep.checkpointing.parts.weights import state_dict_keys, warn_of_own_state_dicts
 from lockstep.checkpointing.storage import Bytes, Folder, Location, open_folder
-from lockstep.errors import CheckpointError, ConfigError, LockstepWarning, abridge, suggest
+from lockstep.errors import CheckpointError, ConfigError, abridge, suggest, warn
 from lockstep.host_memory import give_back_free_pages
 from lockstep.ranks.communicator import Communicator
 
@@ -127,7 +126,7 @@ class ExportPlan:
         for stem, names in recipe["weights"].items():
             if left_out := [name for name, key in names.items() if key not in sources]:
                 message = f"The export leaves out extra state that is not a tensor: {abridge(left_out)}."
-                warnings.warn(message, LockstepWarning, stacklevel=2)
+                warn(message)
             outputs = [
                 _output(name, key, sources[key], options) for name, key in names.items() if key in sources
             ]
@@ -252,7 +251,11 @@ class Export:
 
 
 def export_model(comm: Communicator, model: LiveModel, directory: Location, **given: Any) -> None:
-    """Write the model for `from_pretrained` or `load_state_dict`. Collective; the coordinator writes."""
+    """What `strategy.export` calls, with its options as `given`. Collective over `comm`.
+
+    Raises:
+        CheckpointError: `model` can't be exported, or `directory` can't be written to.
+    """
     comm.roll_call("export")
     folder, options = together(comm, "export", lambda: (open_folder(directory), ExportOptions.parse(given)))
     assert options is not None

@@ -31,7 +31,7 @@ LOSS_SCALER = ".loss_scaler"
 class CheckpointHandle:
     """Named parts of a job, saved and loaded as one. Get it from `strategy.create_checkpoint_handle`.
 
-    `save`, `wait` and `load` are collective: every rank calls them, and they fail on all ranks or none.
+    Its collective calls fail on all ranks or on none.
     """
 
     def __init__(self, job: LiveJob, parts: dict[str, object]) -> None:
@@ -46,6 +46,7 @@ class CheckpointHandle:
 
     @property
     def names(self) -> list[str]:
+        """The names of the parts. Not collective."""
         return list(self._parts)
 
     def save(
@@ -57,11 +58,29 @@ class CheckpointHandle:
         storage_options: Mapping[str, Any] | None = None,
         export: ExportOption = None,
     ) -> Future[str]:
-        """Save to a folder or an fsspec URL, replacing any checkpoint there in one atomic step.
+        """Save all parts, replacing any checkpoint at `path` in one atomic step. Collective.
 
-        With `wait=False` this returns once the state is copied to host memory, and an error surfaces at the
-        next `save`, `wait`, `load` or `shutdown`. `export` is True, or a dict of `strategy.export`'s options,
-        to put an export of the model inside the checkpoint. The future gets the location after the commit.
+        Args:
+            path: A folder or an fsspec URL.
+            step: What `load` will return.
+            wait: With False, return once the state is copied to host memory. An error then surfaces at the next
+                `save`, `wait`, `load` or `shutdown`.
+            storage_options: For the URL's fsspec file system.
+            export: True, or a dict of `strategy.export`'s options, to put an export inside the checkpoint.
+
+        Returns:
+            A future that gets the location after the commit.
+
+        Raises:
+            CheckpointError: The files can't be written, a part differs between ranks, or an update is under way.
+            ConfigError: An argument is malformed.
+
+        Examples:
+            >>> handle = strategy.create_checkpoint_handle(strategy.prepare_eval(torch.nn.Linear(4, 2)))
+            >>> committed = handle.save("latest", step=3, wait=False)
+            >>> handle.wait()
+            >>> handle.load(committed.result(), only=["model"])
+            3
         """
         return self.save_then(None, path, step, wait=wait, storage_options=storage_options, export=export)
 
@@ -75,7 +94,10 @@ class CheckpointHandle:
         storage_options: Mapping[str, Any] | None = None,
         export: ExportOption = None,
     ) -> Future[str]:
-        """`save`, and after its commit `afterwards(team)` on every rank, on the thread that committed."""
+        """`save`, and after its commit `afterwards(comm)` on every rank, on the thread that committed. Collective.
+
+        `path`, `step`, `wait`, `storage_options`, `export` and the errors are those of `save`.
+        """
         comm = self.comm
         rows = comm.roll_call("save", [self.job.is_mid_update()])
         self._settle()
@@ -123,7 +145,11 @@ class CheckpointHandle:
         return pending.committed
 
     def wait(self) -> None:
-        """Wait until a background save is committed, or raise its error on every rank."""
+        """Wait until a background save is committed. Collective.
+
+        Raises:
+            CheckpointError: On every rank, where it failed.
+        """
         self.comm.roll_call("wait")
         self._settle()
 
@@ -134,10 +160,18 @@ class CheckpointHandle:
         only: Iterable[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> int:
-        """Restore the parts, random generators and loss scaler, and return the saved step.
+        """Restore the parts, the RNG state and the loss scaler, and return the saved step. Collective.
 
-        `only=["model"]` loads the named parts and nothing else. A failure changes nothing, unless its
-        message says otherwise.
+        A failure changes nothing, unless its message says otherwise.
+
+        Args:
+            path: A folder or an fsspec URL, saved by any backend at any world size.
+            only: Load these parts and nothing else, as in `only=["model"]`.
+            storage_options: For the URL's fsspec file system.
+
+        Raises:
+            CheckpointNotFoundError: There is no checkpoint at `path`.
+            CheckpointError: It is damaged, or doesn't fit the parts.
         """
         self.comm.roll_call("load")
         self._settle()

@@ -1,7 +1,6 @@
 """A series of checkpoints: saving by step, resuming from the newest good one, and stopping when asked."""
 
 import functools
-import warnings
 from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
@@ -15,14 +14,31 @@ from lockstep.checkpointing.series import Series
 from lockstep.checkpointing.signals import stop_signals
 from lockstep.checkpointing.storage import Location, open_folder
 from lockstep.checkpointing.writer import tidy_up
-from lockstep.errors import CheckpointError, CheckpointNotFoundError, ConfigError, LockstepWarning
+from lockstep.errors import CheckpointError, CheckpointNotFoundError, ConfigError, warn
 from lockstep.ranks.communicator import Communicator
 
 
 class CheckpointManager:
-    """Keeps a handle's checkpoints under `root`, one folder for each step, and at most `keep` good ones.
+    """A series of checkpoints, one folder for each step. Building one is not collective.
 
-    `save`, `resume`, `wait` and `should_stop` are collective.
+    Args:
+        handle: What `strategy.create_checkpoint_handle` returned.
+        root: The folder or fsspec URL that holds the series.
+        keep: How many good checkpoints to keep. None keeps all.
+        storage_options: For the URL's fsspec file system.
+        export: As for `CheckpointHandle.save`, at every save.
+
+    Raises:
+        ConfigError: An argument is malformed.
+
+    Examples:
+        >>> handle = strategy.create_checkpoint_handle(strategy.prepare_eval(torch.nn.Linear(4, 2)))
+        >>> checkpoints = CheckpointManager(handle, "series", keep=2)
+        >>> checkpoints.resume()
+        0
+        >>> _ = checkpoints.save(100)
+        >>> checkpoints.resume()
+        100
     """
 
     def __init__(
@@ -51,7 +67,11 @@ class CheckpointManager:
         self._stop_requested = False
 
     def save(self, step: int, wait: bool = False) -> Future[str]:
-        """Save as `step`, by default in the background. Older checkpoints go only after the commit."""
+        """Save as `step`, in the background unless `wait`. Older checkpoints go only after the commit. Collective.
+
+        Raises:
+            CheckpointError: As for `CheckpointHandle.save`.
+        """
         step, keep = check_step(step), self.keep
 
         def prune(comm: Communicator) -> None:
@@ -63,19 +83,25 @@ class CheckpointManager:
 
     def _warn_if_overshadowed(self, step: int) -> None:
         if (later := self._series.latest(after=step)) is not None:
-            warnings.warn(
+            warn(
                 f"Step {step} is saved, but resume() would load the later {later}. If that belongs to "
-                "another run, or to one that you rolled back, remove it or save under another root.",
-                LockstepWarning,
-                stacklevel=2,
+                "another run, or to one that you rolled back, remove it or save under another root."
             )
 
     def wait(self) -> None:
-        """Wait until a background save is committed, or raise its error on every rank."""
+        """Wait until a background save is committed. Collective.
+
+        Raises:
+            CheckpointError: On every rank, where it failed.
+        """
         self.handle.wait()
 
     def resume(self) -> int:
-        """Load the newest good checkpoint and return its step, or 0 where none was ever completed."""
+        """Load the newest good checkpoint and return its step, or 0 where none was ever completed. Collective.
+
+        Raises:
+            CheckpointError: All checkpoints are damaged, the newest doesn't fit the parts, or storage fails.
+        """
         self._comm.roll_call("resume")
         self.handle.wait()
         damage = []
@@ -89,7 +115,7 @@ class CheckpointManager:
                 problem = f"Passing over the DAMAGED checkpoint of step {step}. {error}"
                 damage.append(str(error))
                 together(self._comm, "resume", functools.partial(self._series.note_damage, step))
-            warnings.warn(problem, LockstepWarning, stacklevel=2)
+            warn(problem)
         if damage:
             raise CheckpointError(
                 f"There are checkpoints under {self._series.root}, but none is good. {' '.join(damage[:3])} "
@@ -107,13 +133,13 @@ class CheckpointManager:
         return steps
 
     def latest(self) -> str | None:
-        """The path of the newest complete checkpoint that is not known to be damaged. Any rank may ask."""
+        """The path of the newest complete checkpoint that is not known to be damaged, or None. Not collective."""
         join_writer(self._comm)
         folder = self._series.latest()
         return folder.location if folder else None
 
     def should_stop(self) -> bool:
-        """Whether any rank has had SIGTERM, SIGUSR1 or `request_stop()`. All ranks get the same answer.
+        """Whether any rank has had SIGTERM, SIGUSR1 or `request_stop()`. Collective, with one answer for all.
 
         The first call takes over those two signals, until the strategy shuts down.
         """
@@ -121,15 +147,13 @@ class CheckpointManager:
             self._is_listening = True
             self.handle.job.on_shutdown(stop_signals.stop_listening)
             if not stop_signals.listen():
-                warnings.warn(
+                warn(
                     "should_stop() can't listen for signals off the main thread. "
-                    "Only request_stop() turns it true.",
-                    LockstepWarning,
-                    stacklevel=2,
+                    "Only request_stop() turns it true."
                 )
         rows = self._comm.roll_call("should_stop", [self._stop_requested or stop_signals.received])
         return any(stop for (stop,) in rows)
 
     def request_stop(self) -> None:
-        """Turn `should_stop()` true on all ranks, from any one rank or thread."""
+        """Turn `should_stop()` true on all ranks, from any one rank or thread. Not collective."""
         self._stop_requested = True

@@ -21,10 +21,25 @@ OnProgress = Callable[[int, int], object]
 
 
 def read_state_dict(path: Location, name: str = "model", *, storage_options: StorageOptions = None) -> Any:
-    """One part of a checkpoint, with whole CPU tensors.
+    """Read one part of a checkpoint, with whole CPU tensors. Not collective, and it needs no strategy.
 
-    A model gives what the plain model's `load_state_dict` takes. An optimizer gives its `algorithm`,
-    `param_groups` and `state`, by parameter name. A `per_rank` part gives a list of states in rank order.
+    Args:
+        path: A folder or an fsspec URL.
+        name: The part.
+        storage_options: For the URL's fsspec file system.
+
+    Returns:
+        For a model, what the plain model's `load_state_dict` takes. For an optimizer, its `algorithm`,
+            `param_groups` and `state`, by parameter name. For a `per_rank` part, a list in rank order.
+
+    Raises:
+        CheckpointNotFoundError: There is no checkpoint at `path`.
+        CheckpointError: It is damaged, or has no such part.
+
+    Examples:
+        >>> _ = strategy.create_checkpoint_handle(strategy.prepare_eval(torch.nn.Linear(4, 2))).save("final")
+        >>> read_state_dict("final")["weight"].shape
+        torch.Size([2, 4])
     """
     reader = Reader.open(open_folder(path, storage_options))
     reader.check_sizes()
@@ -37,9 +52,8 @@ def read_state_dict(path: Location, name: str = "model", *, storage_options: Sto
         return document
     tensors = reader.read_whole(reader.named_tensors(name))
     if kind == "model":
-        tensors |= {alias: tensors[key] for alias, key in document["aliases"].items()} | document[
-            "extra_state"
-        ]
+        tensors |= {alias: tensors[key] for alias, key in document["aliases"].items()}
+        tensors |= document["extra_state"]
         return {key: tensors[key] for key in document["keys"]}
     for label, tensor in tensors.items():
         parameter, _, key = label.rpartition("/")
@@ -52,7 +66,16 @@ def read_state_dict(path: Location, name: str = "model", *, storage_options: Sto
 
 
 def inspect_checkpoint(path: Location, *, storage_options: StorageOptions = None) -> dict[str, Any]:
-    """A summary from the manifest alone. Its `export` is the folder to give to `from_pretrained`, or None."""
+    """A summary from the manifest alone. Its `export` is the folder for `from_pretrained`, or None. Not collective.
+
+    Args:
+        path: A folder or an fsspec URL.
+        storage_options: For the URL's fsspec file system.
+
+    Raises:
+        CheckpointNotFoundError: There is no checkpoint at `path`.
+        CheckpointError: The manifest is damaged.
+    """
     reader = Reader.open(open_folder(path, storage_options))
     manifest = reader.manifest
     parts = {}
@@ -83,7 +106,17 @@ def inspect_checkpoint(path: Location, *, storage_options: StorageOptions = None
 def verify_checkpoint(
     path: Location, *, storage_options: StorageOptions = None, progress: OnProgress = lambda done, total: None
 ) -> dict[str, Any]:
-    """Check every byte. The error names each damaged file."""
+    """Check every byte against its checksum, and return a summary. Not collective.
+
+    Args:
+        path: A folder or an fsspec URL.
+        storage_options: For the URL's fsspec file system.
+        progress: Called with the further bytes that are done, and the total.
+
+    Raises:
+        CheckpointNotFoundError: There is no checkpoint at `path`.
+        CheckpointError: It is damaged. The message names each damaged file.
+    """
     reader = Reader.open(open_folder(path, storage_options))
     files = reader.manifest.files
     total = sum(file.size for file in files)
@@ -114,7 +147,22 @@ def export_checkpoint(
     storage_options: StorageOptions = None,
     progress: OnProgress = lambda done, total: None,
 ) -> list[str]:
-    """Write what `strategy.export` would have written at the time of the save. Returns the files' names."""
+    """Write what `strategy.export` would have at the time of the save, and return the files' names. Not collective.
+
+    Args:
+        path: The checkpoint's folder or fsspec URL.
+        directory: Where to write.
+        part: Which model.
+        processor: As for `strategy.export`.
+        dtype: As for `strategy.export`.
+        max_shard_size: As for `strategy.export`.
+        storage_options: For the fsspec file system of `path`.
+        progress: Called with the further bytes that are done, and the total.
+
+    Raises:
+        CheckpointNotFoundError: There is no checkpoint at `path`.
+        CheckpointError: It is damaged, or the part is no model that can be exported.
+    """
     options = ExportOptions.parse({"processor": processor, "dtype": dtype, "max_shard_size": max_shard_size})
     assert options is not None
     reader = Reader.open(open_folder(path, storage_options))

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
@@ -34,7 +33,7 @@ from lockstep.checkpointing.format.reader import Reader, stat_files
 from lockstep.checkpointing.format.tensor_files import describe_file, lay_out
 from lockstep.checkpointing.storage import Bytes, Folder
 from lockstep.checkpointing.storage.folder import map_in_threads
-from lockstep.errors import CheckpointError, CheckpointNotFoundError, LockstepWarning
+from lockstep.errors import CheckpointError, CheckpointNotFoundError, warn
 from lockstep.ranks.communicator import Communicator
 
 
@@ -76,7 +75,7 @@ class Staging:
 
 
 class Save:
-    """Call `begin`, `write` and `commit` in order. Those that take a team are collective."""
+    """Call `begin`, `write` and `commit` in order. Those that take a communicator are collective."""
 
     def __init__(
         self,
@@ -198,11 +197,9 @@ class Save:
         try:
             self.folder.link(layout.EXPORT_LINK, target)
         except FileExistsError:
-            warnings.warn(
+            warn(
                 f"{self.folder.locate(layout.EXPORT_LINK)} is not Lockstep's link, so it was left as it is. "
-                f"This checkpoint's export is {self.folder.locate(target)}.",
-                LockstepWarning,
-                stacklevel=2,
+                f"This checkpoint's export is {self.folder.locate(target)}."
             )
 
     def _remove_predecessors(self) -> None:
@@ -229,9 +226,7 @@ def tidy_up(action: Callable[[], object]) -> None:
     try:
         action()
     except (CheckpointError, FileNotFoundError) as error:
-        warnings.warn(
-            f"The checkpoint is saved, but old files remain. {error}", LockstepWarning, stacklevel=2
-        )
+        warn(f"The checkpoint is saved, but old files remain. {error}")
 
 
 def _gather(comm: Communicator, report: WriteResult) -> list[WriteResult]:

@@ -42,12 +42,12 @@ SIZED_BY_WIDTH = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_p
 
 # Switches that Lockstep holds in one position, each with why. The other position is reported.
 FIXED = {
-    "disable_allgather": (False, "updated weights are always gathered"),
+    "disable_allgather": (False, "updated weights are always all-gathered"),
     "zero_allow_untested_optimizer": (True, "Lockstep checks the optimizer itself"),
     "zero_force_ds_cpu_optimizer": (False, "your optimizer's algorithm is never replaced"),
 }
 ZERO_FIXED = {
-    "allgather_partitions": (True, "updated weights are always gathered"),
+    "allgather_partitions": (True, "updated weights are always all-gathered"),
     "compute_grad_norm": (True, "step always returns the gradient norm"),
     "ignore_unused_parameters": (True, "the option unused_parameters decides"),
 }
@@ -94,7 +94,7 @@ ZERO_CARRIED_OUT = (
 IN_ENGINE_STEP = "it acts in DeepSpeed's own training step, which Lockstep does not call"
 ONE_FORMAT = "checkpoints have one format on every backend"
 REMOVED = "DeepSpeed no longer has it"
-WHOLE_BLOCKS = "ZeRO-3 gathers each repeated block as a whole"
+WHOLE_BLOCKS = "ZeRO-3 all-gathers each repeated block as a whole"
 
 # Reported when switched on.
 NO_EFFECT = {

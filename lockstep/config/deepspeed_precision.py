@@ -69,7 +69,7 @@ def _checked_block(name: str, written: Any, said: Statements) -> dict[str, Any]:
         if not is_on(value) or values.is_off(block.get("enabled", "auto")):
             continue
         if key in LOW_PRECISION_STATE:
-            raise refuse(f"{name}.{key}", "masters or optimizer state below fp32")
+            raise refuse(f"{name}.{key}", "master weights or optimizer state below fp32")
         if key in NO_EFFECT:
             said.no_effect(f"{name}.{key}", NO_EFFECT[key])
         elif key in SCALING and name != "fp16":

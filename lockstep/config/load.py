@@ -26,14 +26,20 @@ VOCABULARIES = {
 
 
 def load_config(spec: Spec = "accelerate", **options: Any) -> StrategyConfig:
-    """Resolve a strategy's name, dict or file, and the options, without starting anything.
+    """Resolve a strategy's name, dict or file, and the options, without starting anything. Not collective.
 
-    Options replace those in a dict or a `StrategyConfig`. They must agree with what a name, a DeepSpeed
-    file, an `accelerate` file or `accelerate launch` says.
+    Args:
+        spec: As for `create_strategy`.
+        **options: Any field of `StrategyConfig`. They replace those in a dict or a `StrategyConfig`, and must
+            agree with what a name, a DeepSpeed file, an `accelerate` file or `accelerate launch` says.
 
-    >>> config = load_config({"type": "zero3", "mixed_precision": "bf16"}, global_batch_size=64)
-    >>> config.backend, config.zero_stage, config.mixed_precision, config.global_batch_size
-    ('deepspeed', 3, 'bf16', 64)
+    Raises:
+        ConfigError: A file can't be read, or an option is unknown, malformed or conflicting.
+
+    Examples:
+        >>> config = load_config({"type": "zero3", "mixed_precision": "bf16"}, global_batch_size=64)
+        >>> config.backend, config.zero_stage, config.mixed_precision, config.global_batch_size
+        ('deepspeed', 3, 'bf16', 64)
     """
     given = parse_options(options)
     if isinstance(spec, StrategyConfig):

@@ -23,12 +23,37 @@ NOT_GIVEN: Any = None
 class StrategyConfig:
     """Validated options. One that is not given comes from the backend's own settings, else its default.
 
-    Files are read on construction, so the object can travel to a machine that lacks them.
+    Files are read on construction, so the object can be sent to a machine that lacks them. Not collective.
 
-    >>> json = {"zero_optimization": {"stage": 3}, "bf16": {"enabled": True}}
-    >>> config = StrategyConfig(deepspeed_config=json)
-    >>> config.backend, config.zero_stage, config.mixed_precision
-    ('deepspeed', 3, 'bf16')
+    Attributes:
+        backend: "local", "ddp", "fsdp" or "deepspeed".
+        zero_stage: 0 to 3, under DeepSpeed.
+        mixed_precision: "no", "bf16" or "fp16": the compute type. Master weights stay fp32.
+        gradient_accumulation_steps: The micro-batches on each rank in one update.
+        global_batch_size: The samples in one update, at any world size. Accumulation is derived from it.
+        micro_batch_size: Needed only where there is no prepared loader to read it from.
+        max_grad_norm: The default for `step`. None is no clipping.
+        fsdp_config: FSDP's settings, as a dict or a path.
+        deepspeed_config: DeepSpeed's settings, as a dict or a path.
+        offload_optimizer: Keep master weights and optimizer state in host memory.
+        offload_parameters: Keep the shards of the weights in host memory.
+        activation_checkpointing: Recompute each repeated block in the backward pass.
+        compile: Apply `torch.compile` to each repeated block.
+        sequence_parallel_size: The ranks that share one sequence.
+        device: "auto", "cpu" or "cuda".
+        process_group_backend: "auto", "gloo" or "nccl".
+        seed: Seeds the RNGs of Python, NumPy and torch, and fixes the data order.
+        unused_parameters: "skip" leaves a parameter that no rank used alone, and "zero" gives it a zero gradient.
+        timeout: The seconds that a rank waits for the others.
+
+    Raises:
+        ConfigError: A file can't be read, or an option is malformed or conflicting.
+
+    Examples:
+        >>> json = {"zero_optimization": {"stage": 3}, "bf16": {"enabled": True}}
+        >>> config = StrategyConfig(deepspeed_config=json)
+        >>> config.backend, config.zero_stage, config.mixed_precision
+        ('deepspeed', 3, 'bf16')
     """
 
     backend: str = NOT_GIVEN
@@ -83,7 +108,15 @@ class StrategyConfig:
             self._micro_batches_in_global_batch(self.micro_batch_size)
 
     def micro_batches_per_update(self, micro_batch_size: int | None, data_parallel_size: int) -> int:
-        """The micro-batches of one update over all data-parallel ranks, given the loader's batch size."""
+        """The micro-batches of one update over all data-parallel ranks. Not collective.
+
+        Args:
+            micro_batch_size: The loader's batch size, or None where it is not known.
+            data_parallel_size: The number of parts into which the data is split.
+
+        Raises:
+            ConfigError: The batch sizes and the accumulation don't agree.
+        """
         in_file = self.deepspeed.micro_batch_size if self.deepspeed else None
         if in_file and micro_batch_size and in_file != micro_batch_size:
             raise ConfigError(
@@ -124,7 +157,7 @@ class StrategyConfig:
         return accumulated
 
     def fingerprint(self) -> dict[str, str]:
-        """What must be equal on all ranks."""
+        """The settings that must be equal on all ranks, as text. Not collective."""
         own = {"fsdp_config", "deepspeed_config", "device", "timeout"}
         fingerprint = {name: repr(getattr(self, name)) for name in [*OPTIONS, "type"] if name not in own}
         fingerprint["device"] = repr(self.device.partition(":")[0])

@@ -32,9 +32,9 @@ def rebuild(node: Any, members: dict[Any, Any]) -> Any:
         return members
     if isinstance(node, UserDict):
         # BatchEncoding's own copy would share its data, and its constructor would drop the encodings.
-        twin = object.__new__(type(node))
-        vars(twin).update(vars(node), data=members)
-        return twin
+        clone = object.__new__(type(node))
+        vars(clone).update(vars(node), data=members)
+        return clone
     if isinstance(node, MutableMapping):
         filled = copy.copy(node)
         for key in [key for key in filled if key not in members]:
@@ -130,11 +130,18 @@ def count_tokens(batch: Any) -> int:
     """The tokens that a causal language model's mean loss is taken over: the weight for `accumulate`.
 
     These are the `labels` after the first position that are not -100, or all such `shift_labels`. A batch
-    without labels counts its unmasked `input_ids` after the first, and so does a bare tensor of ids.
-    Under sequence parallelism a slice counts as its whole sequence, which is what the loss covers.
+    without labels counts its unmasked `input_ids` after the first. Under sequence parallelism a slice counts as
+    its whole sequence, which is what the loss covers. Not collective.
 
-    >>> count_tokens({"labels": torch.tensor([[5, 6, 7, -100]])})
-    2
+    Args:
+        batch: A mapping or a record with those fields, or a bare tensor of ids.
+
+    Raises:
+        ConfigError: The batch has none of them.
+
+    Examples:
+        >>> count_tokens({"labels": torch.tensor([[5, 6, 7, -100]])})
+        2
     """
     fields = {"labels": batch} if isinstance(batch, torch.Tensor) else children(batch) or {}
     if hasattr(batch, "_asdict"):

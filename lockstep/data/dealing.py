@@ -30,7 +30,7 @@ class DeviceWindow:
 
 
 def deal_window(host: HostWindow, weight: Weight | None, context: DataContext) -> DeviceWindow:
-    """This rank's micro-batches for one optimizer step. Costs one small all-gather on the CPU group."""
+    """This rank's micro-batches for one optimizer step. Costs one small all-gather on the CPU process group."""
     weights = _weigh(host, weight)
     dealt, total = _agree(host, sum(weights), context, "accumulate")
     if math.isnan(total):

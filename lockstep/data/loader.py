@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,12 +13,12 @@ from lockstep.data.dealing import DeviceWindow, deal_round
 from lockstep.data.passes import HostWindow, Pass
 from lockstep.data.slices import slice_batch
 from lockstep.data.sources import BatchSource, IndexedSource, StreamSource, sampler_chain
-from lockstep.errors import CheckpointError, ConfigError, LockstepWarning
+from lockstep.errors import CheckpointError, ConfigError, warn
 from lockstep.randomness import derive_seed
 
 
 class PreparedLoader:
-    """What `prepare_loader` returns. Iterate it to evaluate, or pass it to `accumulate` to train."""
+    """What `prepare_loader` returns. Iterate it to evaluate, or pass it to `accumulate`. Iterating is collective."""
 
     _epoch: int
     _position: list[int]
@@ -58,11 +57,15 @@ class PreparedLoader:
 
     @property
     def epoch(self) -> int:
-        """The epoch that the next batch belongs to."""
+        """The epoch that the next batch belongs to. Not collective."""
         return self._epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of `epoch`. Naming the current epoch keeps the position, as after a resume."""
+        """Go to the start of `epoch`. Naming the current one keeps the position, as after a resume. Not collective.
+
+        Raises:
+            ConfigError: `epoch` is no whole number from 0 up.
+        """
         if not hasattr(epoch, "__index__") or epoch < 0:
             raise ConfigError(f"set_epoch takes a whole number from 0 up, not {epoch!r}.")
         if epoch != self._epoch:
@@ -73,6 +76,11 @@ class PreparedLoader:
         return self.count_windows(self.context.size)
 
     def count_windows(self, window_size: int) -> int:
+        """The windows of `window_size` micro-batches, over all ranks, in one epoch. Not collective.
+
+        Raises:
+            TypeError: The data has no length.
+        """
         return count_windows(self._lengths, window_size)
 
     def __iter__(self) -> Iterator[Any]:
@@ -90,7 +98,7 @@ class PreparedLoader:
     def device_windows(
         self, window_size: int, deal: Callable[[HostWindow], DeviceWindow]
     ) -> Iterator[DeviceWindow]:
-        """The rest of this epoch, in windows of `window_size` micro-batches over all ranks."""
+        """The rest of this epoch, as what `deal` makes of each `window_size` micro-batches. Collective."""
         self._was_just_loaded = False
         epoch, position = self._epoch, self._position
         current: tuple[int, Pass] | None = self._paused
@@ -130,7 +138,7 @@ class PreparedLoader:
                 return
 
     def state_dict(self) -> dict[str, Any]:
-        """Equal on all ranks."""
+        """The epoch, position and seed, which are equal on all ranks. Not collective."""
         return {
             "epoch": self._epoch,
             "position": list(self._position),
@@ -142,6 +150,11 @@ class PreparedLoader:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from `state`, which any world size may have saved. Not collective.
+
+        Raises:
+            CheckpointError: The position is in mid-epoch, and doesn't carry over to this loader.
+        """
         is_mid_epoch = any(state["position"])
         if is_mid_epoch and state["unit"] != self._source.unit:
             raise CheckpointError(
@@ -150,11 +163,9 @@ class PreparedLoader:
                 "ranks, or leave the loader out with load(path, only=[...]) and start an epoch anew."
             )
         if is_mid_epoch and state["samples"] != self._count_samples():
-            warnings.warn(
+            warn(
                 f"The loader was saved in the middle of an epoch over {state['samples']} samples, and now "
-                f"has {self._count_samples()}. The rest of this epoch may repeat or miss some.",
-                LockstepWarning,
-                stacklevel=2,
+                f"has {self._count_samples()}. The rest of this epoch may repeat or miss some."
             )
         self._move_to(state["epoch"])
         if is_mid_epoch:
@@ -175,12 +186,10 @@ class PreparedLoader:
 
     def _warn_of_another_order(self, started: Pass) -> None:
         if self._bookmark is not None and self._bookmark != started.bookmark:
-            warnings.warn(
+            warn(
                 "The loader continues in the middle of an epoch, but its order is not the one it had, so the "
                 "rest of this epoch may repeat or miss samples. A sampler or stream with a random generator "
-                "of its own must seed it in a set_epoch(epoch) method.",
-                LockstepWarning,
-                stacklevel=2,
+                "of its own must seed it in a set_epoch(epoch) method."
             )
 
     def _count_samples(self) -> int | None:

@@ -235,8 +235,8 @@ def _announce_epoch(part: Any, epoch: int) -> None:
 
 def _with_generator(loader: DataLoader, generator: torch.Generator) -> DataLoader:
     """A shallow copy of the loader that draws its shuffling and its workers' seeds from `generator`."""
-    twin = copy.copy(loader)
-    twin.generator = generator
+    clone = copy.copy(loader)
+    clone.generator = generator
     if isinstance(getattr(loader.sampler, "generator", None), torch.Generator):
         sampler: Any = copy.copy(loader.sampler)
         sampler.generator = generator
@@ -244,5 +244,5 @@ def _with_generator(loader: DataLoader, generator: torch.Generator) -> DataLoade
         if batches is not None:
             batches.sampler = sampler
         # DataLoader refuses to have these two assigned.
-        vars(twin).update(sampler=sampler, batch_sampler=batches)
-    return twin
+        vars(clone).update(sampler=sampler, batch_sampler=batches)
+    return clone

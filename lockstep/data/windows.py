@@ -16,7 +16,7 @@ from lockstep.errors import ConfigError
 
 
 class Window:
-    """This rank's micro-batches of one update. It may be iterated more than once."""
+    """This rank's micro-batches of one update. It may be iterated more than once. Not collective."""
 
     def __init__(self, dealt: DeviceWindow, context: DataContext) -> None:
         self._dealt = dealt
@@ -33,7 +33,10 @@ class Window:
 
 
 class Windows:
-    """One pass over the data, as one window for each update. `len()` is the updates in a full epoch."""
+    """What `accumulate` returns: one `Window` for each update. Iterating is collective.
+
+    `len()` is the updates in a full epoch.
+    """
 
     def __init__(
         self, batches: Iterable[Any], *, weight: Weight | None, steps: int | None, context: DataContext

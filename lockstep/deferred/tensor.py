@@ -94,11 +94,11 @@ class Deferred(torch.Tensor):
         return f"Deferred(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        twin = memo[id(self)] = _view_of(copy.copy(self.memory), self, self.device).requires_grad_(
+        clone = memo[id(self)] = _view_of(copy.copy(self.memory), self, self.device).requires_grad_(
             self.requires_grad
         )
-        vars(twin).update({key: value for key, value in vars(self).items() if key != "memory"})
-        return twin
+        vars(clone).update({key: value for key, value in vars(self).items() if key != "memory"})
+        return clone
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         is_parameter = isinstance(self, torch.nn.Parameter)

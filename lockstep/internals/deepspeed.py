@@ -1,7 +1,7 @@
 """DeepSpeed's private names, and the parts of its ZeRO optimizers that are not meant for callers.
 
 Lockstep never calls the engine's `backward` or `step`: they weight, clip and step in their own way. It
-uses ZeRO's partitioning, bucketed reduction and gathering, which lie below them.
+uses ZeRO's partitioning, bucketed reduction and all-gather, which lie below them.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from torch import nn
 
 from lockstep.environment import changed_environment
 from lockstep.errors import ConfigError
-from lockstep.overrides import do_nothing, override
+from lockstep.overrides import do_nothing, override, patched
 from lockstep.transfers import copy_flat, pin_together, upload
 
 
@@ -48,23 +48,17 @@ def _without_shared_memory_op() -> Iterator[None]:
             names["__compatible_ops__"] = probed
 
 
-@contextlib.contextmanager
-def _offloading_in_own_type() -> Iterator[None]:
+def _offloading_in_own_type() -> contextlib.AbstractContextManager[None]:
     """ZeRO-3 would convert offloaded parameters to the engine's type, which is always fp32 here."""
     from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 
     allocate = Stage3._create_param_groups_fp16_flat_cpu_memory
 
     def allocate_in_own_type(optimizer: Any) -> None:
-        engine_type, optimizer.dtype = optimizer.dtype, optimizer._partition_dtypes()[0]
-        allocate(optimizer)
-        optimizer.dtype = engine_type
+        with patched(optimizer, "dtype", optimizer._partition_dtypes()[0]):
+            allocate(optimizer)
 
-    Stage3._create_param_groups_fp16_flat_cpu_memory = allocate_in_own_type
-    try:
-        yield
-    finally:
-        Stage3._create_param_groups_fp16_flat_cpu_memory = allocate
+    return patched(Stage3, "_create_param_groups_fp16_flat_cpu_memory", allocate_in_own_type)
 
 
 @contextlib.contextmanager
@@ -273,7 +267,7 @@ class PiecewisePartition:
         return self._optimizer.fp32_partitioned_groups_flat[group].data.narrow(0, offset, length)
 
     def reduce(self, parameter: Any) -> None:
-        """Put a gathered parameter's gradient into the bucket. A missing one counts as zero."""
+        """Put an unsharded parameter's gradient into the bucket. A missing one counts as zero."""
         gradient = parameter.grad
         parameter.grad = torch.zeros_like(parameter.data) if gradient is None else gradient.contiguous()
         if parameter.grad.is_cuda:

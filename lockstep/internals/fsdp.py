@@ -15,7 +15,7 @@ def local_tensor(sharded: Any) -> torch.Tensor:
 
 
 class ParamGroup:
-    """The parameters that FSDP gathers and reduces together."""
+    """The parameters that FSDP all-gathers and reduce-scatters together."""
 
     def __init__(self, group: Any) -> None:
         self._group = group
@@ -28,7 +28,7 @@ class ParamGroup:
         self._group._to_sharded()
 
     def keep_freezes(self) -> None:
-        """FSDP would forget a `requires_grad_` that was called while the model held the gathered twins."""
+        """FSDP would forget a `requires_grad_` that was called while the model held unsharded parameters."""
         to_sharded = self._group._to_sharded
 
         def remembering() -> None:
@@ -40,7 +40,7 @@ class ParamGroup:
         self._group._to_sharded = remembering
 
     def unsharded_parameters(self) -> dict[int, tuple[Any, Any]]:
-        """Each sharded parameter by id, with the twin that FSDP would make at its first gather."""
+        """Each sharded parameter by id, with the unsharded one that FSDP would make at its first all-gather."""
         size = self._group._all_gather_process_group.size()
         for member in self._group.fsdp_params:
             if not hasattr(member, "_unsharded_param"):
@@ -115,9 +115,8 @@ class ParamGroup:
 
     def clear_gradients(self) -> None:
         for member in self._group.fsdp_params:
-            member.sharded_param.grad = member._unsharded_param.grad = member.unsharded_accumulated_grad = (
-                None
-            )
+            member.sharded_param.grad = member._unsharded_param.grad = None
+            member.unsharded_accumulated_grad = None
 
 
 def _groups_of(state: Any) -> list[Any]:
@@ -142,7 +141,7 @@ class RootState:
         self._state._root_post_backward_final_callback()
 
     def wait_for_new_weights(self) -> None:
-        """FSDP gathers on streams of its own, and only a forward pass makes them wait for the optimizer."""
+        """FSDP all-gathers on streams of its own, and only a forward pass makes them wait for the optimizer."""
         current = self._state._device_handle.current_stream()
         self._state._comm_ctx.all_gather_copy_in_stream.wait_stream(current)
         self._state._comm_ctx.all_gather_stream.wait_stream(current)

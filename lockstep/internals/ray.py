@@ -2,8 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+from lockstep.overrides import patched
 
 
 class RunStorage(NamedTuple):
@@ -38,13 +39,8 @@ def token_variables() -> dict[str, str]:
     return {} if is_given or not path.exists() else {"RAY_AUTH_TOKEN_PATH": str(path)}
 
 
-@contextlib.contextmanager
-def node_on_loopback() -> Iterator[None]:
+def node_on_loopback() -> contextlib.AbstractContextManager[None]:
     """Ray reads its switch for this from the environment on import, which may be long past."""
     from ray._private import ray_constants
 
-    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-    try:
-        yield
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER = before
+    return patched(ray_constants, "ENABLE_RAY_CLUSTER", False)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lockstep.overrides import do_nothing, override
+from lockstep.overrides import do_nothing, patched
 
 # Just below AccumulateGrad's own priority.
 URGENT = 2**63
@@ -133,11 +133,8 @@ def new_subgroup(ranks: Sequence[int], name: str, **options: Any) -> Any:
 
     PyTorch would name it by the count of live groups, and a later strategy would read this one's stale keys.
     """
-    naming = override(torch.distributed.distributed_c10d, "_process_group_name", lambda *_, **__: name)
-    try:
+    with patched(torch.distributed.distributed_c10d, "_process_group_name", lambda *_, **__: name):
         return torch.distributed.new_group(list(ranks), use_local_synchronization=True, **options)
-    finally:
-        naming.remove()
 
 
 def abort_nccl(groups: list[Any]) -> None:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from lockstep.environment import changed_environment
-from lockstep.overrides import Hook
+from lockstep.overrides import Hook, patched
 
 
 @contextlib.contextmanager
@@ -14,13 +14,10 @@ def opening_weights_with(opener: Callable[..., Any]) -> Iterator[None]:
     """Make `from_pretrained` open its safetensors files with `opener`."""
     from transformers import modeling_utils
 
-    usual, modeling_utils.safe_open = modeling_utils.safe_open, opener
-    try:
-        # Under `accelerate launch` it would leave most ranks' buffers at zero, for Accelerate to fill in.
-        with changed_environment({"FSDP_CPU_RAM_EFFICIENT_LOADING": None}):
-            yield
-    finally:
-        modeling_utils.safe_open = usual
+    # Under `accelerate launch` it would leave most ranks' buffers at zero, for Accelerate to fill in.
+    no_skipping = changed_environment({"FSDP_CPU_RAM_EFFICIENT_LOADING": None})
+    with patched(modeling_utils, "safe_open", opener), no_skipping:
+        yield
 
 
 def uses_the_standard_loss(model: Any) -> bool:

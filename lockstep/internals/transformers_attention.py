@@ -4,14 +4,16 @@ import contextlib
 import dataclasses
 import inspect
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
-# Before the name of an attention implementation: that one, between two all-to-all exchanges.
+from lockstep.overrides import patched
+
+# Before the name of an attention implementation: that one, between two all-to-alls.
 PREFIX = "lockstep_"
 
 
@@ -23,15 +25,9 @@ def has_mask_function(config: Any) -> bool:
     return plain_name(config) in AttentionMaskInterface()
 
 
-@contextlib.contextmanager
-def redirected(config: Any) -> Iterator[None]:
+def redirected(config: Any) -> contextlib.AbstractContextManager[None]:
     """Only for one pass: other models may share the config, and it is saved with the model."""
-    before = config._attn_implementation_internal
-    config._attn_implementation_internal = PREFIX + plain_name(config)
-    try:
-        yield
-    finally:
-        config._attn_implementation_internal = before
+    return patched(config, "_attn_implementation_internal", PREFIX + plain_name(config))
 
 
 class RedirectedConfig:

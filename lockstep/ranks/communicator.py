@@ -38,11 +38,19 @@ def different_calls(calls: Mapping[int, str]) -> RankMismatchError:
 
 
 class Communicator(abc.ABC):
-    """The ranks of one job, as one of them sees it.
+    """The ranks of one job, as one of them sees it, and the collectives between them.
 
-    Only `allgather_object` has to be written. The other collectives are built on it, and a subclass
-    overrides those that it can do faster. Methods that take a `call` first check that all ranks are in
-    that call. The others don't, and belong after one that does.
+    Only `allgather_object` has to be written. The other collectives are built on it, and a subclass overrides
+    those that it can do faster. A method that takes a `call`, the name of what the caller is doing, first checks
+    that all ranks are in that call. The others don't, and belong after one that does. Any collective raises
+    `RankMismatchError` where a rank is gone. Building one is not collective.
+
+    Args:
+        rank: This process's global rank.
+        size: The world size.
+        local_rank: This process's rank on its machine.
+        local_size: The number of ranks on this machine.
+        device: The device that this rank computes on.
     """
 
     def __init__(
@@ -56,12 +64,15 @@ class Communicator(abc.ABC):
 
     @abc.abstractmethod
     def allgather_object(self, value: T) -> list[T]:
-        """Every rank's picklable `value`, in rank order."""
+        """Every rank's picklable `value`, in rank order. Collective."""
 
     def roll_call(self, call: str, values: Sequence[float] = ()) -> list[list[float]]:
-        """Wait until all ranks are in `call`, and return each one's `values` (at most seven numbers).
+        """Wait until all ranks are in `call`, and return each one's `values` (at most seven numbers). Collective.
 
-        This is one small collective on the host, cheap enough for every training step.
+        This is one small all-gather on the host, cheap enough for every training step.
+
+        Raises:
+            RankMismatchError: The ranks are in different calls.
         """
         calls, rows = zip(*self.allgather_object((call, [float(value) for value in values])), strict=True)
         if len(set(calls)) > 1:
@@ -69,16 +80,20 @@ class Communicator(abc.ABC):
         return list(rows)
 
     def exchange(self, call: str, value: T) -> list[T]:
-        """`allgather_object`, once all ranks are in `call`."""
+        """All-gather `value`, once all ranks are in `call`. Collective."""
         self.roll_call(call)
         return self.allgather_object(value)
 
     def total(self, call: str, values: torch.Tensor) -> list[float]:
-        """The sums over ranks of a few numbers that lie on the device."""
+        """All-reduce a few `values` that lie on the device, once all ranks are in `call`. Collective."""
         return [sum(column) for column in zip(*self.roll_call(call, values.tolist()), strict=True)]
 
     def require_equal(self, call: str, subject: str, facts: Mapping[str, str]) -> None:
-        """Raise on every rank unless all hold the same `facts`."""
+        """Check that all ranks are in `call` and hold the same `facts`, which describe `subject`. Collective.
+
+        Raises:
+            RankMismatchError: On every rank, where they don't.
+        """
         everyone = self.exchange(call, dict(facts))
         keys = dict.fromkeys(key for theirs in everyone for key in theirs)
         columns = {key: [theirs.get(key, "absent") for theirs in everyone] for key in keys}
@@ -90,30 +105,32 @@ class Communicator(abc.ABC):
             )
 
     def broadcast_object(self, value: T, src: int = 0) -> T:
+        """The picklable `value` of the rank `src`. Collective."""
         received = self.allgather_object(value if self.rank == src else None)[src]
         return value if self.rank == src else received  # type: ignore[return-value]
 
     def allgather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
-        """Every rank's tensor, whatever its shape, on this tensor's device."""
+        """Every rank's `tensor`, whatever its shape, on this one's device. Collective."""
         # Pickling a view would send all of its base.
         sent = tensor.detach().to("cpu", copy=True)
         return [theirs.to(tensor.device) for theirs in self.allgather_object(sent)]
 
     def allreduce_(self, tensor: torch.Tensor, op: str = "sum") -> None:
-        """Reduce in place, by "sum", "min" or "max"."""
+        """All-reduce `tensor` in place. `op` is "sum", "min" or "max". Collective."""
         tensor.copy_(REDUCTIONS[op](torch.stack(self.allgather(tensor)), dim=0))  # type: ignore[operator]
 
     def broadcast_(self, tensor: torch.Tensor, src: int = 0) -> None:
+        """Overwrite `tensor` with that of the rank `src`. Collective."""
         sent = tensor.detach().to("cpu", copy=True) if self.rank == src else tensor.new_empty(0)
         tensor.detach().copy_(self.broadcast_object(sent, src))
 
     @property
     def bulk_device(self) -> torch.device:
-        """Where whole weights should lie to travel fastest between ranks."""
+        """Where whole weights should lie for the fastest collectives. Not collective."""
         return torch.device("cpu")
 
     def assemble(self, shard: Shard) -> torch.Tensor | None:
-        """A new whole CPU tensor on rank 0, and None elsewhere. The first replica of each run counts."""
+        """Gather each `shard`'s first replica into a new CPU tensor on rank 0. Others get None. Collective."""
         if shard.replicas == self.size:
             return shard.data.detach().to("cpu", copy=True).reshape(shard.shape) if self.rank == 0 else None
         run = shard.data.detach().reshape(-1) if shard.replica == 0 else shard.data.new_empty(0)
@@ -122,13 +139,13 @@ class Communicator(abc.ABC):
         return whole.reshape(shard.shape) if self.rank == 0 else None
 
     def collect_runs(self, run: torch.Tensor, start: int, whole: torch.Tensor) -> None:
-        """Copy every rank's flat `run` into rank 0's `whole`, each at its own `start`."""
+        """Gather every rank's flat `run` into rank 0's `whole`, each at its own `start`. Collective."""
         for begin, theirs in self.allgather_object((start, run.to("cpu", copy=True))):
             if self.rank == 0:
                 whole[begin : begin + len(theirs)] = theirs
 
     def inside(self, call: str) -> contextlib.AbstractContextManager[None]:
-        """Mark a stretch in which an engine may communicate, so that a failure there can be explained."""
+        """A context in which an engine communicates for `call`, so that failures are explained. Not collective."""
         return contextlib.nullcontext()
 
     def for_background(self) -> "Communicator | None":
@@ -139,10 +156,10 @@ class Communicator(abc.ABC):
         return None
 
     def abort(self) -> None:  # noqa: B027
-        """After a failure on this rank: drop collectives under way, so that `close` waits for no other rank."""
+        """After a failure on this rank, drop the collectives that `close` would wait for. Not collective."""
 
     def close(self) -> None:  # noqa: B027
-        """Release what this team created."""
+        """Release what this communicator created. Not collective."""
 
 
 class LocalCommunicator(Communicator):

@@ -30,15 +30,24 @@ rank_finalizers: list[Callable[[], None]] = []
 
 
 def launch(fn: Callable[..., T], nprocs: int, *args: Any) -> list[T]:
-    """Run `fn(*args)` on `nprocs` ranks of this machine, and return their results in rank order.
+    """Run a function on several ranks of this machine, and return their results in rank order. Not collective.
 
-    If a rank fails, the others are stopped and its exception is raised here. Each rank computes on one
-    CPU thread, as under `torchrun`. On a machine with GPUs, and off Linux, ranks are spawned rather than
-    forked, so a script needs its `if __name__ == "__main__":` guard.
+    Each rank computes on one CPU thread, as under `torchrun`. On a machine with GPUs, and off Linux, ranks are
+    spawned rather than forked, so a script needs its `if __name__ == "__main__":` guard.
 
-    >>> import lockstep
-    >>> lockstep.launch(lambda: lockstep.create_strategy("ddp", device="cpu").rank(), 2)
-    [0, 1]
+    Args:
+        fn: What each rank runs. Its result must be picklable.
+        nprocs: The world size.
+        *args: The arguments of `fn`.
+
+    Raises:
+        Exception: That of a rank that failed. The other ranks are stopped.
+        ConfigError: `fn` is no function, or `nprocs` is not above 0.
+
+    Examples:
+        >>> import lockstep
+        >>> lockstep.launch(lambda: lockstep.create_strategy("ddp", device="cpu").rank(), 2)
+        [0, 1]
     """
     if not callable(fn) or type(nprocs) is not int or nprocs < 1:
         raise ConfigError(

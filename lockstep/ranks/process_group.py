@@ -38,13 +38,8 @@ class ProcessGroupCommunicator(Communicator):
     """
 
     def __init__(self, place: Launcher, device: torch.device, transport: str, timeout: float) -> None:
-        super().__init__(
-            rank=place.rank,
-            size=place.size,
-            local_rank=place.local_rank,
-            local_size=place.local_size,
-            device=device,
-        )
+        local = {"local_rank": place.local_rank, "local_size": place.local_size}
+        super().__init__(rank=place.rank, size=place.size, device=device, **local)
         self.transport = transport
         # The global rank of each member.
         self.ranks = range(place.size)
@@ -157,7 +152,7 @@ class ProcessGroupCommunicator(Communicator):
 
     def total(self, call: str, values: torch.Tensor) -> list[float]:
         if self.transport != "nccl" or self.size == 1:
-            return [sum(column) for column in zip(*self.roll_call(call, values.tolist()), strict=True)]
+            return super().total(call, values)
         # Summed on the device, the numbers cost one wait for the GPU and no round of host messages.
         with self.inside(call):
             dist.all_reduce(values, group=self.group)

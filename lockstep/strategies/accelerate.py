@@ -22,11 +22,24 @@ BACKENDS = {
 
 
 class AccelerateStrategy(DistributedStrategy):
-    """DDP, unless `fsdp_config`, `deepspeed_config`, `backend` or `accelerate launch` says otherwise.
+    """DDP, unless `fsdp_config`, `deepspeed_config`, `backend` or `accelerate launch` says otherwise. Collective.
 
-    >>> with AccelerateStrategy(mixed_precision="bf16", device="cpu") as strategy:
-    ...     strategy.backend
-    'ddp'
+    Args:
+        mixed_precision: "no", "bf16" or "fp16".
+        gradient_accumulation_steps: The micro-batches on each rank in one update. 1 counts as not given.
+        fsdp_config: FSDP's settings, as a dict or a path.
+        deepspeed_config: DeepSpeed's JSON or `DeepSpeedPlugin`'s keywords, as a dict or a path.
+        config: What `load_config` returned. The other arguments override it.
+        **options: Any other field of `StrategyConfig`.
+
+    Raises:
+        ConfigError: An option is unknown or conflicting, or DeepSpeed is needed and not installed.
+        RankMismatchError: The ranks were given different options, or one never arrived.
+
+    Examples:
+        >>> with AccelerateStrategy(mixed_precision="bf16", device="cpu") as strategy:
+        ...     strategy.backend
+        'ddp'
     """
 
     default_backend = "ddp"
@@ -41,12 +54,11 @@ class AccelerateStrategy(DistributedStrategy):
         config: StrategyConfig | None = None,
         **options: Any,
     ) -> None:
+        steps = None if gradient_accumulation_steps == 1 else gradient_accumulation_steps
         config = load_config(
             config or "accelerate",
             mixed_precision=mixed_precision,
-            gradient_accumulation_steps=None
-            if gradient_accumulation_steps == 1
-            else gradient_accumulation_steps,
+            gradient_accumulation_steps=steps,
             fsdp_config=fsdp_config,
             deepspeed_config=deepspeed_config,
             **options,

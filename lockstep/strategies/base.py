@@ -12,7 +12,6 @@ import inspect
 import math
 import numbers
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -30,7 +29,7 @@ from lockstep.data.context import DataContext
 from lockstep.data.dealing import Weight
 from lockstep.data.loader import PreparedLoader
 from lockstep.data.windows import Windows, length_of
-from lockstep.errors import ConfigError, LockstepWarning, RankMismatchError, suggest
+from lockstep.errors import ConfigError, RankMismatchError, suggest, warn
 from lockstep.parallel.sequence.group import unsplit
 from lockstep.randomness import rank_seed, seed_rngs
 from lockstep.ranks.communicator import Communicator
@@ -101,7 +100,7 @@ class DistributedStrategy(abc.ABC):
         current.live.append(self)
         rank_finalizers.append(self.shutdown)
         for note in config.notes if comm.rank == 0 else ():
-            warnings.warn(note, LockstepWarning, stacklevel=4)
+            warn(note)
 
     # For subclasses
 
@@ -657,11 +656,9 @@ class DistributedStrategy(abc.ABC):
             with torch.enable_grad():
                 closure()
         if self._owes_schedule and self.is_coordinator():
-            warnings.warn(
+            warn(
                 "The DeepSpeed config has a scheduler block, which has no effect so far. Build it with "
-                "strategy.create_scheduler(optimizer) and step it after each update, or remove it.",
-                LockstepWarning,
-                stacklevel=2,
+                "strategy.create_scheduler(optimizer) and step it after each update, or remove it."
             )
         self._owes_schedule = False
         limit = self.config.max_grad_norm if max_grad_norm is None else float(max_grad_norm)

@@ -10,11 +10,17 @@ from lockstep.strategies.base import DistributedStrategy
 
 
 class LocalStrategy(DistributedStrategy):
-    """The same interface with no process group.
+    """The same interface in one process, with no process group. It takes the arguments of `DistributedStrategy`.
 
-    >>> with LocalStrategy(device="cpu") as strategy:
-    ...     strategy.rank(), strategy.size()
-    (0, 1)
+    Not collective.
+
+    Raises:
+        ConfigError: A launcher started several ranks, or an option asks for another backend.
+
+    Examples:
+        >>> with LocalStrategy(device="cpu") as strategy:
+        ...     strategy.rank(), strategy.size()
+        (0, 1)
     """
 
     def connect(self) -> Communicator:

@@ -15,11 +15,21 @@ from lockstep.strategies.local import LocalStrategy
 
 
 def create_strategy(spec: Spec = "accelerate", **options: Any) -> DistributedStrategy:
-    """Start the strategy that a name, a dict, a file or a `StrategyConfig` describes. Collective.
+    """Start a strategy on this rank. Collective.
 
-    >>> with create_strategy("fsdp", mixed_precision="bf16", device="cpu") as strategy:
-    ...     strategy
-    AccelerateStrategy(backend='fsdp', rank=0, size=1)
+    Args:
+        spec: "local", "ddp", "fsdp", "zero1", "zero2", "zero3", "deepspeed", "accelerate" or a registered name; a
+            dict with a "type"; the path of a DeepSpeed, `accelerate` or Lockstep file; or a `StrategyConfig`.
+        **options: Any field of `StrategyConfig`, and a registered strategy's own options.
+
+    Raises:
+        ConfigError: An option is unknown or conflicting, or can't be honoured on these ranks.
+        RankMismatchError: The ranks were given different options, or one never arrived.
+
+    Examples:
+        >>> with create_strategy("fsdp", mixed_precision="bf16", device="cpu") as strategy:
+        ...     strategy
+        AccelerateStrategy(backend='fsdp', rank=0, size=1)
     """
     spec, own_options = set_aside_own_options(spec, options)
     config = load_config(spec, **options)
@@ -47,9 +57,23 @@ def current_strategy() -> DistributedStrategy:
 
 
 def register_strategy(name: str, factory: Callable[..., DistributedStrategy] | None = None) -> Any:
-    """Let `create_strategy` start `factory(config=...)` by `name`. Without `factory`, this is a decorator.
+    """Let `create_strategy` start a strategy of your own by name. Not collective, but every rank must call it.
 
-    Options that are not Lockstep's reach the factory if its signature names them.
+    Args:
+        name: What users pass as the spec.
+        factory: A class or function that takes the keyword `config`. It also gets each option that is not
+            Lockstep's and that its signature names. Without it, this call returns a decorator.
+
+    Raises:
+        ConfigError: The name is a built-in one, or the factory doesn't take `config`.
+
+    Examples:
+        >>> @register_strategy("mine")
+        ... class Mine(LocalStrategy):
+        ...     pass
+        >>> with create_strategy("mine", device="cpu") as strategy:
+        ...     strategy
+        Mine(backend='local', rank=0, size=1)
     """
     if not isinstance(name, str) or not name or not (factory is None or callable(factory)):
         raise ConfigError(

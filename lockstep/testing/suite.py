@@ -38,6 +38,7 @@ CHECKS: dict[str, Callable[[Subject], None]] = {
         state_checks.checkpoints,
     )
 }
+"""Each check by name, in the order in which they run."""
 SET_BY_CHECKS = ("global_batch_size", "gradient_accumulation_steps", "max_grad_norm", "mixed_precision")
 
 
@@ -48,9 +49,17 @@ class _MismatchInCheck(ConformanceError, RankMismatchError):
 def check_strategy(
     strategy: Candidate, nprocs: int = 2, *, checks: Iterable[str] | None = None, **options: Any
 ) -> list[str]:
-    """Run the checks on `nprocs` new local ranks, and return their names. The first failure raises.
+    """Run the checks on new local ranks, and return their names. Not collective.
 
-    `strategy` is what `create_strategy` takes, or a class or function that takes the options.
+    Args:
+        strategy: What `create_strategy` takes, or a class or function that takes the options.
+        nprocs: The world size.
+        checks: Names from `CHECKS`. None is all.
+        **options: The strategy's options.
+
+    Raises:
+        ConformanceError: At the first check that fails.
+        ConfigError: A check is unknown, or an option is one that the checks choose themselves.
     """
     chosen = _choose(checks, options)
     # Ranks that are spawned, not forked, start with an empty registry.
@@ -72,7 +81,14 @@ def run_checks(
     checks: Iterable[str] | None = None,
     **options: Any,
 ) -> list[str]:
-    """`check_strategy` for ranks that are running already. All call it, with one empty, shared `folder`."""
+    """`check_strategy` for ranks that are running already, with its errors. Collective.
+
+    Args:
+        strategy: What `create_strategy` takes, or a class or function that takes the options.
+        folder: An empty folder that all ranks share.
+        checks: Names from `CHECKS`. None is all.
+        **options: The strategy's options.
+    """
     chosen = _choose(checks, options)
     create = strategy if callable(strategy) else functools.partial(create_strategy, strategy)
     for name in chosen:

@@ -99,14 +99,14 @@ def skipping(subject: Subject) -> None:
 
 
 def master_weights(subject: Subject) -> None:
-    """Under bf16, an update too small for that type still reaches the fp32 masters."""
+    """Under bf16, an update too small for that type still reaches the fp32 master weights."""
     with subject.create(mixed_precision="bf16") as strategy:
         model = nn.Linear(8, 8, bias=False)
         nn.init.ones_(model.weight)
         model, optimizer = strategy.prepare(model, torch.optim.SGD(model.parameters(), lr=2**-12))
         strategy.backward(model(torch.ones(1, 8, device=strategy.device)).sum(), model)
         strategy.step(optimizer)
-        expect_weights("the masters", strategy, model, {"weight": torch.full((8, 8), 1 - 2**-12)})
+        expect_weights("the master weights", strategy, model, {"weight": torch.full((8, 8), 1 - 2**-12)})
 
 
 def evaluation(subject: Subject) -> None:

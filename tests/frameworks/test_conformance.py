@@ -33,7 +33,7 @@ def test_sharded_strategies_that_free_their_weights_pass_every_check(backend):
 def page(tmp_path, monkeypatch):
     """The names that the page's third-party strategy defines."""
     monkeypatch.chdir(tmp_path)
-    (block,) = [block for block in re.findall(r"```python\n(.*?)```", PAGE, re.S) if "class HubTeam" in block]
+    (block,) = [block for block in re.findall(r"```python\n(.*?)```", PAGE, re.S) if "class Hub" in block]
     defined = {}
     with mock.patch.dict(names.registered):
         exec(f"import torch, lockstep\n{block}", defined)

@@ -10,7 +10,17 @@ from safetensors.torch import load_file
 from torch import nn
 
 import lockstep
-from tests.checkpoints.jobs import ADAMW, Box, Counting, Trainee, counted_step, files_in, flip_bit, identical, joined
+from tests.checkpoints.jobs import (
+    ADAMW,
+    Box,
+    Counting,
+    Trainee,
+    counted_step,
+    files_in,
+    flip_bit,
+    identical,
+    joined,
+)
 from tests.gpu.layouts import LAYOUTS, OFFLOADS, every_layout
 from tests.gpu.test_offload import MODEL_BYTES, WIDTH, stack
 from tests.support import models

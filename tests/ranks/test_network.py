@@ -15,7 +15,7 @@ SCRIPT = """
 import socket, sys, torch, lockstep
 socket.sethostname("localhost")
 with lockstep.create_strategy(timeout=60) as strategy:
-    print(strategy.team.transport, strategy.allgather_object(strategy.rank()))
+    print(strategy._communicator.transport, strategy.allgather_object(strategy.rank()))
 """
 
 

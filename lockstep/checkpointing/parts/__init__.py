@@ -23,9 +23,15 @@ class PerRank:
 
 
 def per_rank(target: Stateful) -> PerRank:
-    """Mark an object whose state differs between ranks, so that each rank saves and restores its own.
+    """Mark a part whose state differs between ranks, so that each saves and restores its own. Not collective.
 
     Such a part loads only at the world size that saved it.
+
+    Args:
+        target: An object with `state_dict` and `load_state_dict`.
+
+    Raises:
+        ConfigError: It lacks one of them.
     """
     if not _is_stateful(target):
         raise ConfigError(

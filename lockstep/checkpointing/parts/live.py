@@ -22,7 +22,7 @@ class LiveModel(Protocol):
     buffer_names: frozenset[str]
 
     def shards(self) -> dict[str, Shard]:
-        """This rank's part of each distinct parameter (its master) and persistent buffer."""
+        """This rank's shard of each distinct parameter's master weights and each persistent buffer."""
 
     def extra_state(self) -> dict[str, Any]:
         """What modules return from `get_extra_state`, by state-dict key."""

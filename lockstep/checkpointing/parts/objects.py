@@ -100,7 +100,7 @@ class RngStatePart(Part):
     def prepare(self, reader: Reader, state: Any) -> Restoration:
         def apply() -> None:
             seed = reader.manifest.seed if self.seed is None else self.seed
-            # First in any case: the checkpoint may lack the generator of this kind of device.
+            # First in any case: the checkpoint may lack the RNG state of this kind of device.
             seed_rngs(derive_seed(seed, reader.manifest.step, self.mesh.rng_stream), self.comm.device)
             if state is not None:
                 restore_rng_state(state, self.comm.device)

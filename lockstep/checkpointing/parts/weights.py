@@ -1,6 +1,5 @@
 """A prepared model's weights as the plain model's state dict, and back."""
 
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 
 from lockstep.checkpointing.format.faults import together
 from lockstep.checkpointing.parts.live import LiveModel
-from lockstep.errors import CheckpointError, LockstepWarning, abridge
+from lockstep.errors import CheckpointError, abridge, warn
 from lockstep.internals.torch import plain_name, writes_own_state_dict
 from lockstep.ranks.communicator import Communicator
 from lockstep.shards import Shard
@@ -16,11 +15,9 @@ from lockstep.shards import Shard
 
 def warn_of_own_state_dicts(model: LiveModel) -> None:
     if custom := {type(each).__name__ for each in model.module.modules() if writes_own_state_dict(each)}:
-        warnings.warn(
+        warn(
             f"{abridge(sorted(custom))} builds its own state dict, but only its parameters, buffers and "
-            "get_extra_state() are saved and exported. Return any other state from get_extra_state().",
-            LockstepWarning,
-            stacklevel=4,
+            "get_extra_state() are saved and exported. Return any other state from get_extra_state()."
         )
 
 
@@ -63,7 +60,7 @@ def converts(source: torch.dtype, target: torch.dtype) -> bool:
 
 
 def full_state_dict(comm: Communicator, model: LiveModel) -> dict[str, Any]:
-    """The plain model's state dict of whole CPU tensors on the coordinator, and {} elsewhere. Collective."""
+    """The state dict of `model` as whole CPU tensors on rank 0 of `comm`, and {} elsewhere. Collective."""
     comm.roll_call("full_state_dict")
     warn_of_own_state_dicts(model)
     state: dict[str, Any] = {key: comm.assemble(shard) for key, shard in model.shards().items()}
@@ -75,7 +72,11 @@ def full_state_dict(comm: Communicator, model: LiveModel) -> dict[str, Any]:
 
 
 def load_full_state_dict(comm: Communicator, model: LiveModel, state: Mapping[str, Any] | None) -> None:
-    """Give every rank its part of the coordinator's `state`, or change nothing. Collective."""
+    """Give `model` on every rank of `comm` its shard of rank 0's `state`. Collective.
+
+    Raises:
+        CheckpointError: The state doesn't fit. The model is unchanged.
+    """
     comm.roll_call("load_full_state_dict")
     warn_of_own_state_dicts(model)
     shards = model.shards()

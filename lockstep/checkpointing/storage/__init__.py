@@ -19,7 +19,17 @@ Location = str | os.PathLike[str] | Folder
 def open_folder(
     path: Location, storage_options: Mapping[str, Any] | None = None, *, filesystem: Any = None
 ) -> Folder:
-    """The folder at a path or fsspec URL, or at `path` within an fsspec `filesystem`. Nothing is touched."""
+    """A folder that checkpoints can be saved to. Nothing is touched. Not collective.
+
+    Args:
+        path: A local path, an fsspec URL or a Ray checkpoint.
+        storage_options: For the URL's fsspec file system.
+        filesystem: An fsspec file system that `path` lies in.
+
+    Raises:
+        ConfigError: The arguments don't go together, or S3 support is not installed.
+        CheckpointError: fsspec can't open the URL.
+    """
     is_ray_checkpoint = hasattr(path, "filesystem") and hasattr(path, "path")
     if storage_options and (is_ray_checkpoint or isinstance(path, Folder)):
         raise ConfigError(f"A {type(path).__name__} brings its own file system. Leave storage_options out.")

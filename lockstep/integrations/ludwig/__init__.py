@@ -12,7 +12,11 @@ NAME = "lockstep"
 
 
 def register() -> None:
-    """Make "lockstep" the name of a Ludwig backend and of a Ludwig strategy. Call it on every rank."""
+    """Make "lockstep" the name of a Ludwig backend and strategy. Not collective, but every rank must call it.
+
+    Raises:
+        ConfigError: Ludwig is not installed.
+    """
     if importlib.util.find_spec("ludwig") is None:
         raise ConfigError(
             "The Ludwig bridge needs the 'ludwig' package, which is not installed. On Python 3.12 or later, "

@@ -3,7 +3,6 @@
 import posixpath
 import re
 import secrets
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +15,7 @@ from lockstep.checkpointing.format import layout
 from lockstep.checkpointing.format.faults import DamagedCheckpointError, on_coordinator, together
 from lockstep.checkpointing.format.manifest import MANIFEST
 from lockstep.checkpointing.handle import check_step
-from lockstep.errors import CheckpointError, ConfigError, LockstepError, LockstepWarning, require_extra
+from lockstep.errors import CheckpointError, ConfigError, LockstepError, require_extra, warn
 from lockstep.internals.ray import RunStorage, run_storage
 
 # A step may be reported twice, and Ray deletes by name, so each save gets a name of its own.
@@ -31,10 +30,19 @@ def report(
     wait: bool = True,
     export: ExportOption = None,
 ) -> None:
-    """Save a checkpoint into the Ray run's storage, and report it with `metrics` and `step`. Collective.
+    """Save a checkpoint into the Ray run's storage, and report it. Collective.
 
-    With `wait=False` this returns once the state is copied, and Ray learns of the checkpoint when it is
-    whole. Ray keeps the coordinator's metrics.
+    Args:
+        handle: What `strategy.create_checkpoint_handle` returned.
+        step: What `resume` will return. It is also reported as a metric.
+        metrics: Numbers, tensors or strings. Ray keeps the coordinator's.
+        wait: With False, return once the state is copied. Ray learns of the checkpoint when it is whole.
+        export: As for `CheckpointHandle.save`.
+
+    Raises:
+        LockstepError: This is no Ray Train worker.
+        ConfigError: Ray can't store a metric.
+        CheckpointError: The save failed.
     """
     storage = _worker_storage(handle, "report(handle, step, metrics)")
     import ray.train
@@ -43,11 +51,7 @@ def report(
     comm.roll_call("report")
     step, metrics = together(comm, "report", lambda: (check_step(step), _check_metrics(metrics)))
     if not wait and comm.for_background() is None:
-        warnings.warn(
-            "This strategy can't commit a checkpoint in the background, so report waits for it.",
-            LockstepWarning,
-            stacklevel=2,
-        )
+        warn("This strategy can't commit a checkpoint in the background, so report waits for it.")
         wait = True
     name = comm.broadcast_object(f"step-{step:08d}-{storage.run_id[:8]}-{secrets.token_hex(4)}")
     checkpoint = _checkpoint(storage, name)
@@ -70,7 +74,12 @@ def report(
 
 
 def resume(handle: CheckpointHandle) -> int:
-    """Load the run's latest good checkpoint and return its step, or 0 where Ray has none. Collective."""
+    """Load the run's latest good checkpoint into `handle`, and return its step, or 0 where Ray has none. Collective.
+
+    Raises:
+        LockstepError: This is no Ray Train worker.
+        CheckpointError: All checkpoints are damaged, or the latest doesn't fit the parts.
+    """
     storage = _worker_storage(handle, "resume(handle)")
     handle.comm.roll_call("resume")
     handle.wait()
@@ -81,9 +90,7 @@ def resume(handle: CheckpointHandle) -> int:
             return handle.load(_checkpoint(storage, name))
         except DamagedCheckpointError as error:
             damage.append(str(error))
-            warnings.warn(
-                f"Passing over the DAMAGED checkpoint {name}. {error}", LockstepWarning, stacklevel=2
-            )
+            warn(f"Passing over the DAMAGED checkpoint {name}. {error}")
     if damage:
         raise CheckpointError(
             f"The Ray run in {storage.path} has checkpoints, but none is good. {' '.join(damage[:3])} "
@@ -105,7 +112,7 @@ def _take_stock(storage: RunStorage) -> list[str]:
     try:
         _remove_orphans(storage, names)
     except (CheckpointError, OSError) as error:
-        warnings.warn(f"Unreported checkpoints remain. {error}", LockstepWarning, stacklevel=2)
+        warn(f"Unreported checkpoints remain. {error}")
     if (latest := ray.train.get_checkpoint()) is None:
         return []
     earlier = sorted(filter(NAME.fullmatch, names), reverse=True)

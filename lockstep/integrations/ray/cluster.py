@@ -21,10 +21,17 @@ PRIVATE = {
 
 @contextlib.contextmanager
 def local_cluster(*, runtime_env: Mapping[str, Any] | None = None, **init_arguments: Any) -> Iterator[Any]:
-    """`ray.init(**init_arguments)` on 127.0.0.1, for the length of the block.
+    """A context with a new Ray cluster on 127.0.0.1. Not collective: the driver enters it.
 
     Unlike a plain `ray.init()`, it never joins a running cluster, sends no usage statistics, and does not
     ask the clouds' metadata addresses where it runs.
+
+    Args:
+        runtime_env: As for `ray.init`.
+        **init_arguments: Its other arguments.
+
+    Raises:
+        ConfigError: Ray is not installed, an address is given, or this process is already connected.
     """
     require_extra("ray", "ray", "A local Ray cluster")
     import ray

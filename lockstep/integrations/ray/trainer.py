@@ -15,10 +15,15 @@ from lockstep.strategies.registry import create_strategy, register_strategy, set
 
 
 def create_trainer(train_fn: Callable[..., Any], strategy: Spec = "accelerate", **arguments: Any) -> Any:
-    """A `TorchTrainer` that runs `train_fn(strategy, config)` on each worker.
+    """A `TorchTrainer` whose workers each get a strategy. Not collective: the driver calls it.
 
-    `arguments` are `TorchTrainer`'s, and any options of the strategy. `config` is `train_loop_config`, or {}.
-    The strategy is resolved here, so its files need exist on the driver only.
+    Args:
+        train_fn: Run as `train_fn(strategy, config)`, where `config` is `train_loop_config` or {}.
+        strategy: What `create_strategy` takes. It is resolved here, so its files need exist on the driver only.
+        **arguments: Those of `TorchTrainer`, and any options of the strategy.
+
+    Raises:
+        ConfigError: Ray is not installed, an argument is unknown, or the workers don't fit the strategy.
     """
     trainer_class = ray_setup.trainer_class()
     _check_function(train_fn)
@@ -42,7 +47,7 @@ def create_trainer(train_fn: Callable[..., Any], strategy: Spec = "accelerate", 
 def _worker_function(
     train_fn: Callable[..., Any], config: StrategyConfig, own_options: dict[str, Any]
 ) -> Callable[[dict[str, Any]], Any]:
-    # A worker has not run the driver's `register_strategy`, so the factory travels with the function.
+    # A worker has not run the driver's `register_strategy`, so the factory is pickled with the function.
     factory: Any = None
     if config.type in names.registered:
         factory = functools.partial(names.registered[config.type], **own_options)

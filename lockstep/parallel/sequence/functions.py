@@ -30,11 +30,21 @@ def attention(
 ) -> torch.Tensor:
     """`scaled_dot_product_attention` over the whole sequence, from and to this rank's slice. Collective.
 
-    Tensors are (batch, heads, slice, width), and `key` and `value` may have fewer heads. `attn_mask` covers
-    the whole sequence.
+    Args:
+        query: (batch, heads, slice, width).
+        key: The same, with as many heads or fewer.
+        value: Like `key`.
+        attn_mask: A mask over the whole sequence.
+        dropout_p: As in PyTorch.
+        is_causal: As in PyTorch.
+        scale: As in PyTorch.
 
-    >>> attention(*torch.ones(3, 1, 4, 5, 8), is_causal=True).shape
-    torch.Size([1, 4, 5, 8])
+    Raises:
+        ConfigError: It is not self-attention, or the mask covers only a slice.
+
+    Examples:
+        >>> attention(*torch.ones(3, 1, 4, 5, 8), is_causal=True).shape
+        torch.Size([1, 4, 5, 8])
     """
     options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
     if (group := current_group()) is None:
@@ -43,19 +53,34 @@ def attention(
 
 
 def split(x: T, dim: int = 1) -> T:
-    """This rank's slice of a tensor, or of a batch as the loader would cut it. A slice is not cut again."""
+    """This rank's slice of a tensor `x` along `dim`, or of a batch as the loader would cut it. Not collective.
+
+    A slice is not cut again.
+
+    Raises:
+        ConfigError: The sequence has fewer positions than the ranks that share it.
+    """
     group = current_group()
     return x if group is None else _split(group, x, dim)
 
 
 def gather(x: torch.Tensor, dim: int = 1) -> torch.Tensor:
-    """The slices of all ranks, joined along `dim`. Differentiable and collective."""
+    """All-gather the slices `x` along `dim`. Differentiable and collective.
+
+    Raises:
+        ConfigError: `x` is already whole.
+    """
     group = current_group()
     return x if group is None else _gather(group, x, dim)
 
 
 def total(x: torch.Tensor) -> torch.Tensor:
-    """The sum of `x` over the ranks that share the sequence. Differentiable and collective."""
+    """All-reduce `x` over the ranks that share the sequence. Differentiable and collective.
+
+    Raises:
+        ConfigError: `x` is already whole.
+        RankMismatchError: Its size differs between ranks.
+    """
     group = current_group()
     return x if group is None else _total(group, x)
 
@@ -63,9 +88,15 @@ def total(x: torch.Tensor) -> torch.Tensor:
 def cross_entropy(
     logits: torch.Tensor, targets: torch.Tensor, *, label_smoothing: float = 0.0
 ) -> torch.Tensor:
-    """The whole sequence's mean loss, from slices of logits and of what they predict (`shift_labels`).
+    """The whole sequence's mean loss. Differentiable and collective.
 
-    Targets of -100 are left out.
+    Args:
+        logits: This rank's slice of them.
+        targets: What each position predicts, as from `shift_labels`. Those of -100 are left out.
+        label_smoothing: As in PyTorch.
+
+    Raises:
+        ConfigError: There is not one target for each position.
     """
     if logits.shape[:-1] != targets.shape:
         raise ConfigError(
@@ -79,7 +110,11 @@ def cross_entropy(
 
 
 def shift_labels(batch: Mapping[str, Any]) -> torch.Tensor:
-    """The label that each of this rank's positions predicts, whether or not the batch was cut."""
+    """The label that each of this rank's positions predicts, whether or not `batch` was cut. Not collective.
+
+    Raises:
+        ConfigError: The labels were changed after the loader cut them.
+    """
     shifted = batch.get("shift_labels")
     if shifted is None:
         return next_labels(batch["labels"])
@@ -89,7 +124,11 @@ def shift_labels(batch: Mapping[str, Any]) -> torch.Tensor:
 
 
 def position_ids(batch: Mapping[str, Any]) -> torch.Tensor:
-    """The positions of this rank's tokens in their sequences, for a model of one's own."""
+    """The positions of the tokens of `batch` in their whole sequences. Not collective.
+
+    Raises:
+        ConfigError: Sequences are shared, and this batch is not cut into slices.
+    """
     ids, given = batch["input_ids"], batch.get("position_ids")
     if current_group() is not None and not (origin_of(ids) or origin_of(given)):
         raise ConfigError(
@@ -100,7 +139,7 @@ def position_ids(batch: Mapping[str, Any]) -> torch.Tensor:
 
 
 def whole(batch: T) -> T:
-    """A batch, or one tensor of it, as it was before the loader cut it. It needs no communication."""
+    """A `batch`, or one tensor of it, as it was before the loader cut it. Not collective."""
     return whole_batch(batch)
 
 

@@ -5,6 +5,7 @@ The model's own attention and mask functions still do the work. They only get ot
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -20,31 +21,23 @@ from lockstep.overrides import override
 from lockstep.parallel.sequence import ulysses
 from lockstep.parallel.sequence.group import SequenceGroup
 
-# The keyword under which a `SharedPass` travels to each layer, so that a recomputation finds it too.
+# The keyword under which a `SharedPass` is passed to each layer, so that a recomputation finds it too.
 KEYWORD = "lockstep_shared_pass"
 
 _running: contextvars.ContextVar[Any] = contextvars.ContextVar("shared_pass", default=None)
 
 
+@dataclasses.dataclass(eq=False)
 class SharedPass:
     """One forward pass on slices."""
 
-    def __init__(
-        self,
-        group: SequenceGroup,
-        lengths: list[int],
-        positions: torch.Tensor,
-        *,
-        may_be_packed: bool,
-        keeps_masks: bool,
-    ) -> None:
-        self.group = group
-        self.lengths = lengths
-        self.positions = positions
-        self.may_be_packed = may_be_packed
-        # Whether each layer's mask lives until the backward pass.
-        self.keeps_masks = keeps_masks
-        self._biases: dict[tuple[torch.Tensor, torch.dtype], torch.Tensor] = {}
+    group: SequenceGroup
+    lengths: list[int]
+    positions: torch.Tensor
+    may_be_packed: bool
+    # Whether each layer's mask lives until the backward pass.
+    keeps_masks: bool
+    _biases: dict[tuple[torch.Tensor, torch.dtype], torch.Tensor] = dataclasses.field(default_factory=dict)
 
     @contextlib.contextmanager
     def running(self, config: Any) -> Iterator[None]:

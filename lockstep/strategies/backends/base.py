@@ -28,7 +28,7 @@ SPARE_MEMORY = 0.15
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelPlan:
-    """A model on its way into an engine. Its parameters have yet to `materialize`."""
+    """A model on its way into an engine. Its parameters have yet to `materialize`. Not collective."""
 
     module: nn.Module
     params: list[ParamInfo]
@@ -43,28 +43,33 @@ class ModelPlan:
 
     @property
     def trained(self) -> list[ParamInfo]:
+        """The parameters that the optimizer updates. Not collective."""
         return [info for info in self.params if info.is_trained]
 
     def fits_whole(self, size_in_bytes: int, part: float = SPARE_MEMORY) -> bool:
-        """Collective, since ranks with different devices must still decide alike."""
+        """Whether `size_in_bytes` is at most this `part` of the smallest device's memory. Collective."""
         capacity = memory_for_each_rank(self.comm.device, self.comm.local_size)
         return size_in_bytes <= part * min(self.comm.allgather_object(capacity))
 
     @property
     def weight_bytes(self) -> int:
+        """The size of all weights in their compute type. Not collective."""
         return sum(info.numel * info.compute_dtype.itemsize for info in self.params)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackwardMode:
-    """One model's part in one backward pass."""
+    """One model's part in one backward pass. Not collective.
 
-    # Whether gradients are added to this model. Otherwise they only flow through it.
+    Attributes:
+        is_target: Whether gradients are added to this model. Otherwise they only flow through it.
+        is_last: Whether this pass is expected to be the update's last.
+        overlaps: Whether it may communicate while the pass runs. Two models that did could interleave their
+            collectives differently on ranks that use different parameters.
+    """
+
     is_target: bool
-    # Whether this pass is expected to be the update's last.
     is_last: bool
-    # Whether it may communicate while the pass runs. Two models that did could interleave differently on
-    # ranks that use different parameters.
     overlaps: bool
 
 
@@ -80,17 +85,23 @@ class ParameterHolder(nn.Module):
 
 
 class Engine(abc.ABC):
-    """One model on one backend."""
+    """One model on one backend: it places the weights and reduces the gradients. Building one is collective.
 
-    # This rank's part of each parameter's master. It stays the same memory for the engine's life.
+    Args:
+        plan: The model. A subclass materializes its parameters, and sets `masters` and `grad_hooks`.
+
+    Attributes:
+        masters: This rank's shard of each parameter's master weights. It stays the same memory.
+        grad_hooks: On the tensors that autograd accumulates gradients into, in the order of `plan.trained`.
+        native: The backend's own object, such as a `DistributedDataParallel`.
+        parameters_are_masters: Whether writing to the model's parameters changes the master weights.
+        can_gather: Whether there is room to all-gather all weights at once.
+    """
+
     masters: dict[ParamInfo, Shard]
-    # On the tensors that autograd adds gradients to, in the order of `plan.trained`.
     grad_hooks: GradientHooks
-    # The backend's own object, such as a `DistributedDataParallel`.
     native: Any = None
-    # Whether writing to the model's parameters changes the masters.
     parameters_are_masters = True
-    # Whether there is room to gather all weights at once.
     can_gather = True
 
     def __init__(self, plan: ModelPlan) -> None:
@@ -102,27 +113,34 @@ class Engine(abc.ABC):
 
     @functools.cached_property
     def gradient_divisor(self) -> int:
-        """What `gradients` divides their sum over ranks by. An engine that doesn't average sets this to 1."""
+        """What `gradients` divides their sum over ranks by. Not collective.
+
+        By default an engine averages. One that sums sets this to 1.
+        """
         return self.plan.mesh.gradient.size
 
     @abc.abstractmethod
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Run a method of the model, or of a part of it, with the weights in their compute type."""
+        """Run `function(*args, **kwargs)`, a method of the model or of a part, with the weights in their compute type.
+
+        It is collective where weights are sharded.
+        """
 
     @abc.abstractmethod
     def backward_pass(self, mode: BackwardMode) -> contextlib.AbstractContextManager[None]:
-        """Surrounds each backward pass, on all models of the strategy."""
+        """A context around each backward pass of the strategy, in which this model has `mode`. Collective."""
 
     @abc.abstractmethod
     def gradients(self) -> list[torch.Tensor | None]:
-        """Finish any reduction, and return the gradient of each trained master. None is zero. Collective."""
+        """Finish any reduction, and return the gradient of each trained shard. None is zero. Collective."""
 
     @abc.abstractmethod
-    def clear_gradients(self) -> None: ...
+    def clear_gradients(self) -> None:
+        """Drop all gradients, reduced or not. Not collective."""
 
     @abc.abstractmethod
     def publish(self, *, everything: bool) -> None:
-        """Compute with the masters' new values: those of trained parameters, or all. Collective."""
+        """Compute with the new master weights from now on: the trained ones, or `everything`. Collective."""
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:
@@ -179,12 +197,20 @@ class ModelAdapter(Protocol):
 
 
 class Backend(abc.ABC):
-    """One way to spread models over the ranks of a team."""
+    """One way to spread models over the ranks of a job. Building one is collective.
 
-    # Whether each rank holds only part of the optimizer's state and gradients, and of the weights.
+    Args:
+        comm: What the strategy's `connect` returned.
+        config: The strategy's options.
+
+    Attributes:
+        shards_optimizer: Whether each rank holds only a shard of the optimizer's state and the gradients.
+        shards_weights: Whether it also holds only a shard of the weights.
+        uses_host_adam: Whether torch's Adam is computed by DeepSpeed's CPU kernel.
+    """
+
     shards_optimizer = False
     shards_weights = False
-    # Whether torch's Adam is computed by DeepSpeed's kernel for the host.
     uses_host_adam = False
 
     def __init__(self, comm: Communicator, config: StrategyConfig) -> None:
@@ -196,20 +222,33 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def create_engine(self, plan: ModelPlan) -> Engine:
-        """Collective. A plan without trained slots is a frozen model."""
+        """The engine for `plan`, which is a frozen model if it has no trained parameters. Collective."""
 
     def check(self, plan: ModelPlan) -> None:  # noqa: B027
-        """Refuse a model that this backend can't serve, before anything in it changes."""
+        """Look at `plan` before anything in its model changes. Not collective.
+
+        Raises:
+            ConfigError: This backend can't serve the model.
+        """
 
     def blocks_to_shard(self, model: nn.Module) -> list[nn.Module]:
+        """The modules of `model` whose weights are all-gathered together. Not collective."""
         return repeated_blocks(model)
 
     def init_context(self, lazy: bool) -> contextlib.AbstractContextManager[None]:
+        """What `strategy.init_context(lazy)` returns. Not collective."""
         return deferring(new_parameters=lazy) if self.shards_weights else contextlib.nullcontext()
 
     def adopt_optimizer(self, optimizer: Optimizer, model: Any, scaler: Any, call: str) -> Any:
-        """An `Update`, for a backend that steps in a way of its own. None for the usual one."""
+        """An `Update`, for a backend that steps in a way of its own. None for the usual one. Collective.
+
+        Args:
+            optimizer: The user's.
+            model: The prepared model.
+            scaler: The strategy's loss scaler.
+            call: The name of this model's step in errors.
+        """
         return None
 
     def close(self) -> None:  # noqa: B027
-        """Release what the backend set up in this process."""
+        """Release what the backend set up in this process. Not collective."""

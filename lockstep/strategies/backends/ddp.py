@@ -64,9 +64,7 @@ class DdpEngine(ReplicatedEngine):
         with super().backward_pass(PASS_THROUGH if overlaps else mode):
             yield
         if overlaps:
-            self._finish(
-                [index for index, is_reached in enumerate(self.grad_hooks.reached) if not is_reached]
-            )
+            self._finish([index for index, reached in enumerate(self.grad_hooks.reached) if not reached])
             self._is_reduced = True
 
     def all_reduce(self) -> None:

@@ -37,7 +37,7 @@ from lockstep.transfers import wait_for_stream
 
 
 class FsdpRoot(nn.Module):
-    """FSDP's root. Any method of the model or of a part can run through it, with the shared weights gathered."""
+    """FSDP's root. Any method of the model or of a part can run through it, with the root's weights all-gathered."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -90,7 +90,7 @@ class FsdpEngine(ShardedEngine):
         self._host_gradients = [HostGradients(group) for group in self._groups_with_gradients if leaves_gpu]
 
     def _shard(self, offloads: bool) -> list[ParamInfo]:
-        """Returns the parameters that FSDP can't take, and which stay whole: scalars and odd types."""
+        """Returns the parameters that FSDP can't take, and which stay replicated: scalars and odd types."""
         plan = self.plan
         floats = [info.compute_dtype for info in plan.params if info.compute_dtype.is_floating_point]
         compute = COMPUTE_TYPES[plan.config.mixed_precision]

@@ -37,7 +37,7 @@ class AllGatherBucket:
     """Parameters that are unsharded by one all-gather.
 
     Autograd saves views of a weight, which would keep it alive after DeepSpeed lets go of it. So freeing
-    shrinks the memory behind those views to nothing, and the next gather refills the same memory.
+    shrinks the memory behind those views to nothing, and the next all-gather refills the same memory.
     """
 
     def __init__(self, params: list[ParamInfo]) -> None:
@@ -97,7 +97,7 @@ def _buffer_of(tensor: torch.Tensor) -> int:
 
 
 def _is_shard(whole: torch.Tensor, parameter: torch.Tensor) -> bool:
-    """On one rank, gathering hands out the shard itself."""
+    """On one rank, the all-gather returns the shard itself."""
     return _buffer_of(whole) == _buffer_of(internals.shard_of(parameter))
 
 
@@ -112,11 +112,11 @@ class GatheredUnit:
     def __init__(self, params: list[ParamInfo], *, persistence_threshold: int) -> None:
         self.trained = [info.parameter for info in params if info.is_trained]
         self.numel = sum(info.numel for info in params)
-        # Small parameters stay gathered until the next update.
+        # Small parameters stay unsharded until the next update.
         small = [info for info in params if info.numel < persistence_threshold]
         self._small = AllGatherBucket(small)
         self._large = AllGatherBucket([info for info in params if info.numel >= persistence_threshold])
-        # Whether it stays gathered from one pass to the next, within an update.
+        # Whether it stays unsharded from one pass to the next, within an update.
         self.is_resident = False
         # When its earliest call that awaits a backward pass began, on the engine's clock.
         self.first_call: int | None = None
@@ -192,7 +192,7 @@ class Zero3Engine(ShardedEngine):
         return self.mesh.sharded(padded[: info.numel - start], info.shape, start)
 
     def _choose_residents(self, zero: dict[str, Any]) -> None:
-        """The last blocks stay gathered as far as there is room, as the backward pass needs them first."""
+        """The last blocks stay unsharded as far as there is room, as the backward pass needs them first."""
         limits = [
             zero[key] for key in ("stage3_max_live_parameters", "stage3_max_reuse_distance") if key in zero
         ]

@@ -1,4 +1,4 @@
-"""A model's buffers, which every rank holds whole. The coordinator's count."""
+"""A model's buffers, which every rank holds whole. The coordinator's values are the ones that count."""
 
 from typing import Any
 

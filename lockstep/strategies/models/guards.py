@@ -1,12 +1,11 @@
 """Refusing what would go silently wrong on a prepared model."""
 
-import warnings
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
-from lockstep.errors import LockstepError, LockstepWarning, abridge
+from lockstep.errors import LockstepError, abridge, warn
 from lockstep.internals.torch import CONVERSION_METHOD, plain_name
 from lockstep.overrides import Hook, do_nothing, override
 from lockstep.strategies.models.parameters import ParamInfo
@@ -71,9 +70,7 @@ def _refuse_copying(*_: Any) -> NoReturn:
 
 
 def _warn_of_shards(*_: Any) -> None:
-    warnings.warn(
+    warn(
         "On this backend state_dict() holds only shards or rounded copies of the weights. Use "
-        "strategy.full_state_dict(model), strategy.export or a checkpoint handle.",
-        LockstepWarning,
-        stacklevel=4,
+        "strategy.full_state_dict(model), strategy.export or a checkpoint handle."
     )

@@ -3,14 +3,14 @@
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from lockstep.errors import LockstepError
-from lockstep.overrides import Hook
+from lockstep.overrides import Hook, patched
 
 
 def accumulation_node(leaf: torch.Tensor) -> Any:
@@ -38,15 +38,10 @@ class GradientHooks:
         for index, node in enumerate(self._nodes):
             self._handles.append(node.register_hook(lambda *_, index=index: callback(index)))
 
-    @contextlib.contextmanager
-    def open(self, factor: float) -> Iterator[None]:
+    def open(self, factor: float) -> contextlib.AbstractContextManager[None]:
         """Let gradients in, times `factor`. At 0 they are dropped, since NaN times 0 would be NaN."""
         self.reached = [False] * len(self.leaves)
-        self._factor = factor
-        try:
-            yield
-        finally:
-            self._factor = None
+        return patched(self, "_factor", factor)
 
     def visit(self, indices: Sequence[int]) -> None:
         """Run the hooks that an engine has on these leaves, and add nothing to their gradients."""

@@ -69,6 +69,6 @@ class Blueprint:
             elif isinstance(value, Override):
                 state[name] = copy.copy(value)
             elif isinstance(module, nn.RNNBase) and isinstance(value, list):
-                # Its second list of weights may hold gathered ones, whose memory has been freed.
+                # Its second list of weights may hold all-gathered ones, whose memory has been freed.
                 state[name] = [None if isinstance(item, torch.Tensor) else item for item in value]
         return state

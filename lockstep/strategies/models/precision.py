@@ -54,7 +54,7 @@ def _input_like_weight(norm: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | No
 
 
 def _sequence_like_weight(lstm: nn.LSTM, args: Any, kwargs: dict[str, Any]) -> Any:
-    """PyTorch picks the kernel by the input's type, and many CPUs lack the fp32 one's half-precision twin."""
+    """PyTorch picks the kernel by the input's type, and many CPUs lack a half-precision one."""
     dtype = next(lstm.parameters()).dtype
     if dtype not in HALF_TYPES:
         return None

@@ -1,7 +1,6 @@
 """The options that change how each repeated block runs: `activation_checkpointing` and `compile`."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lockstep.errors import LockstepWarning
+from lockstep.errors import warn
 from lockstep.overrides import override
 from lockstep.strategies.models.language_models import holds_cache
 
@@ -23,11 +22,9 @@ def checkpoint_activations(model: nn.Module, blocks: list[nn.Module]) -> list[An
             covered.update(module.modules())
             _enable_own_checkpointing(module)
     if not blocks and not covered:
-        warnings.warn(
+        warn(
             f"activation_checkpointing found no repeated blocks in {type(model).__name__} and applies to the "
-            "whole of it, which saves little. Keep the layers in an nn.ModuleList or nn.Sequential.",
-            LockstepWarning,
-            stacklevel=5,
+            "whole of it, which saves little. Keep the layers in an nn.ModuleList or nn.Sequential."
         )
     return [
         override(block, "forward", functools.partial(_recomputed, block, block.forward))
@@ -83,10 +80,8 @@ def _run_compiled(
     if not holds_cache(args, kwargs):
         return compiled(*args, **kwargs)
     if block.training and torch.is_grad_enabled():
-        warnings.warn(
+        warn(
             "compile=True has no effect on a training pass that fills a key-value cache. Call the model with "
-            "use_cache=False, which also keeps packed documents apart.",
-            LockstepWarning,
-            stacklevel=1,
+            "use_cache=False, which also keeps packed documents apart."
         )
     return plain(*args, **kwargs)

@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import warnings
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch.optim import Optimizer
 
 from lockstep.config import ComponentConfig, StrategyConfig, values
 from lockstep.config.deepspeed_recipes import DEEPSPEED_SCHEDULERS
-from lockstep.errors import ConfigError, LockstepWarning, require_extra
+from lockstep.errors import ConfigError, require_extra, warn
 
 SPELLINGS = {
     **dict.fromkeys(["num_training_steps", "total_steps", "max_steps", "training_steps"], "total_num_steps"),
@@ -114,7 +113,7 @@ def _arguments(
         key = _parameter_for(spelling, block, parameters)
         if key is None and value and SPELLINGS.get(spelling, spelling) == "warmup_num_steps":
             message = f"{spelling}={value} has no effect: the DeepSpeed config's schedule is {block.type}."
-            warnings.warn(message, LockstepWarning, stacklevel=4)
+            warn(message)
         if key is None or value is None:
             continue
         if key in RUN_LENGTHS:

@@ -1,4 +1,4 @@
-"""The user's own optimizer, set to work on this rank's part of the master weights."""
+"""The user's own optimizer, set to work on this rank's shard of the master weights."""
 
 from typing import Any
 
@@ -46,12 +46,12 @@ class PreparedOptimizer:
         self._members = [[params[id(p)] for p in group["params"]] for group in optimizer.param_groups]
         self._frozen = [info for members in self._members for info in members if not info.is_trained]
         earlier = {params[id(parameter)]: state for parameter, state in optimizer.state.items()}
-        # What the optimizer steps: the parameter itself, or this rank's piece of its master.
+        # What the optimizer steps: the parameter itself, or this rank's shard of its master weights.
         self.tensors: dict[ParamInfo, torch.Tensor] = {}
         for group, members in zip(optimizer.param_groups, self._members, strict=True):
             for info in members:
-                piece = self._masters[info].data
-                self.tensors[info] = nn.Parameter(piece, info.is_trained) if is_sharded else info.parameter
+                shard = self._masters[info].data
+                self.tensors[info] = nn.Parameter(shard, info.is_trained) if is_sharded else info.parameter
             group["params"][:] = [self.tensors[info] for info in members]
         self._trained = [self.tensors[info] for info in model.trained]
         self._can_fuse = class_label(optimizer) in kernels.FUSED_ON
@@ -92,7 +92,7 @@ class PreparedOptimizer:
         )
 
     def _cut_state(self, info: ParamInfo, state: dict[str, Any]) -> dict[str, Any]:
-        """The state that an optimizer had for a whole parameter, for this rank's piece of it."""
+        """The state that an optimizer had for a whole parameter, for this rank's shard of it."""
         state = dict(state)
         for key, value in state.items():
             if self._is_elementwise(key, value, info.shape):
@@ -158,13 +158,13 @@ class PreparedOptimizer:
     def install(self, groups: list[dict[str, Any]], state: dict[str, dict[str, Any]]) -> None:
         for group, settings in zip(self.optimizer.param_groups, groups, strict=True):
             group.update({key: value for key, value in settings.items() if key not in NOT_SETTINGS})
-        by_slot = {self._params_by_name[name]: dict(values) for name, values in state.items()}
-        for info, values in by_slot.items():
+        by_param = {self._params_by_name[name]: dict(values) for name, values in state.items()}
+        for info, values in by_param.items():
             for key, value in values.items():
                 live = self._state_on_gpu(info, key, value.data.dtype) if isinstance(value, Shard) else None
                 if live is not None:
                     values[key] = value.like(live.copy_(value.data))
-        self._set_state(by_slot)
+        self._set_state(by_param)
 
     def _state_on_gpu(self, info: ParamInfo, key: str, dtype: torch.dtype) -> torch.Tensor | None:
         live = self.optimizer.state.get(self.tensors[info], {}).get(key)

@@ -90,10 +90,8 @@ def _plan_model(
 def _describe_model(plan: ModelPlan) -> dict[str, str]:
     """What must be equal on all ranks."""
     facts = {
-        "/".join(
-            info.names
-        ): f"{info.shape} {info.arrival_dtype} {'trained' if info.is_trained else 'frozen'}"
-        for info in plan.params
+        "/".join(p.names): f"{p.shape} {p.arrival_dtype} {'trained' if p.is_trained else 'frozen'}"
+        for p in plan.params
     }
     for path, module in plan.module.named_modules():
         for name, buffer in own_buffers(module).items():

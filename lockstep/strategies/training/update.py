@@ -3,18 +3,19 @@
 import dataclasses
 import logging
 import math
-import warnings
 from typing import Any
 
 import torch
 
 from lockstep.config import LossScaling
-from lockstep.errors import LockstepError, LockstepWarning, RankMismatchError
+from lockstep.errors import LockstepError, RankMismatchError, warn
 from lockstep.internals.torch import count_as_stepped
-from lockstep.overrides import override
+from lockstep.overrides import override, patched
 from lockstep.shards import Shard
 from lockstep.strategies.models.parameters import ParamInfo
 from lockstep.strategies.training.optimizer import PreparedOptimizer
+
+logger = logging.getLogger("lockstep")
 
 
 class LossScaler:
@@ -53,12 +54,9 @@ class LossScaler:
             self._good_updates, self._overflows = state["good_updates"], state["overflows"]
 
 
-logger = logging.getLogger("lockstep")
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StepResult:
-    """What one update did. It is equal on all ranks.
+    """What one update did. It is equal on all ranks, and reading it is not collective.
 
     Attributes:
         loss: The weighted mean over the update's batches on all ranks.
@@ -112,11 +110,9 @@ class Update:
     def record(self, loss: torch.Tensor, share: float) -> None:
         if self._has_stale_gradients:
             self._has_stale_gradients = False
-            warnings.warn(
+            warn(
                 "backward was called after step with no zero_grad in between, so it adds to the gradients of "
-                "the last update. Call strategy.zero_grad(optimizer) after each step.",
-                LockstepWarning,
-                stacklevel=4,
+                "the last update. Call strategy.zero_grad(optimizer) after each step."
             )
         self.is_pending = True
         if share:
@@ -167,11 +163,8 @@ class Update:
                 logger.warning("Skipped an update: a gradient is not finite (loss scale %g).", scale)
         else:
             clip = 1.0 if max_grad_norm is None else min(1.0, max_grad_norm / (norm + 1e-6))
-            self.is_stepping = True
-            try:
+            with patched(self, "is_stepping", True):
                 self.optimizer.step(self._of_used(gradients, bool(used_all)), clip * unscale)
-            finally:
-                self.is_stepping = False
             self.model.publish_update()
         if used_any:
             self._scaler.record(scale, overflowed=skipped)

@@ -1,14 +1,13 @@
 """The user's optimizer as the face of ZenFlow's two, and their state in a checkpoint."""
 
 import functools
-import warnings
 from typing import Any, NoReturn
 
 import torch
 from torch.optim import Optimizer
 
 from lockstep.data.batches import to_device
-from lockstep.errors import ConfigError, LockstepError, LockstepWarning, abridge
+from lockstep.errors import ConfigError, LockstepError, abridge, warn
 from lockstep.internals.zenflow import PENDING
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import Backend
@@ -152,11 +151,9 @@ class ZenFlowOptimizer(PreparedOptimizer):
         self.was_full_update = not pending
         self._loaded_checksum, self._engine.has_new_weights = run["weights_checksum"], True
         if not fits and self._engine.comm.rank == 0:
-            warnings.warn(
+            warn(
                 "ZenFlow's columns were selected for another number of ranks or another topk_ratio. The next "
-                "step selects anew, and the selective optimizer starts again. The host's state is kept.",
-                LockstepWarning,
-                stacklevel=2,
+                "step selects anew, and the selective optimizer starts again. The host's state is kept."
             )
 
 

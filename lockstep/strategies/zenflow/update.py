@@ -1,12 +1,11 @@
 """An update that ends in a step of ZenFlow."""
 
 import dataclasses
-import warnings
 
 import torch
 
 from lockstep.config.zenflow import steps_between_selections
-from lockstep.errors import ConfigError, LockstepWarning
+from lockstep.errors import ConfigError, warn
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import Backend
 from lockstep.strategies.training.update import LossScaler, StepResult, Update
@@ -61,5 +60,5 @@ class ZenFlowUpdate(Update):
 
     def _warn(self, message: str) -> None:
         if not self._has_warned and self._comm.rank == 0:
-            warnings.warn(message, LockstepWarning, stacklevel=5)
+            warn(message)
         self._has_warned = True

@@ -1,0 +1,61 @@
+site_name: Lockstep
+# The README is the first page, and the manual links to the examples and benchmarks.
+docs_dir: .
+site_dir: build/site
+use_directory_urls: false
+exclude_docs: |
+  /*
+  !/README.md
+  !/docs/
+  !/examples/
+  !/benchmarks/
+  __pycache__/
+strict: true
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+theme:
+  name: material
+  font: false
+markdown_extensions:
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      # The same anchors as on a Git host.
+      slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
+plugins:
+  - search
+  - same-dir
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_source: false
+            filters: ["!^_"]
+nav:
+  - README.md
+  - Manual:
+      - docs/training.md
+      - docs/data.md
+      - docs/same-numbers.md
+      - docs/checkpoints.md
+      - docs/checkpoint-format.md
+      - docs/gpus.md
+      - docs/options.md
+      - docs/launching.md
+      - docs/migrating.md
+      - docs/memory.md
+      - docs/sequence-parallelism.md
+      - docs/zenflow.md
+      - docs/ray.md
+      - docs/frameworks.md
+      - docs/performance.md
+  - docs/reference.md
+  - docs/development.md

@@ -1,0 +1,37 @@
+"""A newcomer can follow an update: it runs through few of the project's files."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from torch.utils.data import DataLoader
+
+import lockstep
+from tests.support import models
+from tests.support.ranks import BACKENDS, on_ranks
+
+PACKAGE = str(Path(lockstep.__file__).parent)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_backward_and_step_run_through_at_most_15_files(backend):
+    def run(strategy):
+        files = set()
+
+        def traced(function, *args, **kwargs):
+            sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+            function(*args, **kwargs)
+            sys.setprofile(None)
+
+        model, optimizer = strategy.prepare(models.tiny_lm(), models.adamw)
+        loader = strategy.prepare_loader(DataLoader(models.token_rows(16), batch_size=2))
+        for window in strategy.accumulate(loader, steps=2):
+            for batch in window:
+                traced(strategy.backward, model(**batch), model)
+            traced(strategy.step, optimizer, max_grad_norm=1.0)
+            strategy.zero_grad(optimizer)
+        return sorted(name.removeprefix(PACKAGE) for name in files if name.startswith(PACKAGE))
+
+    for files in on_ranks(backend, 2, run, mixed_precision="bf16"):
+        assert "/strategies/training/update.py" in files
+        assert len(files) <= 15, files
