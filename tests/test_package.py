@@ -1,6 +1,5 @@
 """What importing the package costs; import-linter checks which way its imports point."""
 
-import ast
 import subprocess
 import sys
 from pathlib import Path

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from lockstep.strategies.models.taps import GradientTaps
 
 import lockstep
 from lockstep.strategies.backends import replicated
 from lockstep.strategies.backends.base import Backend, Engine, Plan, Role
-from lockstep.strategies.models.taps import GradientTaps
 from lockstep.testing import check_strategy
 
 # Each line has a module's path, and then its names.
@@ -27,6 +27,7 @@ def test_every_released_module_and_name_imports():
 
 def test_an_old_name_is_the_same_object_as_the_new():
     from lockstep.ranks.team import Team
+
     from lockstep.strategies.backends.base import BackwardMode, ModelPlan
 
     assert (Team, lockstep.Team) == (lockstep.Communicator, lockstep.Communicator)

@@ -39,7 +39,7 @@ def cases():
 
 
 def train_save_and_resume(strategy, build, folder):
-    """The first two updates that aren't skipped, the weights after them, and those after a resume between."""
+    """The first two updates that aren't skipped, the weights after each, and those after a resume between."""
     with strategy.init_context():
         model = build()
     model, optimizer = strategy.prepare(model, models.sgd)
@@ -63,11 +63,12 @@ def train_save_and_resume(strategy, build, folder):
 
     figures = update()
     handle.save(folder)
+    first = strategy.full_state_dict(model)
     figures += update()
     weights = strategy.full_state_dict(model)
     handle.load(folder)
     update()
-    return figures, weights, strategy.full_state_dict(model)
+    return figures, first, weights, strategy.full_state_dict(model)
 
 
 def run_both_models(backend, folder, **options):
@@ -90,11 +91,15 @@ def test_a_combination_trains_like_one_process_and_resumes_bit_for_bit(
 ):
     options = {name: 2 if name == "sequence_parallel_size" else True for name in chosen.split("+")}
     runs = run_both_models(backend, tmp_path, mixed_precision=precision, **options)
-    # Slices of a sequence round their gradients to half precision apart, where one process rounds their sum.
+    # After the first update, a master weight may round to the other half-precision neighbour.
     allowed = {"no": 1e-5, "bf16": 2**-7, "fp16": 2**-9}[precision]
-    for (figures, weights, resumed), (expected, plain, _) in zip(
+    # Slices of a sequence round their gradients to half precision apart, where one process rounds their sum.
+    at_first = allowed if "sequence_parallel_size" in options else 1e-6
+    for (figures, first, weights, resumed), (expected, plain_first, plain, _) in zip(
         runs, in_one_process(precision), strict=True
     ):
+        assert figures[:2] == pytest.approx(expected[:2], rel=at_first)
+        assert distance(first, plain_first) < at_first / 8
         assert figures == pytest.approx(expected, rel=allowed)
         assert distance(weights, plain) < allowed / 8
         assert distance(resumed, weights) == 0

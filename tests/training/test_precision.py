@@ -1,5 +1,6 @@
 """One meaning of precision on every backend."""
 
+import dataclasses
 import math
 import os
 import subprocess
@@ -22,10 +23,11 @@ JOBS = [
     unused_job(models.sgd),
     *(regression_job(build=builder, epochs=1) for builder in (build(Recurrent), build(Encoder))),
 ]
+FIRST_UPDATES = [dataclasses.replace(job, rows=job.rows[:12], epochs=1) for job in JOBS]
 
 
 def train_all(strategy):
-    return [train(strategy, job) for job in JOBS]
+    return [train(strategy, job) for job in JOBS + FIRST_UPDATES]
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +36,7 @@ def local_runs():
 
 
 def test_bf16_is_near_fp32_and_not_equal_to_it(local_runs):
-    for run, job in zip(local_runs, JOBS, strict=True):
+    for run, job in zip(local_runs, JOBS + FIRST_UPDATES, strict=True):
         assert 1e-6 < distance(run.losses, train_plain(job).losses) < 0.1
         assert {tensor.dtype for tensor in run.weights.values()} == {torch.float32}
 
@@ -46,7 +48,7 @@ def test_the_first_bf16_update_is_that_of_one_process_up_to_fp32_rounding(backen
     for run, local in zip(runs, local_runs, strict=True):
         assert run.losses[0] == pytest.approx(local.losses[0], rel=1e-6)
         assert run.norms[0] == pytest.approx(local.norms[0], rel=1e-6)
-        assert distance(run.weights, local.weights) < 2e-3
+        assert distance(run.weights, local.weights) < (1e-6 if len(run.losses) == 1 else 2e-3)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -6,10 +6,7 @@ from typing import Any
 from torch import nn
 
 from lockstep.errors import ConfigError
-from lockstep.parallel.sequence.group import SequenceGroup
-
-# A model's own word that it mixes tokens only through attention that crosses ranks.
-VOUCHER = "supports_sequence_parallel"
+from lockstep.parallel.sequence.group import VOUCHER, SequenceGroup
 
 
 class SequenceAdapter:

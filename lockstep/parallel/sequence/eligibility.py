@@ -11,7 +11,7 @@ from torch import nn
 
 from lockstep.errors import ConfigError, abridge
 from lockstep.internals import transformers_attention as internals
-from lockstep.parallel.sequence.adapter import VOUCHER
+from lockstep.parallel.sequence.group import VOUCHER
 from lockstep.parallel.sequence.ulysses import require_divisible
 
 FAMILIES = frozenset(

@@ -12,6 +12,9 @@ from lockstep.errors import RankMismatchError
 from lockstep.ranks.communicator import name_ranks
 from lockstep.ranks.process_group import ProcessGroupCommunicator
 
+# A model's own word that it mixes tokens only through attention that crosses ranks.
+VOUCHER = "supports_sequence_parallel"
+
 
 class SequenceGroup:
     def __init__(self, comm: ProcessGroupCommunicator) -> None:
