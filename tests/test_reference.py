@@ -26,7 +26,8 @@ def callables():
         if not (isinstance(each, type) and issubclass(each, Exception)):
             yield each.__qualname__, each
             for name, member in vars(each).items() if isinstance(each, type) else ():
-                if not name.startswith("_") and hasattr(member, "__get__"):
+                is_alias = getattr(getattr(member, "fget", member), "__module__", "") == "lockstep.aliases"
+                if not name.startswith("_") and hasattr(member, "__get__") and not is_alias:
                     yield f"{each.__name__}.{name}", getattr(each, name)
 
 

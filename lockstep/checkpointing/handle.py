@@ -96,7 +96,7 @@ class CheckpointHandle:
     ) -> Future[str]:
         """`save`, and after its commit `afterwards(comm)` on every rank, on the thread that committed. Collective.
 
-        `path`, `step`, `wait`, `storage_options`, `export` and the errors are those of `save`.
+        `path`, `step`, `wait`, `storage_options`, `export` and each `CheckpointError` are those of `save`.
         """
         comm = self.comm
         rows = comm.roll_call("save", [self.job.is_mid_update()])

@@ -115,7 +115,7 @@ def verify_checkpoint(
 
     Raises:
         CheckpointNotFoundError: There is no checkpoint at `path`.
-        CheckpointError: It is damaged. The message names each damaged file.
+        DamagedCheckpointError: A `CheckpointError` that names each damaged file.
     """
     reader = Reader.open(open_folder(path, storage_options))
     files = reader.manifest.files

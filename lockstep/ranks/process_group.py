@@ -152,7 +152,7 @@ class ProcessGroupCommunicator(Communicator):
 
     def total(self, call: str, values: torch.Tensor) -> list[float]:
         if self.transport != "nccl" or self.size == 1:
-            return super().total(call, values)
+            return [sum(column) for column in zip(*self.roll_call(call, values.tolist()), strict=True)]
         # Summed on the device, the numbers cost one wait for the GPU and no round of host messages.
         with self.inside(call):
             dist.all_reduce(values, group=self.group)

@@ -24,6 +24,7 @@ class LocalStrategy(DistributedStrategy):
     """
 
     def connect(self) -> Communicator:
+        """Not collective. It raises `ConfigError` where a launcher started several ranks."""
         size = (
             dist.get_world_size() if dist.is_available() and dist.is_initialized() else detect_launcher().size
         )

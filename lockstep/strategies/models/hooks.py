@@ -3,14 +3,14 @@
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from lockstep.errors import LockstepError
-from lockstep.overrides import Hook, patched
+from lockstep.overrides import Hook
 
 
 def accumulation_node(leaf: torch.Tensor) -> Any:
@@ -38,10 +38,15 @@ class GradientHooks:
         for index, node in enumerate(self._nodes):
             self._handles.append(node.register_hook(lambda *_, index=index: callback(index)))
 
-    def open(self, factor: float) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def open(self, factor: float) -> Iterator[None]:
         """Let gradients in, times `factor`. At 0 they are dropped, since NaN times 0 would be NaN."""
         self.reached = [False] * len(self.leaves)
-        return patched(self, "_factor", factor)
+        before, self._factor = self._factor, factor
+        try:
+            yield
+        finally:
+            self._factor = before
 
     def visit(self, indices: Sequence[int]) -> None:
         """Run the hooks that an engine has on these leaves, and add nothing to their gradients."""

@@ -12,7 +12,7 @@ from torch import nn
 from lockstep.deferred import not_deferring
 from lockstep.errors import LockstepError
 from lockstep.internals.torch import is_in_backward_pass, plain_name, version
-from lockstep.overrides import Override, override, patched
+from lockstep.overrides import Override, override
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import Backend, BackwardMode, Engine, ModelPlan
 from lockstep.strategies.models import guards
@@ -216,8 +216,13 @@ class ForwardRouter:
     def add_method(self, module: nn.Module, name: str) -> Override:
         return override(module, name, functools.partial(self._call, getattr(module, name)))
 
-    def inside(self) -> contextlib.AbstractContextManager[None]:
-        return patched(self, "_is_inside", True)
+    @contextlib.contextmanager
+    def inside(self) -> Iterator[None]:
+        before, self._is_inside = self._is_inside, True
+        try:
+            yield
+        finally:
+            self._is_inside = before
 
     def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside:

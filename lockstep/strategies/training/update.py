@@ -10,7 +10,7 @@ import torch
 from lockstep.config import LossScaling
 from lockstep.errors import LockstepError, RankMismatchError, warn
 from lockstep.internals.torch import count_as_stepped
-from lockstep.overrides import override, patched
+from lockstep.overrides import override
 from lockstep.shards import Shard
 from lockstep.strategies.models.parameters import ParamInfo
 from lockstep.strategies.training.optimizer import PreparedOptimizer
@@ -163,8 +163,11 @@ class Update:
                 logger.warning("Skipped an update: a gradient is not finite (loss scale %g).", scale)
         else:
             clip = 1.0 if max_grad_norm is None else min(1.0, max_grad_norm / (norm + 1e-6))
-            with patched(self, "is_stepping", True):
+            self.is_stepping = True
+            try:
                 self.optimizer.step(self._of_used(gradients, bool(used_all)), clip * unscale)
+            finally:
+                self.is_stepping = False
             self.model.publish_update()
         if used_any:
             self._scaler.record(scale, overflowed=skipped)
