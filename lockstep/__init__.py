@@ -17,7 +17,7 @@ from lockstep.version import __version__ as __version__
 if TYPE_CHECKING:
     from lockstep.checkpointing import CheckpointHandle, CheckpointManager, per_rank, read_state_dict
     from lockstep.config import StrategyConfig, load_config
-    from lockstep.data.batches import count_tokens
+    from lockstep.data.batches import count_labels, count_tokens
     from lockstep.ranks.communicator import Communicator
     from lockstep.ranks.communicator import Communicator as Team
     from lockstep.ranks.launch import launch
@@ -47,6 +47,7 @@ __all__ = [
     "StepResult",
     "StrategyConfig",
     "Team",
+    "count_labels",
     "count_tokens",
     "create_strategy",
     "current_strategy",

@@ -37,7 +37,7 @@ MODULES = {
     strategies.backends.zenflow_engine=strategies.zenflow.engine  strategies.collectives=strategies.base
     strategies.backends.zenflow_optimizer=strategies.zenflow.optimizer  strategies.frameworks=strategies.base
     strategies.backends.zenflow_update=strategies.zenflow.update  strategies.job=strategies.training.state
-    strategies.models.entry=strategies.training.model  strategies.models.order=strategies.models.hooks
+    strategies.models.entry=strategies.training.router  strategies.models.order=strategies.models.hooks
     strategies.models.prepared=strategies.training.model  strategies.models.slots=strategies.models.parameters
     strategies.models.taps=strategies.models.hooks  strategies.models.working_copies=strategies.models.parameters
     strategies.optimizers.prepared=strategies.training.optimizer  strategies.roster=strategies.training.state

@@ -1,12 +1,18 @@
 import contextlib
+import functools
 import importlib
+import inspect
 import os
+import re
+import sys
+import types
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from lockstep.strategies import current
+from lockstep.strategies.backends.base import ModelPlan
 from tests.support import gpus
 
 # Nothing that a test starts may ask a cloud's metadata address, a model hub or a statistics server.
@@ -20,12 +26,51 @@ os.environ.update(
 # Ranks are forked from this process, and a forked child can't use its parent's OpenMP threads.
 torch.set_num_threads(1)
 gpus.hide()
+if torch.version.cuda is None:
+    # timm imports torchvision, whose wheels are built for CUDA and can't register their operators here.
+    sys.modules["torchvision._meta_registrations"] = types.ModuleType("nothing")
+
+SHARDS_WEIGHTS = re.compile(r"(fsdp|zero3)(?!-tight)|\b(BACKENDS|DISTRIBUTED|SHARDED_WEIGHTS)\b")
+# Their ranks are not forked from the test, or they list both modes themselves.
+NOT_RUN_AGAIN = ("gpu", "integrations", "launchers", "patterns")
+RUN_AGAIN_BY_DEFAULT = ("training",)
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--require-cuda", action="store_true", help="fail the GPU tests that would find no device"
     )
+
+
+@pytest.fixture(
+    autouse=True, params=[pytest.param(False, id=pytest.HIDDEN_PARAM), pytest.param(True, id="freed")]
+)
+def _blocks_are_freed(request, monkeypatch):
+    """A tiny model stays gathered. So each test of FSDP or ZeRO-3 runs again, as if memory were short."""
+    if request.param:
+        monkeypatch.setattr(ModelPlan, "fits_whole", functools.partialmethod(ModelPlan.fits_whole, part=0))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    kept = []
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("_blocks_are_freed"):
+            folder = item.path.relative_to(item.config.rootpath).parts[1]
+            if folder in NOT_RUN_AGAIN or not _shards_weights(item):
+                continue
+            if folder not in RUN_AGAIN_BY_DEFAULT:
+                item.add_marker(pytest.mark.full)
+        kept.append(item)
+    items[:] = kept
+
+
+def _shards_weights(item):
+    given = item.callspec.params
+    if "backend" in given:
+        return SHARDS_WEIGHTS.search(str(given["backend"]))
+    body = inspect.getsource(item.function).partition(f"def {item.originalname}")[2]
+    return SHARDS_WEIGHTS.search(f"{item.name} {body}")
 
 
 @pytest.fixture(scope="session", autouse=True)

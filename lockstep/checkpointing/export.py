@@ -1,9 +1,9 @@
-"""Writing a model as transformers, peft or `load_state_dict` read it, one output file at a time."""
+"""Writing a model as transformers, diffusers, peft or `load_state_dict` read it, one output file at a time."""
 
 import dataclasses
+import itertools
 import json
 import math
-import posixpath
 import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +14,7 @@ import torch
 from lockstep.checkpointing.format.faults import on_coordinator, together
 from lockstep.checkpointing.format.manifest import DTYPES, dtype_name, is_inside
 from lockstep.checkpointing.format.tensor_files import lay_out
+from lockstep.checkpointing.parts.conversions import Conversion, Source, keys_behind
 from lockstep.checkpointing.parts.export_recipe import ExportMetadata, export_metadata, read_tree
 from lockstep.checkpointing.parts.live import LiveModel
 from lockstep.checkpointing.parts.weights import state_dict_keys, warn_of_own_state_dicts
@@ -31,8 +32,12 @@ _UNITS = {"": 1, "B": 1} | {
     for suffix, base in (("B", 1000), ("IB", 1024))
 }
 _DTYPE_NICKNAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-_INDEX = "model.safetensors.index.json"
+# Adapters are read from one file only.
+_SHARDABLE_STEMS = ("model", "diffusion_pytorch_model")
+_WEIGHT_FILE = re.compile(
+    rf"({'|'.join(_SHARDABLE_STEMS)})(-\d{{5}}-of-\d{{5}})?\.safetensors(\.index\.json)?"
+)
+_INDEX = ".safetensors.index.json"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -99,7 +104,9 @@ class TensorSpec(NamedTuple):
 
 class Output(NamedTuple):
     name: str
-    key: str
+    source: Source
+    # The state-dict keys that it is made from.
+    keys: tuple[str, ...]
     dtype: torch.dtype
     nbytes: int
 
@@ -110,6 +117,8 @@ class ExportPlan:
 
     weights: dict[str, list[Output]]
     texts: dict[str, bytes]
+    steps: list[list[Any]] = dataclasses.field(default_factory=list)
+    metadata: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def make(
@@ -117,29 +126,40 @@ class ExportPlan:
     ) -> "ExportPlan":
         if "refusal" in recipe:
             raise CheckpointError(f"This model can't be exported. {recipe['refusal']}.")
-        plan = cls({}, {})
+        if "warning" in recipe:
+            warn(recipe["warning"])
+        metadata = {f"{stem}.safetensors": entries for stem, entries in recipe.get("metadata", {}).items()}
+        plan = cls({}, {}, recipe.get("steps", []), metadata)
+        shapes = Conversion(plan.steps, lambda key: torch.empty(sources[key].shape, device="meta"))
         if options.processor is not None:
             with tempfile.TemporaryDirectory() as scratch:
                 options.processor.save_pretrained(scratch)
                 plan.texts |= read_tree(scratch)
         plan.texts |= {name: text.encode() for name, text in recipe["files"].items()}
         for stem, names in recipe["weights"].items():
-            if left_out := [name for name, key in names.items() if key not in sources]:
+            keys = {
+                name: tuple(dict.fromkeys(keys_behind(source, plan.steps))) for name, source in names.items()
+            }
+            if left_out := [name for name in names if keys[name][0] not in sources]:
                 message = f"The export leaves out extra state that is not a tensor: {abridge(left_out)}."
                 warn(message)
-            outputs = [
-                _output(name, key, sources[key], options) for name, key in names.items() if key in sources
-            ]
+            # Those from the same tensors are neighbours, so that each is fetched once.
+            by_keys: dict[tuple[str, ...], list[Output]] = {}
+            for name in (name for name in names if name not in left_out):
+                dtype = sources[keys[name][0]].dtype
+                dtype = options.dtype if options.dtype and dtype.is_floating_point else dtype
+                size = shapes.compute(names[name]).numel() * dtype.itemsize
+                by_keys.setdefault(keys[name], []).append(Output(name, names[name], keys[name], dtype, size))
+            outputs = [output for alike in by_keys.values() for output in alike]
             plan._add_weights(stem, outputs, options.max_shard_size)
         if outside := [name for name in [*plan.weights, *plan.texts] if not is_inside(name)]:
             raise CheckpointError(f"The export's files would lie outside its folder: {abridge(outside)}.")
         return plan
 
     def _add_weights(self, stem: str, outputs: list[Output], limit: float) -> None:
-        if stem != "model":
-            # peft reads an adapter from one file only.
+        if stem not in _SHARDABLE_STEMS:
             limit = math.inf
-        elif "config.json" in self.texts:
+        elif stem == "model" and "config.json" in self.texts:
             floats = [output.dtype for output in outputs if output.dtype.is_floating_point]
             self.texts["config.json"] = _with_dtype(
                 self.texts["config.json"], floats[0] if floats else torch.float32
@@ -163,12 +183,7 @@ class ExportPlan:
             "weight_map": {output.name: file for file, group in files.items() for output in group},
         }
         self.weights |= files
-        self.texts[_INDEX] = json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"
-
-
-def _output(name: str, key: str, source: TensorSpec, options: ExportOptions) -> Output:
-    dtype = options.dtype if options.dtype and source.dtype.is_floating_point else source.dtype
-    return Output(name, key, dtype, math.prod(source.shape) * dtype.itemsize)
+        self.texts[stem + _INDEX] = json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"
 
 
 def _with_dtype(config: bytes, dtype: torch.dtype) -> bytes:
@@ -230,24 +245,26 @@ class Export:
         self, comm: Communicator, write_file: WriteFile, name: str, outputs: list[Output]
     ) -> None:
         tensors = {}
-        for output in outputs:
-            whole = self.fetch(output.key)
-            if comm.rank == 0 and whole is not None:
-                tensors[output.name] = whole.to(output.dtype)
-        on_coordinator(comm, self.call, lambda: write_file(name, lay_out(tensors)[0]))
+        for keys, alike in itertools.groupby(outputs, lambda output: output.keys):
+            wholes: Any = {key: self.fetch(key) for key in keys}
+            conversion = Conversion(self.plan.steps, lambda key, wholes=wholes: wholes[key].contiguous())  # type: ignore[misc]
+            for output in alike if comm.rank == 0 else ():
+                tensors[output.name] = conversion.compute(output.source).to(output.dtype).contiguous()
+        metadata = self.plan.metadata.get(name)
+        on_coordinator(comm, self.call, lambda: write_file(name, lay_out(tensors, metadata)[0]))
 
     def write_to(self, comm: Communicator, folder: Folder) -> None:
         """Write over any earlier export, whose index must never list a mixture of old and new files."""
-        is_sharded = _INDEX in self.plan.texts
-        on_coordinator(comm, self.call, lambda: folder.remove(_INDEX) if is_sharded else None)
+        indexes = [name for name in self.plan.texts if name.endswith(_INDEX)]
+        on_coordinator(comm, self.call, lambda: [folder.remove(name) for name in indexes])
         self.write(comm, folder.replace)
         on_coordinator(comm, self.call, lambda: self._remove_stale_weights(folder))
 
     def _remove_stale_weights(self, folder: Folder) -> None:
-        if any(posixpath.basename(name).startswith("model") for name in self.plan.weights):
-            for name in set(folder.entries()) - set(self.file_names()):
-                if _WEIGHT_FILE.fullmatch(name):
-                    folder.remove(name)
+        stems = {match[1] for name in self.plan.weights if (match := _WEIGHT_FILE.fullmatch(name))}
+        for name in set(folder.entries()) - set(self.file_names()) if stems else ():
+            if (match := _WEIGHT_FILE.fullmatch(name)) and match[1] in stems:
+                folder.remove(name)
 
 
 def export_model(comm: Communicator, model: LiveModel, directory: Location, **given: Any) -> None:
@@ -256,7 +273,7 @@ def export_model(comm: Communicator, model: LiveModel, directory: Location, **gi
     Raises:
         CheckpointError: `model` can't be exported, or `directory` can't be written to.
     """
-    comm.roll_call("export")
+    together(comm, "export", model.require_current_masters)
     folder, options = together(comm, "export", lambda: (open_folder(directory), ExportOptions.parse(given)))
     assert options is not None
     warn_of_own_state_dicts(model)

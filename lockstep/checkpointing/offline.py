@@ -179,8 +179,9 @@ def export_checkpoint(
     sources |= {alias: sources[key] for alias, key in document["aliases"].items()}
     sources |= {key: TensorSpec(tuple(tensor.shape), tensor.dtype) for key, tensor in extras.items()}
     plan = ExportPlan.make(document["export"], sources, options)
-    sizes = [(output.key, output.nbytes) for outputs in plan.weights.values() for output in outputs]
-    total, size_of = sum(size for _, size in sizes), dict(sizes)
+    size_of = {key: math.prod(source.shape) * source.dtype.itemsize for key, source in sources.items()}
+    fetched = [keys for outputs in plan.weights.values() for keys in {output.keys for output in outputs}]
+    total = sum(size_of[key] for keys in fetched for key in keys)
 
     def fetch(key: str) -> torch.Tensor:
         whole = (

@@ -54,6 +54,7 @@ OPTIONS = {
     "process_group_backend": Option("auto", partial(values.as_choice, choices=["auto", "gloo", "nccl"])),
     "seed": Option(None, partial(values.as_int, minimum=0, maximum=2**64 - 1)),
     "unused_parameters": Option("skip", partial(values.as_choice, choices=["skip", "zero"])),
+    "dynamic_graph": Option(False, values.as_bool),
     "timeout": Option(1800.0, values.as_seconds),
 }
 

@@ -44,6 +44,7 @@ class StrategyConfig:
         process_group_backend: "auto", "gloo" or "nccl".
         seed: Seeds the RNGs of Python, NumPy and torch, and fixes the data order.
         unused_parameters: "skip" leaves a parameter that no rank used alone, and "zero" gives it a zero gradient.
+        dynamic_graph: Under FSDP and ZeRO-3, the ranks agree on each block of every pass, and never replay one.
         timeout: The seconds that a rank waits for the others.
 
     Raises:
@@ -75,6 +76,7 @@ class StrategyConfig:
     process_group_backend: str = NOT_GIVEN
     seed: int | None = NOT_GIVEN
     unused_parameters: str = NOT_GIVEN
+    dynamic_graph: bool = NOT_GIVEN
     timeout: float = NOT_GIVEN
 
     # The name given to `register_strategy`.

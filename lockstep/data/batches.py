@@ -155,3 +155,37 @@ def count_tokens(batch: Any) -> int:
         f"count_tokens found no 'labels' or 'input_ids' in a batch of type {type(batch).__name__}. Pass a "
         "weight of your own, such as `lambda batch: (batch[1] != -100).sum()`."
     )
+
+
+def count_labels(batch: Any) -> int:
+    """The `labels` that are not -100: the weight for a model that doesn't shift them, as T5 or BERT. Not collective.
+
+    Args:
+        batch: A mapping or a record with that field.
+
+    Raises:
+        ConfigError: The batch has none.
+
+    Examples:
+        >>> count_labels({"labels": torch.tensor([[5, 6, 7, -100]])})
+        3
+    """
+    labels = labels_of(batch)
+    if labels is None:
+        raise ConfigError(
+            f"count_labels found no 'labels' in a batch of type {type(batch).__name__}. Pass a weight of your "
+            "own, such as `lambda batch: (batch[1] != -100).sum()`."
+        )
+    return int((torch.as_tensor(labels) != IGNORED_LABEL).sum())
+
+
+def labels_of(batch: Any) -> Any:
+    return batch.get("labels") if isinstance(batch, Mapping) else getattr(batch, "labels", None)
+
+
+def has_ignored_labels(batch: Any) -> bool:
+    """Looks only at host memory, so that it never waits for the device."""
+    named = labels_of(batch)
+    candidates = batch[1:] if named is None and isinstance(batch, list | tuple) else [named]
+    tensors = [t for t in candidates if isinstance(t, torch.Tensor) and t.is_cpu and t.dtype == torch.int64]
+    return any(IGNORED_LABEL in tensor for tensor in tensors if tensor.layout == torch.strided)

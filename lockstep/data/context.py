@@ -8,7 +8,7 @@ from typing import Any
 
 from lockstep.config import StrategyConfig
 from lockstep.data.comparing import are_alike
-from lockstep.errors import LockstepError, RankMismatchError
+from lockstep.errors import LockstepError, RankMismatchError, warn
 from lockstep.ranks.communicator import name_ranks
 from lockstep.ranks.mesh import ParallelMesh
 
@@ -45,7 +45,13 @@ class DataContext:
         self.metric_trials: list[object] = []
         # A stack, since loops nest, as when an evaluation runs inside a window.
         self._current: list[MicroBatchInfo] = []
+        self._warnings: set[str] = set()
         self._micro_batches_per_update = functools.cache(config.micro_batches_per_update)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            warn(message)
 
     def window_size(self, batch_size: int | None = None) -> int:
         """The micro-batches of one update, over all data-parallel ranks."""

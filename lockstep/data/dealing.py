@@ -3,11 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.data.batches import count_samples, map_tensors, to_device
+from lockstep.data.batches import count_samples, has_ignored_labels, map_tensors, to_device
 from lockstep.data.comparing import checksum
 from lockstep.data.context import DIFFERENT_DATA, DataContext, MicroBatchInfo
 from lockstep.data.origins import origin_of
@@ -29,16 +29,41 @@ class DeviceWindow:
     is_last: bool
 
 
-def deal_window(host: HostWindow, weight: Weight | None, context: DataContext) -> DeviceWindow:
-    """This rank's micro-batches for one optimizer step. Costs one small all-gather on the CPU process group."""
+class FullWindow(NamedTuple):
+    """What `drop_last` asks of a window: its micro-batches on all ranks, and the samples in each, if known."""
+
+    batches: int
+    batch_size: int | None
+
+    def count(self, host: HostWindow) -> int:
+        """This rank's micro-batches that are not short."""
+        if self.batch_size is None:
+            return len(host.batches)
+        sizes = host.sample_counts or [count_samples(batch) for batch in host.batches]
+        return sum(size >= self.batch_size for size in sizes)
+
+
+def deal_window(
+    host: HostWindow, weight: Weight | None, context: DataContext, full: FullWindow | None = None
+) -> DeviceWindow:
+    """This rank's micro-batches for one optimizer step. Costs one small all-gather on the CPU process group.
+
+    With `full`, a window that is less comes back empty, and ends the pass.
+    """
+    if weight is None and any(map(has_ignored_labels, host.batches)):
+        context.warn_once(
+            "These batches have labels of -100, so a mean loss is over other numbers of tokens in each, but they "
+            "are weighed by their samples. Call accumulate(loader, weight=lockstep.count_tokens), or "
+            "lockstep.count_labels for a model that doesn't shift its labels."
+        )
     weights = _weigh(host, weight)
-    dealt, total = _agree(host, sum(weights), context, "accumulate")
+    dealt, total = _agree(host, sum(weights), context, "accumulate", full)
     if math.isnan(total):
         raise ConfigError(
             "The `weight` function of accumulate returned a negative or non-finite number on some rank "
             f"(here: {weights}). It must return a batch's count of samples or tokens."
         )
-    shares = [mine / total if total else 0.0 for mine in weights]
+    shares = [mine / total if total else 0.0 for mine in weights[: len(dealt.infos)]]
     shares += [0.0] * (len(dealt.infos) - len(shares))
     dealt.infos = [
         MicroBatchInfo(is_filler=info.is_filler, share=share, is_last=info is dealt.infos[-1])
@@ -61,10 +86,13 @@ def _weigh(host: HostWindow, weight: Weight | None) -> list[float]:
     return [value if 0 <= value < math.inf else math.nan for value in weights]
 
 
-def _agree(host: HostWindow, weight: float, context: DataContext, call: str) -> tuple[DeviceWindow, float]:
+def _agree(
+    host: HostWindow, weight: float, context: DataContext, call: str, full: FullWindow | None = None
+) -> tuple[DeviceWindow, float]:
     content = checksum(whole_batch(host.batches)) if context.mesh.sequence.size > 1 else 0
     mine = [len(host.batches), weight, host.has_more, host.spare is not NOTHING, host.digest, content]
-    counts, weights, more, spares, digests, contents = zip(*context.comm.roll_call(call, mine), strict=True)
+    rows = context.comm.roll_call(call, [*mine, full.count(host) if full else 0])
+    counts, weights, more, spares, digests, contents, whole_counts = zip(*rows, strict=True)
     if len(set(digests)) > 1:
         raise RankMismatchError(
             "The ranks' loaders give different samples, so dealing their batches would lose some and repeat "
@@ -72,6 +100,8 @@ def _agree(host: HostWindow, weight: float, context: DataContext, call: str) -> 
             "prepare_loader(loader, sharded=True). Otherwise give its random generator one seed on all ranks."
         )
     context.for_each_data_rank([int(content) for content in contents], DIFFERENT_DATA)
+    if full and sum(context.for_each_data_rank(whole_counts, DIFFERENT_DATA)) < full.batches:
+        return DeviceWindow(batches=[], infos=[], advance=[], is_last=True), 0.0
     rounds = int(max(counts))
     if rounds and not all(spares):
         borrowed = context.comm.broadcast_object(host.batches[:1], src=counts.index(rounds))

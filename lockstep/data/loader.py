@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lockstep.data.context import DIFFERENT_DATA, DataContext
+from lockstep.data.datasets import require_same_dataset
 from lockstep.data.dealing import DeviceWindow, deal_round
 from lockstep.data.passes import HostWindow, Pass
 from lockstep.data.slices import slice_batch
@@ -40,12 +41,17 @@ class PreparedLoader:
         if not self._source.is_own:
             facts |= {"batches": str(length), "batch_size": str(self.batch_size)}
         context.comm.require_equal("prepare_loader", "loaders", facts)
-        seeds, lengths = zip(
-            *context.comm.allgather_object((_order_seed(loader, context.config.seed), length)), strict=True
-        )
+        if not self._source.is_own and context.size > 1:
+            require_same_dataset(loader.dataset, context)
+        whole = self._source.count_whole_batches()
+        mine = _order_seed(loader, context.config.seed), length, whole
+        seeds, lengths, wholes = zip(*context.comm.allgather_object(mine), strict=True)
         self._seed: int = seeds[0]
         self._lengths = (
             context.for_each_data_rank(lengths, DIFFERENT_DATA) if self._source.is_own else [length]
+        )
+        self._whole_lengths = (
+            context.for_each_data_rank(wholes, DIFFERENT_DATA) if self._source.is_own else [whole]
         )
         if context.micro_batch_size is None:
             # One that doesn't fit the global batch may be for evaluation. `accumulate` would refuse it.
@@ -75,13 +81,15 @@ class PreparedLoader:
         """The batches that each rank gets in one epoch, filler included."""
         return self.count_windows(self.context.size)
 
-    def count_windows(self, window_size: int) -> int:
+    def count_windows(self, window_size: int, drop_last: bool = False) -> int:
         """The windows of `window_size` micro-batches, over all ranks, in one epoch. Not collective.
+
+        With `drop_last`, only the full ones.
 
         Raises:
             TypeError: The data has no length.
         """
-        return count_windows(self._lengths, window_size)
+        return count_windows(self._whole_lengths if drop_last else self._lengths, window_size, drop_last)
 
     def __iter__(self) -> Iterator[Any]:
         if not self._was_just_loaded:
@@ -96,9 +104,12 @@ class PreparedLoader:
                 yield dealt.batches[0]
 
     def device_windows(
-        self, window_size: int, deal: Callable[[HostWindow], DeviceWindow]
+        self, window_size: int, deal: Callable[[HostWindow], DeviceWindow], drop_last: bool = False
     ) -> Iterator[DeviceWindow]:
-        """The rest of this epoch, as what `deal` makes of each `window_size` micro-batches. Collective."""
+        """The rest of this epoch, as what `deal` makes of each `window_size` micro-batches. Collective.
+
+        `drop_last` says that it will leave out a window that is not full.
+        """
         self._was_just_loaded = False
         epoch, position = self._epoch, self._position
         current: tuple[int, Pass] | None = self._paused
@@ -120,10 +131,12 @@ class PreparedLoader:
             dealt.batches = slice_batch(
                 dealt.batches, self.context.mesh.sequence.rank, self.context.mesh.sequence.size
             )
+            if not dealt.is_last:
+                position = [done + more for done, more in zip(position, dealt.advance, strict=True)]
+                dealt.is_last = drop_last and self._lacks_a_window(position, window_size)
             if dealt.is_last:
                 self._move_to(epoch + 1)
             else:
-                position = [done + more for done, more in zip(position, dealt.advance, strict=True)]
                 self._epoch, self._position, self._paused = epoch, position, current
                 self._bookmark = host.bookmark
             loads = self._loads
@@ -184,6 +197,14 @@ class PreparedLoader:
         self._replay = True
         self._was_just_loaded = False
 
+    def _lacks_a_window(self, position: list[int], window_size: int) -> bool:
+        """Where the length is known, the epoch is over once its last full window is handed out."""
+        if None in self._whole_lengths:
+            return False
+        if isinstance(self._source, IndexedSource) and self._source.counts_samples and self.batch_size:
+            return (self._source.count_samples() - position[0]) // self.batch_size < window_size
+        return sum(position) // window_size >= self.count_windows(window_size, drop_last=True)
+
     def _warn_of_another_order(self, started: Pass) -> None:
         if self._bookmark is not None and self._bookmark != started.bookmark:
             warn(
@@ -197,11 +218,13 @@ class PreparedLoader:
         return len(self.dataset) if is_indexed else None  # type: ignore[arg-type]
 
 
-def count_windows(lengths: list[int | None], window_size: int) -> int:
+def count_windows(lengths: list[int | None], window_size: int, drop_last: bool = False) -> int:
     """Windows in a pass over one shared run of batches, or over one run for each rank."""
     known = [length for length in lengths if length is not None]
     if len(known) < len(lengths):
         raise TypeError("The data has no length, so the number of batches in an epoch is not known.")
+    if drop_last:
+        return min(length * len(known) + rank for rank, length in enumerate(known)) // window_size
     turns = max((length - 1) * len(known) + rank + 1 if length else 0 for rank, length in enumerate(known))
     return -(-turns // window_size)
 

@@ -1,6 +1,7 @@
 """The kinds of data behind a prepared loader, and how each starts a pass at a given position."""
 
 import abc
+import contextlib
 import copy
 import dataclasses
 import itertools
@@ -9,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lockstep.data.context import DataContext
 from lockstep.data.passes import NOTHING, HostWindow, OwnStreamPass, Pass, Peekable, SharedStreamPass
@@ -33,6 +34,10 @@ class BatchSource(abc.ABC):
     def __len__(self) -> int:
         """Micro-batches in one epoch: of all ranks, or for own data of this one."""
         return len(self.loader)
+
+    def count_whole_batches(self) -> int | None:
+        """Those of them that are not short, where that is known."""
+        return count_whole_batches(self.loader)
 
 
 class StreamSource(BatchSource):
@@ -105,6 +110,14 @@ class IndexedSource(BatchSource):
 
     def __len__(self) -> int:
         return len(self._sampler)
+
+    def count_whole_batches(self) -> int | None:
+        with contextlib.suppress(TypeError):
+            return self.count_samples() // self._sampler.batch_size if self.counts_samples else len(self)
+        return None
+
+    def count_samples(self) -> int:
+        return len(self._sampler.sampler)
 
     def start(self, *, seed: int, epoch: int, position: list[int], window_size: int, replay: bool) -> Pass:
         seed = derive_seed(seed, epoch)
@@ -206,6 +219,17 @@ class _SeedsItsWorker:
 def _seed_worker(seed: int, indices: Any) -> Any:
     seed_rngs(seed)
     return indices
+
+
+def count_whole_batches(batches: Any) -> int | None:
+    with contextlib.suppress(TypeError):
+        if isinstance(batches, DataLoader) and batches.batch_size:
+            samples: Any = (
+                batches.dataset if isinstance(batches.dataset, IterableDataset) else batches.sampler
+            )
+            return len(samples) // batches.batch_size
+        return len(batches)
+    return None
 
 
 def sampler_chain(sampler: Any) -> Iterator[Any]:

@@ -9,9 +9,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lockstep.data.batches import map_tensors
 from lockstep.data.context import DIFFERENT_DATA, DataContext
-from lockstep.data.dealing import DeviceWindow, Weight, deal_window
+from lockstep.data.dealing import DeviceWindow, FullWindow, Weight, deal_window
 from lockstep.data.loader import PreparedLoader, count_windows, is_already_sharded
 from lockstep.data.passes import Filler, OwnStreamPass, Peekable
+from lockstep.data.sources import count_whole_batches
 from lockstep.errors import ConfigError
 
 
@@ -39,22 +40,31 @@ class Windows:
     """
 
     def __init__(
-        self, batches: Iterable[Any], *, weight: Weight | None, steps: int | None, context: DataContext
+        self,
+        batches: Iterable[Any],
+        *,
+        weight: Weight | None,
+        steps: int | None,
+        context: DataContext,
+        drop_last: bool = False,
     ) -> None:
         check_batches(batches, context)
         self._batches = batches
         self._window_size = _window_size(batches, steps, context)
         self._context = context
-        self._deal = functools.partial(deal_window, weight=weight, context=context)
+        self._drops_last = drop_last
+        full = FullWindow(self._window_size, getattr(batches, "batch_size", None)) if drop_last else None
+        self._deal = functools.partial(deal_window, weight=weight, context=context, full=full)
         self._running: Iterator[Window] | None = None
         if not isinstance(batches, PreparedLoader):
-            lengths = context.comm.exchange("accumulate, at its start", length_of(batches))
+            own = count_whole_batches(batches) if drop_last else length_of(batches)
+            lengths = context.comm.exchange("accumulate, at its start", own)
             self._lengths = context.for_each_data_rank(lengths, DIFFERENT_DATA)
 
     def __len__(self) -> int:
         if isinstance(self._batches, PreparedLoader):
-            return self._batches.count_windows(self._window_size)
-        return count_windows(self._lengths, self._window_size)
+            return self._batches.count_windows(self._window_size, self._drops_last)
+        return count_windows(self._lengths, self._window_size, self._drops_last)
 
     def __next__(self) -> Window:
         self._running = self._running or iter(self)
@@ -70,7 +80,7 @@ class Windows:
 
     def _device_windows(self) -> Iterator[DeviceWindow]:
         if isinstance(self._batches, PreparedLoader):
-            yield from self._batches.device_windows(self._window_size, self._deal)
+            yield from self._batches.device_windows(self._window_size, self._deal, self._drops_last)
             return
         # Nothing is read ahead: the next batch may depend on this update, as a policy's rollouts do.
         stream = Peekable(_marking_filler(self._batches, self._context))

@@ -165,6 +165,10 @@ class FlatPartition:
     def accumulate(self, parameter: torch.Tensor) -> None:
         self._optimizer._fill_param_grad_accum_attribute(parameter)
 
+    def accumulate_late(self, parameter: Any, gradient: torch.Tensor) -> None:
+        """After a reduction, start the parameter's next sum with `gradient`."""
+        parameter.grad_accum = gradient.float()
+
     def reduce(self, parameter: Any) -> None:
         """Put a gradient into the bucket, which is reduced when full. A missing one counts as zero."""
         if parameter.grad_accum is None:
@@ -267,9 +271,14 @@ class PiecewisePartition:
         return self._optimizer.fp32_partitioned_groups_flat[group].data.narrow(0, offset, length)
 
     def reduce(self, parameter: Any) -> None:
-        """Put an unsharded parameter's gradient into the bucket. A missing one counts as zero."""
-        gradient = parameter.grad
-        parameter.grad = torch.zeros_like(parameter.data) if gradient is None else gradient.contiguous()
+        """Put a parameter's gradient into the bucket. A missing one counts as zero."""
+        gradient, data = parameter.grad, parameter.data
+        if gradient is None:
+            gradient = data.new_zeros(parameter.ds_shape)
+        # PyTorch only takes a gradient of the data's shape, and the data may have been freed.
+        parameter.data = gradient
+        parameter.grad = gradient.contiguous()
+        parameter.data = data
         if parameter.grad.is_cuda:
             # DeepSpeed forgets this where a parameter is too small to have an element on this rank.
             parameter.grad.record_stream(self._optimizer.reduce_and_partition_stream)

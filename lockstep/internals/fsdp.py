@@ -20,9 +20,19 @@ class ParamGroup:
     def __init__(self, group: Any) -> None:
         self._group = group
 
-    def gather(self) -> None:
-        self._group.unshard()
-        self._group.wait_for_unshard()
+    def start_gather(self, *, is_prefetched: bool) -> None:
+        with self._in_pass(is_prefetched):
+            self._group.unshard()
+
+    def finish_gather(self, *, is_prefetched: bool) -> None:
+        with self._in_pass(is_prefetched):
+            self._group.wait_for_unshard()
+
+    def _in_pass(self, is_prefetched: bool) -> Any:
+        """Both states use the all-gather streams. The forward one overlaps the next block's with no prefetch."""
+        return self._group.use_training_state(
+            TrainingState.PRE_BACKWARD if is_prefetched else TrainingState.FORWARD
+        )
 
     def reshard(self) -> None:
         self._group._to_sharded()
@@ -51,15 +61,6 @@ class ParamGroup:
                 member.init_unsharded_param()
                 member.free_unsharded_param()
         return {id(p.sharded_param): (p.sharded_param, p._unsharded_param) for p in self._group.fsdp_params}
-
-    def before_post_backward(self, callback: Callable[["ParamGroup"], None]) -> None:
-        post_backward = self._group.post_backward
-
-        def preceded(*args: Any) -> None:
-            callback(self)
-            post_backward(*args)
-
-        self._group.post_backward = preceded
 
     def divert_reduced_gradients(
         self, take: Callable[[torch.Tensor], None], locate: Callable[[torch.Tensor, int, int], None]
@@ -93,13 +94,18 @@ class ParamGroup:
 
         self._group.post_backward = diverted
 
-    def set_post_backward(self, *, reduce: bool, reshard: bool) -> None:
-        self._group.reduce_grads = reduce
-        self._group.reshard_after_backward = reshard
+    def reduce(self) -> None:
+        self._group.reshard_after_backward = False
+        self._group.post_backward()
 
-    def awaits_another_backward(self) -> bool:
-        """Whether an earlier call of this group has yet to be differentiated."""
-        return bool(self._group._post_forward_indices)
+    def accumulators(self) -> dict[int, Callable[[], None]]:
+        """By the id of each sharded parameter: adds its new gradient to a sum in the type of the reduction."""
+
+        def accumulate(member: Any) -> None:
+            member.accumulate_unsharded_grad_if_needed()
+            member.to_accumulated_grad_if_needed()
+
+        return {id(p.sharded_param): functools.partial(accumulate, p) for p in self._group.fsdp_params}
 
     def complete_gradients(self, trained: set[int]) -> None:
         """Give each trained parameter a gradient of one type, so that all ranks reduce the same bytes."""
@@ -127,45 +133,39 @@ def _groups_of(state: Any) -> list[Any]:
 
 
 class RootState:
-    """The outermost module given to `fully_shard`."""
+    """The outermost module given to `fully_shard`. Lockstep decides when groups all-gather and reduce."""
 
     def __init__(self, module: nn.Module) -> None:
         self._state = module._get_fsdp_state()  # type: ignore[operator]
         self._state._lazy_init()
         states = self._state._state_ctx.all_states
         self._groups = [group for state in states for group in _groups_of(state)]
-        self.groups = [ParamGroup(group) for group in self._groups]
+        self.groups = {group.modules[0]: ParamGroup(group) for group in self._groups}
+        hooks = [hook for s in states for hook in (s._pre_forward_hook_handle, s._post_forward_hook_handle)]
+        for group in self._groups:
+            # These would reshard on the one rank that asks for a state dict.
+            hooks += group._module_to_pre_save_state_dict_hook_handle.values()
+            hooks += group._module_to_pre_load_state_dict_hook_handle.values()
+        for hook in hooks:
+            hook.remove()
 
     def finish_backward(self) -> None:
-        """Run every group's post-backward step, and wait for its reduction."""
+        """Have the current stream wait for all reductions, and free their inputs."""
+        for group in self._groups:
+            # In any other state the callback would reduce it.
+            group._training_state = TrainingState.POST_BACKWARD
         self._state._root_post_backward_final_callback()
 
+    def finish_forward(self) -> None:
+        """Free the last all-gather's output, which FSDP keeps for overlap."""
+        context = self._state._comm_ctx
+        if context.all_gather_state:
+            context.all_gather_copy_in_stream.wait_event(context.all_gather_state.event)
+            context.all_gather_stream.wait_event(context.all_gather_state.event)
+            context.all_gather_state = None
+
     def wait_for_new_weights(self) -> None:
-        """FSDP all-gathers on streams of its own, and only a forward pass makes them wait for the optimizer."""
+        """FSDP all-gathers on streams of its own, which must wait for the optimizer."""
         current = self._state._device_handle.current_stream()
         self._state._comm_ctx.all_gather_copy_in_stream.wait_stream(current)
         self._state._comm_ctx.all_gather_stream.wait_stream(current)
-
-    def count_calls(self) -> int:
-        return len(self._state._comm_ctx.post_forward_order)
-
-    def forget_calls(self, since: int) -> None:
-        """FSDP lists every call for its backward prefetch, also those that will never be differentiated."""
-        order = self._state._comm_ctx.post_forward_order
-        while len(order) > since:
-            indices = order.pop()._post_forward_indices
-            if indices and indices[-1] == len(order):
-                indices.pop()
-
-    def abandon_pass(self) -> None:
-        """After an exception, so that the next pass starts afresh."""
-        context = self._state._state_ctx
-        context.iter_forward_root = None
-        context.post_backward_final_callback_queued = False
-        for state in context.all_states:
-            state._training_state = TrainingState.IDLE
-            state._modules_to_run_forward.clear()
-        for group in self._groups:
-            group._training_state = TrainingState.IDLE
-            group.finalize_backward()
-        self._state._comm_ctx.post_forward_order.clear()

@@ -1,10 +1,11 @@
 """PyTorch's private names, other than FSDP's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from lockstep.overrides import do_nothing, patched
 
@@ -14,8 +15,14 @@ URGENT = 2**63
 # What `Module.to`, `cuda` and `half` call.
 CONVERSION_METHOD = "_apply"
 
+# What calling a module runs: its hooks and `forward`.
+CALL_METHOD = "_call_impl"
+
 # Where `torch.compile(block)` and `checkpoint_wrapper(block)` keep the block.
 WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
+
+# Sets what `torch.compile` runs on each new frame of this thread, or None, and returns what was set.
+swap_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
 RunningNorm = nn.modules.batchnorm._NormBase
 
@@ -64,8 +71,52 @@ def run_as_soon_as_ready(tensor: torch.Tensor) -> None:
         tensor.grad_fn._set_sequence_nr(URGENT)  # type: ignore[attr-defined]
 
 
+def backward_pass_id() -> int:
+    """-1 outside one. Reentrant checkpointing runs a pass of its own within the caller's."""
+    return torch._C._current_graph_task_id()
+
+
 def is_in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def will_be_differentiated() -> bool:
+    """Also inside an `autograd.Function`, as in reentrant checkpointing, which turns off both kinds of gradient."""
+    return torch.is_grad_enabled() or not (
+        torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order in which this thread makes them."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def running_node_number() -> int:
+    return torch._C._current_autograd_node()._sequence_nr()
+
+
+def storage_id(tensor: torch.Tensor) -> int | None:
+    """Equal for views of one another, also while their memory is freed."""
+    is_plain = tensor.layout == torch.strided and torch._C._has_storage(tensor)
+    return tensor.untyped_storage()._cdata if is_plain else None
+
+
+def uncompiled(module: Any) -> Any:
+    """What `torch.compile(module)` was given. Anything else is returned as it is."""
+    return module._orig_mod if type(module).__name__ == "OptimizedModule" else module
+
+
+def forward_pre_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
 
 
 def scale_all(tensors: list[torch.Tensor], factor: float) -> None:
@@ -112,6 +163,11 @@ def first_argument_is_written(operation: Any) -> bool:
 def outside_subclasses() -> Any:
     """A context in which `__torch_function__` is not called again."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def outside_torch_functions() -> Any:
+    """Like `outside_subclasses`, and no `TorchFunctionMode` is called either."""
+    return torch._C.DisableTorchFunction()
 
 
 def tensor_hooks(tensor: torch.Tensor) -> list[Any]:

@@ -30,3 +30,13 @@ def replace_loss(model: Any, loss: Callable[..., Any]) -> Any:
     """Returns an object whose `remove()` undoes it. A copy of the model has the usual loss."""
     model._loss_function = Hook(loss, copied_as=model.loss_function)
     return SimpleNamespace(remove=lambda: vars(model).pop("_loss_function", None))
+
+
+def as_it_saves(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """The tensors that `save_pretrained` writes for the state dict `state`."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    ignored = model._keys_to_ignore_on_save or ()
+    return revert_weight_conversion(
+        model, {key: tensor for key, tensor in state.items() if key not in ignored}
+    )

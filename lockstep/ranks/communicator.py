@@ -148,6 +148,16 @@ class Communicator(abc.ABC):
         """A context in which an engine communicates for `call`, so that failures are explained. Not collective."""
         return contextlib.nullcontext()
 
+    def pass_milestone(self, number: int) -> None:  # noqa: B027
+        """Let `meet_before_milestone` on other ranks know that this one is past `number`. Not collective."""
+
+    def meet_before_milestone(self, number: int, complaint: str) -> None:  # noqa: B027
+        """Wait for all ranks, which may instead have passed the milestone `number` for good. Collective.
+
+        Raises:
+            RankMismatchError: With `complaint`, where one has.
+        """
+
     def for_background(self) -> "Communicator | None":
         """The same ranks on connections that another thread may use, or None where there are none.
 

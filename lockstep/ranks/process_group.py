@@ -137,6 +137,14 @@ class ProcessGroupCommunicator(Communicator):
     def inside(self, call: str) -> contextlib.AbstractContextManager[None]:
         return self.watchdog.inside(call) if self.watchdog else contextlib.nullcontext()
 
+    def pass_milestone(self, number: int) -> None:
+        if self.watchdog:
+            self.watchdog.milestone = number
+
+    def meet_before_milestone(self, number: int, complaint: str) -> None:
+        if self.watchdog:
+            self.watchdog.meet_before_milestone(number, complaint)
+
     def roll_call(self, call: str, values: Sequence[float] = ()) -> list[list[float]]:
         if self.size == 1:
             return [[float(value) for value in values]]

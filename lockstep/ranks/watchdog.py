@@ -43,6 +43,8 @@ class Watchdog:
         self._interval = min(1.0, timeout / 25)
         self._position = ("outside Lockstep", time.monotonic(), False)
         self._beats = 0
+        # The last one that this rank has passed.
+        self.milestone = 0
         self._has_store = True
         self._verdict: str | None = None
         self._stopped = threading.Event()
@@ -87,6 +89,20 @@ class Watchdog:
             or f"The ranks did not all reach {call} ({other}; rank {self._rank}: in {call}). {ADVICE}"
         )
 
+    def meet_before_milestone(self, number: int, complaint: str) -> None:
+        """Through the store, since a rank that has gone on waits in some other collective."""
+        deadline = time.monotonic() + self._timeout
+        arrived = self._store.add(f"meeting/{number}", 1)
+        while arrived < self._size:
+            time.sleep(self._interval / 50)
+            has_gone_on = any(passed >= number for *_, passed in self._read_positions().values())
+            if has_gone_on or self._verdict or time.monotonic() > deadline:
+                self._verdict = self._store.compare_set("verdict", "", complaint).decode()
+                # As in `explain`.
+                time.sleep(2 * self._interval)
+                raise RankMismatchError(self._verdict)
+            arrived = self._store.add(f"meeting/{number}", 0)
+
     def close(self) -> None:
         if self._stopped.is_set():
             return
@@ -113,9 +129,10 @@ class Watchdog:
 
     def _post(self, final: bool = False) -> None:
         self._beats += 1
-        self._store.set(f"position/{self._rank}", json.dumps([self._position[0], self._beats, final]))
+        position = [self._position[0], self._beats, final, self.milestone]
+        self._store.set(f"position/{self._rank}", json.dumps(position))
 
-    def _read_positions(self) -> dict[int, tuple[str, int, bool]]:
+    def _read_positions(self) -> dict[int, tuple[str, int, bool, int]]:
         keys = {rank: f"position/{rank}" for rank in range(self._size)}
         return {
             rank: json.loads(self._store.get(key)) for rank, key in keys.items() if self._store.check([key])
@@ -126,7 +143,7 @@ class Watchdog:
         before = self._read_positions()
         time.sleep(3 * self._interval)
         facts = dict.fromkeys(range(self._size), "never arrived")
-        for rank, (place, beats, final) in self._read_positions().items():
+        for rank, (place, beats, final, _) in self._read_positions().items():
             alive = final or rank not in before or beats != before[rank][1]
             facts[rank] = place if alive else f"died or frozen, last seen {place}"
         facts[self._rank] = self._position[0]

@@ -24,7 +24,7 @@ from lockstep import checkpointing
 from lockstep.checkpointing import CheckpointHandle
 from lockstep.config import StrategyConfig, load_config
 from lockstep.data import gathering
-from lockstep.data.batches import to_device
+from lockstep.data.batches import count_tokens, to_device
 from lockstep.data.context import DataContext
 from lockstep.data.dealing import Weight
 from lockstep.data.loader import PreparedLoader
@@ -40,8 +40,11 @@ from lockstep.strategies import current, ray_setup
 from lockstep.strategies.backends.base import Backend
 from lockstep.strategies.backends.replicated import ReplicatedBackend
 from lockstep.strategies.current import also_on_class
+from lockstep.strategies.models.language_models import has_unshifted_labels
 from lockstep.strategies.optimizers import recipes, schedules
-from lockstep.strategies.training import sync
+from lockstep.strategies.training import editing, sync
+from lockstep.strategies.training.joined_rows import join_rows
+from lockstep.strategies.training.router import FORWARD_PREFIX
 from lockstep.strategies.training.state import Models, TrainingState
 from lockstep.strategies.training.update import StepResult
 
@@ -231,12 +234,17 @@ class DistributedStrategy(abc.ABC):
         return t
 
     def allgather(self, t: torch.Tensor) -> list[torch.Tensor]:
-        """Every rank's `t`, in rank order. Their shapes may differ. Collective.
+        """Every rank's `t`, in rank order. Their shapes may differ, and they have no gradient. Collective.
 
         Raises:
             ConfigError: `t` is no tensor.
         """
         _require(t, torch.Tensor, "allgather(tensor), or allgather_object(value)")
+        if t.requires_grad and torch.is_grad_enabled():
+            self._data.warn_once(
+                "allgather returns tensors with no gradient, so a loss on them doesn't train what computed them. "
+                "Use strategy.gather_for_loss(x) for a loss over all ranks' rows, or pass x.detach()."
+            )
         self._training.comm.roll_call(f"allgather of {t.device.type} tensors")
         return self._communicator.allgather(t)
 
@@ -380,12 +388,15 @@ class DistributedStrategy(abc.ABC):
     def mark_forward_method(self, model: nn.Module, name: str) -> None:
         """Run the method `name` of a prepared `model` as a forward pass, with its weights. Not collective.
 
-        This is for a method that reads parameters itself, and not through a call of a submodule.
+        This is for a method that reads parameters itself, and not through a call of a submodule. One whose
+        name starts with `forward_` is marked already.
 
         Raises:
             ConfigError: The model is not prepared, or has no such method.
         """
         prepared = self._training.model(model, 'mark_forward_method(model, "encode")')
+        if isinstance(name, str) and name.startswith(FORWARD_PREFIX) and name in vars(prepared.module):
+            return
         if not isinstance(name, str) or not inspect.ismethod(getattr(model, name, None)):
             raise ConfigError(
                 f'{name!r} is not an unmarked method of the model. Call mark_forward_method(model, "encode").'
@@ -499,7 +510,12 @@ class DistributedStrategy(abc.ABC):
         return math.ceil(self._data.window_size() / self._data.size)
 
     def accumulate(
-        self, batches: Iterable[Any], weight: Weight | None = None, *, steps: int | None = None
+        self,
+        batches: Iterable[Any],
+        weight: Weight | None = None,
+        *,
+        steps: int | None = None,
+        drop_last: bool = False,
     ) -> Windows:
         """Gradient accumulation: one pass over `batches`, as one window for each update. Collective.
 
@@ -508,6 +524,7 @@ class DistributedStrategy(abc.ABC):
             weight: Returns what a batch's mean loss is taken over. By default that is its samples, and
                 `count_tokens` is the one for a causal language model.
             steps: The micro-batches on each rank in one update, in place of the strategy's.
+            drop_last: Leave out a last window that lacks a micro-batch, or has a short one.
 
         Returns:
             An iterable of windows. Each is an iterable of this rank's micro-batches, on the device.
@@ -534,7 +551,14 @@ class DistributedStrategy(abc.ABC):
             )
         if steps is not None:
             _require_count(steps, "accumulate's steps")
-        windows = Windows(batches, weight=weight, steps=steps, context=self._data)
+        _require(drop_last, bool, "accumulate(loader, drop_last=True)")
+        trained = [update.model.module for update in self._training.updates]
+        if weight is count_tokens and trained and all(map(has_unshifted_labels, trained)):
+            self._data.warn_once(
+                "count_tokens leaves out each row's first label, as a causal language model does, but this "
+                "model's loss covers all labels. Call accumulate(loader, weight=lockstep.count_labels)."
+            )
+        windows = Windows(batches, weight=weight, steps=steps, context=self._data, drop_last=drop_last)
         self._training.backend.epoch_length = functools.partial(length_of, windows)
         return windows
 
@@ -601,6 +625,24 @@ class DistributedStrategy(abc.ABC):
             raise ConfigError(f"backward's share must be a number from 0 up, not {share!r}.")
         self._training.backward(loss, model, None if share is None else float(share), retain_graph)
 
+    def gather_for_loss(self, x: torch.Tensor) -> torch.Tensor:
+        """The current batch's rows of `x` from all data-parallel ranks, in order and without filler. Collective.
+
+        It is differentiable. A loss on the result, passed to `backward` on every rank, gives the update of one
+        process on the joined batch.
+
+        Raises:
+            ConfigError: `x` is no tensor, or the ranks' rows differ in shape.
+
+        Examples:
+            >>> model, _ = strategy.prepare(nn.Linear(4, 2), lambda m: torch.optim.SGD(m.parameters()))
+            >>> features = strategy.gather_for_loss(model(torch.eye(4)))
+            >>> strategy.backward(nn.functional.cross_entropy(features @ features.T, torch.arange(4)), model)
+        """
+        _require(x, torch.Tensor, "gather_for_loss(features), once for each tensor")
+        self._training.require_running()
+        return join_rows(x, self._data, self._training.joined_rows)
+
     def full_gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
         """A copy of the whole, reduced and unscaled gradient of `parameter` so far. Collective.
 
@@ -633,7 +675,7 @@ class DistributedStrategy(abc.ABC):
         Raises:
             ConfigError: The optimizer is not prepared, or `max_grad_norm` is not above 0.
             LockstepError: Parameters or gradients were changed in a way that the backend can't follow.
-            RankMismatchError: The ranks ran different blocks of a sharded model.
+            RankMismatchError: The ranks differ in their settings, their weights or their calls of a sharded model.
 
         Examples:
             >>> model, optimizer = strategy.prepare(nn.Linear(3, 1), lambda m: torch.optim.SGD(m.parameters()))
@@ -672,6 +714,28 @@ class DistributedStrategy(abc.ABC):
         """
         self._training.update_of(optimizer, "zero_grad(optimizer)").zero_grad()
 
+    def edit(self, *targets: nn.Module | torch.Tensor) -> contextlib.AbstractContextManager[None]:
+        """A context in which to change weights in place. Collective.
+
+        Inside, the parameters of `targets` are the whole master weights, and gradients are off. At the end, the
+        coordinator's values become the weights. After an exception on any rank, they are unchanged.
+
+        Args:
+            *targets: Prepared models, their submodules or their parameters.
+
+        Raises:
+            ConfigError: A target is no part of a prepared model.
+            LockstepError: It is used between `backward` and `step`, or a shape was changed.
+
+        Examples:
+            >>> model, _ = strategy.prepare(nn.Linear(4, 2), lambda m: torch.optim.SGD(m.parameters()))
+            >>> with strategy.edit(model.bias):
+            ...     _ = model.bias.clamp_(1.0, 2.0)
+            >>> strategy.full_state_dict(model)["bias"]
+            tensor([1., 1.])
+        """
+        return editing.edit(self._training, targets)
+
     def wait_optimizer_synced(self, optimizer: Optimizer) -> None:
         """Finish reducing the gradients of `optimizer` now, as before clipping them by hand. Collective.
 
@@ -679,8 +743,7 @@ class DistributedStrategy(abc.ABC):
             ConfigError: The optimizer is not prepared.
         """
         update = self._training.update_of(optimizer, "wait_optimizer_synced(optimizer)")
-        with self._communicator.inside("wait_optimizer_synced"):
-            update.model.engine.gradients()
+        update.finish_reduction("wait_optimizer_synced")
 
     def prepare_optimizer_update(self, optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
         """An empty context, for frameworks that wrap the step of `optimizer` in one. Not collective.

@@ -91,3 +91,36 @@ def test_bad_weights_and_sizes_are_refused_on_all_ranks():
             strategy.prepare_loader(DataLoader(range(2))).set_epoch(-1)
 
     on_ranks("ddp", 2, check)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_drop_last_leaves_out_a_window_that_is_not_full(size):
+    def run(strategy):
+        found = {}
+        for count in (5, 12, 17, 18):
+            for kind, dataset in [("indexed", range(count)), ("stream", Counting(count))]:
+                loader = strategy.prepare_loader(DataLoader(dataset, batch_size=2), sharded=False)
+                epochs = [strategy.accumulate(loader, drop_last=True) for _ in range(2)]
+                found[count, kind] = [[real_batches(strategy, window) for window in each] for each in epochs]
+                assert loader.epoch == 2
+            loader = strategy.prepare_loader(DataLoader(range(count), batch_size=2))
+            assert len(strategy.accumulate(loader, drop_last=True)) == count // 6
+        return found
+
+    for (count, _), epochs in on_ranks("ddp", size, run, global_batch_size=6)[0].items():
+        assert epochs == [torch.arange(count // 6 * 6).view(-1, 3, 2).tolist()] * 2
+
+
+def test_drop_last_ends_when_any_rank_s_own_batches_fall_short():
+    def run(strategy):
+        own = [torch.tensor([strategy.rank()])] * (7 - 2 * strategy.rank())
+        windows = strategy.accumulate(own, steps=2, drop_last=True)
+        return len(windows), [len(contents(window)) for window in windows]
+
+    assert on_ranks("ddp", 2, run) == [(2, [2, 2])] * 2
+
+
+def test_with_drop_last_the_last_full_window_moves_to_the_next_epoch():
+    with running("local") as strategy:
+        loader = strategy.prepare_loader(DataLoader(range(5)))
+        assert [loader.epoch for _ in strategy.accumulate(loader, steps=2, drop_last=True)] == [0, 1]

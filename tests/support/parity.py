@@ -1,5 +1,6 @@
 """One job, run in plain PyTorch and through a strategy, and the design's meaning of "matches"."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import lockstep
 from tests.support import models
+from tests.support.ranks import on_ranks
 
 TOLERANCE = 1e-5
 
@@ -25,6 +27,9 @@ class Job:
     epochs: int = 2
     max_grad_norm: float | None = None
     scheduler: Callable | None = None
+    # Functions of the model, the optimizer and the strategy, which is None in plain PyTorch.
+    before_step: Callable = lambda *_: None
+    after_step: Callable = lambda *_: None
 
 
 @dataclasses.dataclass
@@ -58,11 +63,13 @@ def train_plain(job, piece=None):
                     loss.backward()
                     total += loss.item()
             losses.append(total)
+            job.before_step(model, optimizer, None)
             norms.append(
                 float(torch.nn.utils.clip_grad_norm_(model.parameters(), job.max_grad_norm or math.inf))
             )
             optimizer.step()
             optimizer.zero_grad()
+            job.after_step(model, optimizer, None)
             if scheduler:
                 scheduler.step()
     return Run(model.state_dict(), losses, norms)
@@ -80,8 +87,10 @@ def train(strategy, job):
         for window in strategy.accumulate(loader, weight=job.weight):
             for batch in window:
                 strategy.backward(job.loss(model, batch), model)
+            job.before_step(model, optimizer, strategy)
             results.append(strategy.step(optimizer, max_grad_norm=job.max_grad_norm))
             strategy.zero_grad(optimizer)
+            job.after_step(model, optimizer, strategy)
             if scheduler:
                 scheduler.step()
     run = Run(strategy.full_state_dict(model), [r.loss for r in results], [r.grad_norm for r in results])
@@ -111,3 +120,29 @@ def assert_matches(run, job, *, resplit=True):
         allowed = max(TOLERANCE, 10 * distance(expected, getattr(other, field)))
         found = distance(getattr(run, field), expected)
         assert found <= allowed, f"{field} differ by {found:.2g}, where {allowed:.2g} is allowed"
+
+
+def assert_all_match(jobs, backend, size=2, *, resplit=True, **options):
+    """Train the named `jobs`, which have one global batch size, in one launch."""
+
+    def train_all(strategy):
+        runs = {}
+        for name, job in jobs.items():
+            with named(name):
+                runs[name] = train(strategy, job)
+        return runs
+
+    (global_batch_size,) = {job.global_batch_size for job in jobs.values()}
+    runs = on_ranks(backend, size, train_all, global_batch_size=global_batch_size, **options)[0]
+    for name, job in jobs.items():
+        with named(name):
+            assert_matches(runs[name], job, resplit=resplit)
+
+
+@contextlib.contextmanager
+def named(case):
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"The case: {case}")
+        raise

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 import torch
 from torch.distributed.fsdp import FSDPModule
 
@@ -11,11 +12,14 @@ from lockstep.ranks.launch import launch
 BACKENDS = ["local", "ddp", "fsdp", "zero1", "zero2", "zero3"]
 DISTRIBUTED = BACKENDS[1:]
 SHARDED_WEIGHTS = ["fsdp", "zero3"]
+EVERY_WAY = [*BACKENDS, "fsdp-tight", "zero3-tight"]
 # Settings under which a tiny model is treated like one that barely fits: freed after every block.
 TIGHT = {
     "fsdp": {"fsdp_config": {"reshard_after_forward": True, "sync_each_batch": True}},
     "zero3": {"deepspeed_config": {"zero_optimization": {"stage": 3, "stage3_max_live_parameters": 0}}},
 }
+
+every_way = pytest.mark.parametrize("backend", EVERY_WAY)
 
 
 def on_ranks(backend, size, function, *args, **options):

@@ -11,9 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import lockstep
 from tests.support import models
 from tests.support.parity import Job, assert_matches, distance, regression_job, train, train_plain
-from tests.support.ranks import BACKENDS, on_ranks
-
-EVERY_WAY = [*BACKENDS, "fsdp-tight", "zero3-tight"]
+from tests.support.ranks import BACKENDS, EVERY_WAY, on_ranks
 
 
 class Gated(nn.Module):

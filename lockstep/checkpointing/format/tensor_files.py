@@ -24,9 +24,11 @@ from lockstep.checkpointing.format.manifest import (
 from lockstep.checkpointing.storage import Bytes, Folder
 
 
-def lay_out(tensors: Mapping[str, torch.Tensor]) -> tuple[list[Bytes], dict[str, int]]:
+def lay_out(
+    tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None
+) -> tuple[list[Bytes], dict[str, int]]:
     """The file's content in chunks, and each tensor's offset in it."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     starts, chunks, end = {}, [], 0
     # The format allows no padding between tensors. With the widest first, each one is aligned.
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):

@@ -1,23 +1,31 @@
 """What a model exports, as plain data. A checkpoint stores it, so that exporting needs no model code.
 
 A recipe has `files`, texts by name, and `weights`: for each set of weight files, its stem and the
-state-dict key behind each exported name. For a model that can't be exported it has only `refusal`.
+source of each exported name, which is a state-dict key or one of `steps` (see `conversions`). It may have
+`metadata` for a stem's file, and a `warning`. For a model that can't be exported it has only `refusal`.
 """
 
 import copy
+import functools
 import json
 import pathlib
 import sys
 import tempfile
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from lockstep.checkpointing.parts.conversions import UnknownConversionError, record
 from lockstep.checkpointing.parts.live import LiveModel
+from lockstep.internals.transformers import as_it_saves
 from lockstep.shards import Shard
 
 ExportMetadata = dict[str, Any]
+
+# Every save needs them, and a large mixture of experts takes seconds. By model: its keys, and its conversions.
+_CONVERSIONS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def export_metadata(model: LiveModel, shards: Mapping[str, Shard], keys: list[str]) -> ExportMetadata:
@@ -27,7 +35,9 @@ def export_metadata(model: LiveModel, shards: Mapping[str, Shard], keys: list[st
         if _is_a(module, "peft", "PeftModel") or (_is_transformer(module) and hasattr(module, "peft_config")):
             return _adapter_recipe(model, shards)
         if _is_transformer(module):
-            return _transformers_recipe(model, keys)
+            return _transformers_recipe(model, shards, keys)
+        if _is_a(module, "diffusers", "ModelMixin"):
+            return _diffusers_recipe(model, shards, keys)
     except Exception as error:
         # That is no reason to fail a save, which holds the whole state in any case.
         return {"refusal": f"{type(error).__name__}: {error}"}
@@ -59,7 +69,7 @@ def _own_class(module: object) -> type:
     return next(base for base in type(module).__mro__ if not base.__module__.startswith("torch.distributed"))
 
 
-def _transformers_recipe(model: LiveModel, keys: list[str]) -> ExportMetadata:
+def _transformers_recipe(model: LiveModel, shards: Mapping[str, Shard], keys: list[str]) -> ExportMetadata:
     module: Any = model.module
     config = copy.deepcopy(module.config)
     config.architectures = [_own_class(module).__name__]
@@ -82,7 +92,47 @@ def _transformers_recipe(model: LiveModel, keys: list[str]) -> ExportMetadata:
         for target, source in getattr(module, "all_tied_weights_keys", {}).items()
         if source in keys and model.aliases.get(target, target) == model.aliases.get(source, source)
     }
-    return {"files": files, "weights": {"model": {key: key for key in keys if key not in tied}}}
+    kept = [key for key in keys if key not in tied]
+    if _CONVERSIONS.get(module, [None])[0] != kept:
+        _CONVERSIONS[module] = kept, _convert_back(model, shards, kept)
+    return {"files": files} | _CONVERSIONS[module][1]
+
+
+def _convert_back(model: LiveModel, shards: Mapping[str, Shard], keys: list[str]) -> ExportMetadata:
+    everything = _stand_ins(model, shards)
+    stand_ins = {key: everything[key] for key in keys if key in everything}
+    extras = {key: key for key in keys if key not in stand_ins}
+    try:
+        names, steps = record(functools.partial(as_it_saves, model.module), stand_ins)
+    except UnknownConversionError as error:
+        warning = (
+            f"The export has the names of the model's state dict, which from_pretrained reads, and not those that "
+            f"save_pretrained converts them to: {error}."
+        )
+        return {"weights": {"model": {key: key for key in keys}}, "warning": warning}
+    return {"weights": {"model": names | extras}, "steps": steps}
+
+
+def _stand_ins(model: LiveModel, shards: Mapping[str, Shard]) -> dict[str, torch.Tensor]:
+    keys = [*shards, *model.aliases]
+    return {key: torch.empty(shards[model.aliases.get(key, key)].shape, device="meta") for key in keys}
+
+
+def _diffusers_recipe(model: LiveModel, shards: Mapping[str, Shard], keys: list[str]) -> ExportMetadata:
+    """As `save_pretrained`, or for a model with adapters as `save_lora_adapter`."""
+    module: Any = model.module
+    adapters = getattr(module, "peft_config", {})
+    if not adapters:
+        config = json.loads(module.to_json_string()) | {"_class_name": _own_class(module).__name__}
+        files = {"config.json": json.dumps(config, indent=2, sort_keys=True) + "\n"}
+        return {"files": files, "weights": {"diffusion_pytorch_model": {key: key for key in keys}}}
+    recipe: ExportMetadata = {"files": {}, "weights": {}, "metadata": {}}
+    for adapter, config in adapters.items():
+        stem = "pytorch_lora_weights" if len(adapters) == 1 else f"{adapter}/pytorch_lora_weights"
+        recipe["weights"][stem] = _adapter_names(model, shards, adapter, embeddings=False)
+        settings = json.dumps(config.to_dict(), indent=2, sort_keys=True, default=sorted)
+        recipe["metadata"][stem] = {"lora_adapter_metadata": settings}
+    return recipe
 
 
 def _adapter_recipe(model: LiveModel, shards: Mapping[str, Shard]) -> ExportMetadata:
@@ -130,7 +180,7 @@ def _adapter_names(
         # peft would run the encoder, so the modules that it saves beside the prompt are picked here.
         kept = f".modules_to_save.{adapter}."
         return {"prompt_embeddings": table} | {key.replace(kept, "."): key for key in keys if kept in key}
-    stand_ins = {key: torch.empty(shards[model.aliases.get(key, key)].shape, device="meta") for key in keys}
+    stand_ins = _stand_ins(model, shards)
     key_of = {id(tensor): key for key, tensor in stand_ins.items()}
 
     chosen = peft.get_peft_model_state_dict(

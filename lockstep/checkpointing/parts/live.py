@@ -24,6 +24,9 @@ class LiveModel(Protocol):
     def shards(self) -> dict[str, Shard]:
         """This rank's shard of each distinct parameter's master weights and each persistent buffer."""
 
+    def require_current_masters(self) -> None:
+        """Raise `CheckpointError` where this rank wrote to a copy of the weights, which `shards()` would miss."""
+
     def extra_state(self) -> dict[str, Any]:
         """What modules return from `get_extra_state`, by state-dict key."""
 

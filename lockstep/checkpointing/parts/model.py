@@ -26,6 +26,7 @@ class ModelPart(Part):
     _keys: list[str] = dataclasses.field(default_factory=list)
 
     def capture(self) -> Capture:
+        self.model.require_current_masters()
         shards, items = self.model.shards(), []
         for key, shard in shards.items():
             values.check_storable(shard.data, f"{self.name}[{key!r}]")

@@ -61,7 +61,7 @@ def converts(source: torch.dtype, target: torch.dtype) -> bool:
 
 def full_state_dict(comm: Communicator, model: LiveModel) -> dict[str, Any]:
     """The state dict of `model` as whole CPU tensors on rank 0 of `comm`, and {} elsewhere. Collective."""
-    comm.roll_call("full_state_dict")
+    together(comm, "full_state_dict", model.require_current_masters)
     warn_of_own_state_dicts(model)
     state: dict[str, Any] = {key: comm.assemble(shard) for key, shard in model.shards().items()}
     if comm.rank:

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
@@ -18,8 +19,8 @@ from lockstep.ranks.devices import memory_for_each_rank
 from lockstep.ranks.mesh import ParallelMesh
 from lockstep.shards import Shard
 from lockstep.strategies.models.blocks import ShardingUnit, repeated_blocks
-from lockstep.strategies.models.hooks import CallOrderChecksum, GradientHooks
-from lockstep.strategies.models.parameters import ParamInfo
+from lockstep.strategies.models.hooks import CallOrderChecksum, GradientHooks, TensorTrap
+from lockstep.strategies.models.parameters import ComputeWeights, ParamInfo
 
 # A sharded backend keeps whole weights, or whole gradients, within an update if they take less than this
 # part of a rank's memory.
@@ -76,6 +77,19 @@ class BackwardMode:
 PASS_THROUGH = BackwardMode(is_target=False, is_last=False, overlaps=False)
 
 
+@dataclasses.dataclass
+class EntryPoint:
+    """A method of the model or of a part, as it is called from outside."""
+
+    function: Callable[..., Any]
+    module: nn.Module
+    name: str
+    is_whole_model: bool = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
 class ParameterHolder(nn.Module):
     """What DDP and DeepSpeed wrap in place of the model, so that it keeps its class, hooks and methods."""
 
@@ -95,14 +109,19 @@ class Engine(abc.ABC):
         grad_hooks: On the tensors that autograd accumulates gradients into, in the order of `plan.trained`.
         native: The backend's own object, such as a `DistributedDataParallel`.
         parameters_are_masters: Whether writing to the model's parameters changes the master weights.
+        shards_weights: Whether they are whole only while a pass uses them.
         can_gather: Whether there is room to all-gather all weights at once.
+        compute_weights: The copies that `call` swaps in for master weights, if it does.
     """
 
     masters: dict[ParamInfo, Shard]
     grad_hooks: GradientHooks
     native: Any = None
     parameters_are_masters = True
+    shards_weights = False
     can_gather = True
+    is_gathered = False
+    compute_weights: ComputeWeights | None = None
 
     def __init__(self, plan: ModelPlan) -> None:
         self.plan = plan
@@ -110,6 +129,10 @@ class Engine(abc.ABC):
         self.mesh = plan.mesh
         self.trained = plan.trained
         self.order = CallOrderChecksum()
+        self.traps: list[TensorTrap] = []
+        # Set once the engine is built: these take a call in as one from outside, and let `torch.compile` see one.
+        self.route: Callable[..., Any] = operator.call
+        self.compile_region: Callable[..., Any] = operator.call
 
     @functools.cached_property
     def gradient_divisor(self) -> int:
@@ -134,6 +157,13 @@ class Engine(abc.ABC):
     def gradients(self) -> list[torch.Tensor | None]:
         """Finish any reduction, and return the gradient of each trained shard. None is zero. Collective."""
 
+    def has_late_gradients(self) -> bool:
+        """Whether `gradients` missed one here, which came after its parameter was reduced. Not collective."""
+        return False
+
+    def expect_late_gradients(self) -> None:  # noqa: B027
+        """Some rank has late gradients, so the next `gradients` must reduce again. All call it. Not collective."""
+
     @abc.abstractmethod
     def clear_gradients(self) -> None:
         """Drop all gradients, reduced or not. Not collective."""
@@ -141,6 +171,41 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def publish(self, *, everything: bool) -> None:
         """Compute with the new master weights from now on: the trained ones, or `everything`. Collective."""
+
+    def assign(self, values: dict[ParamInfo, torch.Tensor]) -> None:
+        """Make these whole `values`, which are equal on all ranks, the weights. Collective."""
+        for info, value in values.items():
+            self.masters[info].fill_from(value)
+        self.publish(everything=True)
+
+    def copies(self) -> dict[ParamInfo, torch.Tensor]:
+        """The model's parameters to which a write would not reach the master weights. Not collective."""
+        return {} if self.parameters_are_masters else {info: info.parameter for info in self.trained}
+
+    def trap_parameters(
+        self, make_trap: Callable[[dict[ParamInfo, list[Any]]], TensorTrap]
+    ) -> list[ParamInfo]:
+        """Catch uses of sharded parameters with `make_trap`, and return the others. Not collective."""
+        return self.plan.params
+
+    def is_writable(self, info: ParamInfo) -> bool:
+        """Whether a write to `parameter_at_rest(info)` changes the master weights. Not collective."""
+        return self.parameters_are_masters or not info.is_trained
+
+    def parameter_at_rest(self, info: ParamInfo) -> torch.Tensor:
+        """What the model holds for `info` between updates. Not collective."""
+        return info.parameter
+
+    def is_computing(self) -> bool:
+        """Whether a pass is running, in which `whole_weight` may all-gather. Not collective."""
+        return False
+
+    def whole_weight(self, info: ParamInfo) -> torch.Tensor | None:
+        """What the model computes with for `info`, or None where this rank has only a shard.
+
+        In a pass it is collective.
+        """
+        return info.parameter
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:
@@ -150,40 +215,6 @@ class Engine(abc.ABC):
     def release(self) -> None:
         """Take the engine's hooks off the model. Not collective."""
         self.grad_hooks.remove()
-
-
-class ShardedEngine(Engine):
-    """FSDP and ZeRO-3: blocks all-gather their weights as they run."""
-
-    parameters_are_masters = False
-
-    def __init__(self, plan: ModelPlan) -> None:
-        super().__init__(plan)
-        self.can_gather = plan.fits_whole(plan.weight_bytes, part=0.4)
-        self._mode = PASS_THROUGH
-        # Whether a backward pass will still use the all-gathered weights.
-        self._holds_weights = False
-        self._gathered_depth = 0
-
-    @abc.abstractmethod
-    def _begin_gathered(self) -> None: ...
-
-    @abc.abstractmethod
-    def _end_gathered(self) -> None: ...
-
-    @contextlib.contextmanager
-    def gathered(self) -> Iterator[None]:
-        if not self._gathered_depth:
-            self.comm.roll_call("generate, or gathered")
-            with self.comm.inside("all-gathering weights"):
-                self._begin_gathered()
-        self._gathered_depth += 1
-        try:
-            yield
-        finally:
-            self._gathered_depth -= 1
-            if not self._gathered_depth:
-                self._end_gathered()
 
 
 class ModelAdapter(Protocol):
@@ -238,6 +269,12 @@ class Backend(abc.ABC):
     def init_context(self, lazy: bool) -> contextlib.AbstractContextManager[None]:
         """What `strategy.init_context(lazy)` returns. Not collective."""
         return deferring(new_parameters=lazy) if self.shards_weights else contextlib.nullcontext()
+
+    def backward_pass(
+        self, loss: torch.Tensor, retain_graph: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        """A context inside those of all engines, around the pass from `loss` with `retain_graph`. Collective."""
+        return contextlib.nullcontext()
 
     def adopt_optimizer(self, optimizer: Optimizer, model: Any, scaler: Any, call: str) -> Any:
         """An `Update`, for a backend that steps in a way of its own. None for the usual one. Collective.

@@ -19,6 +19,7 @@ from lockstep.strategies.backends.base import (
     ParameterHolder,
 )
 from lockstep.strategies.backends.replicated import ReplicatedEngine
+from lockstep.strategies.models.parameters import keep_on_first_replica
 
 
 def sum_bucket(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -38,7 +39,10 @@ class DdpEngine(ReplicatedEngine):
     def __init__(self, plan: ModelPlan) -> None:
         super().__init__(plan)
         # Last parameter first, which is about the order in which gradients become ready.
-        holder = ParameterHolder(info.parameter for info in reversed(self.trained))
+        parameters = [info.parameter for info in reversed(self.trained)]
+        # The reducer finishes once every parameter is ready. This empty one is ready only when `_finish` says so.
+        self._latch = torch.nn.Parameter(parameters[-1].new_empty(0))
+        holder = ParameterHolder([*parameters[:-1], self._latch, parameters[-1]])
         group = self.mesh.gradient.group
         self.native = wrap_in_ddp(
             holder, group, self.comm.device, init_sync=False, gradient_as_bucket_view=True
@@ -48,24 +52,58 @@ class DdpEngine(ReplicatedEngine):
         self.native.register_comm_hook(group, sum_bucket)
         fix_bucket_order(self.native)
         self._bucket_views: list[torch.Tensor | None] = [None] * len(self.trained)
+        self.grad_hooks.before_repeat = self._on_repeated_gradient
+        # Whether a pass gives each parameter one gradient, as the reducer needs. Reentrant checkpointing may not.
+        self._may_overlap: bool | None = None
+        self._is_overlapping = self._is_late = False
         # Accumulating in the buckets takes two more passes over memory, which only a CPU is slow at.
         gradient_bytes = sum(info.parameter.nbytes for info in self.trained)
         self._spares_memory = self.comm.device.type != "cpu" or not plan.fits_whole(gradient_bytes)
 
     @contextlib.contextmanager
     def backward_pass(self, mode: BackwardMode) -> Iterator[None]:
-        overlaps = mode.is_target and mode.is_last and mode.overlaps
+        overlaps = mode.is_target and mode.is_last and mode.overlaps and bool(self._may_overlap)
         if mode.is_target:
             self._reopen_gradients()
         if mode.is_target and not overlaps and self._spares_memory:
             self._accumulate_in_buckets()
         if overlaps:
             self.native.reducer.prepare_for_backward([])
+        self._is_overlapping = overlaps
         with super().backward_pass(PASS_THROUGH if overlaps else mode):
             yield
-        if overlaps:
-            self._finish([index for index, reached in enumerate(self.grad_hooks.reached) if not reached])
-            self._is_reduced = True
+        if self._is_overlapping:
+            self._finish_overlapped()
+        if mode.is_target and self._may_overlap is None:
+            self._may_overlap = True
+
+    def _finish_overlapped(self) -> None:
+        self._is_overlapping = False
+        self._finish([index for index, reached in enumerate(self.grad_hooks.reached) if not reached])
+        self._is_reduced = True
+
+    def _on_repeated_gradient(self) -> None:
+        self._may_overlap = False
+        if self._is_overlapping:
+            # The other ranks are in this reduction, so it must end. What follows is left for a second one.
+            self._finish_overlapped()
+            keep_on_first_replica(self.grad_hooks.leaves, self.mesh)
+            self._is_late = True
+
+    def has_late_gradients(self) -> bool:
+        return self._is_late
+
+    def expect_late_gradients(self) -> None:
+        self._reopen_gradients()
+
+    def _reopen_gradients(self) -> None:
+        if self._is_late:
+            self._is_late = self._is_reduced = False
+        super()._reopen_gradients()
+
+    def clear_gradients(self) -> None:
+        super().clear_gradients()
+        self._is_late = False
 
     def all_reduce(self) -> None:
         self.native.reducer.prepare_for_backward([])
@@ -77,8 +115,7 @@ class DdpEngine(ReplicatedEngine):
 
     def _finish(self, missing: list[int]) -> None:
         # The reducer waits for every parameter, also for those that this rank didn't use.
-        if missing:
-            self.grad_hooks.visit(missing)
+        self.grad_hooks.visit(missing, self._latch)
         self._bucket_views = [leaf.grad for leaf in self.grad_hooks.leaves]
 
     def _accumulate_in_buckets(self) -> None:

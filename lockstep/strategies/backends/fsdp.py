@@ -4,73 +4,109 @@ Each block all-gathers its weights and reduce-scatters its gradients.
 """
 
 import contextlib
-import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from lockstep.data.batches import replace_tensors, tensors_in
+from lockstep.config import StrategyConfig
 from lockstep.errors import LockstepError
 from lockstep.internals import fsdp as internals
-from lockstep.internals.torch import copy_tensor_hooks, tensor_hooks, untie_from_base
-from lockstep.overrides import Hook
+from lockstep.internals.torch import copy_tensor_hooks, outside_subclasses
+from lockstep.ranks.communicator import Communicator
 from lockstep.shards import Shard
-from lockstep.strategies.backends.base import (
-    PASS_THROUGH,
-    Backend,
-    BackwardMode,
-    Engine,
-    ModelPlan,
-    ShardedEngine,
-)
+from lockstep.strategies.backends.base import Backend, BackwardMode, Engine, ModelPlan
 from lockstep.strategies.backends.fsdp_offload import HostGradients
-from lockstep.strategies.backends.replicated import all_reduce_gradients, keep_on_first_replica
+from lockstep.strategies.backends.sharded import BlockUnit, ShardedEngine, Tape
 from lockstep.strategies.models.blocks import blocks_to_shard
-from lockstep.strategies.models.hooks import GradientHooks, refuse_double_backward
-from lockstep.strategies.models.parameters import COMPUTE_TYPES, ComputeWeights, ParamInfo
+from lockstep.strategies.models.hooks import GradientHooks, TensorTrap
+from lockstep.strategies.models.parameters import (
+    COMPUTE_TYPES,
+    ComputeWeights,
+    ParamInfo,
+    all_reduce_gradients,
+    keep_on_first_replica,
+)
 from lockstep.transfers import wait_for_stream
 
 
 class FsdpRoot(nn.Module):
-    """FSDP's root. Any method of the model or of a part can run through it, with the root's weights all-gathered."""
+    """FSDP's root, so that the model keeps its class. It has the parameters that are in no block."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, function: Callable[[], Any]) -> Any:
-        return function()
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model(*args, **kwargs)
+
+
+class FsdpUnit(BlockUnit):
+    def __init__(
+        self,
+        block: nn.Module | None,
+        group: internals.ParamGroup | None,
+        params: list[ParamInfo],
+        plan: ModelPlan,
+        *,
+        stays_whole: bool,
+    ) -> None:
+        unsharded = group.unsharded_parameters() if group else {}
+        wholes = {info: unsharded[id(info.current())][1] for info in params}
+        super().__init__(block, wholes, plan.comm.device, stays_whole=stays_whole)
+        # None for a root whose parameters are all in blocks.
+        self.group = group
+        self._trained_ids = {id(info.current()) for info in params if info.is_trained}
+        self._prefetches_forward = plan.config.fsdp.forward_prefetch
+
+    def prefetch_size(self, is_backward: bool) -> float:
+        return is_backward or self._prefetches_forward
+
+    def start_gather(self, is_backward: bool) -> None:
+        if self.group:
+            self.group.start_gather(is_prefetched=bool(self.prefetch_size(is_backward)))
+
+    def finish_gather(self, is_backward: bool) -> None:
+        if self.group:
+            self.group.finish_gather(is_prefetched=bool(self.prefetch_size(is_backward)))
+
+    def reshard(self) -> None:
+        if self.group:
+            self.group.reshard()
+
+    def reduce(self) -> None:
+        assert self.group is not None
+        self.group.complete_gradients(self._trained_ids)
+        self.group.reduce()
 
 
 class FsdpEngine(ShardedEngine):
     gradient_divisor = 1
 
-    def __init__(self, plan: ModelPlan) -> None:
-        super().__init__(plan)
+    def __init__(self, plan: ModelPlan, tape: Tape) -> None:
+        super().__init__(plan, tape)
         settings = plan.config.fsdp
         # FSDP keeps one copy of each shard, which is the optimizer's, so the two offload together.
         offloads = plan.offload or plan.config.offload_optimizer
         has_room = bool(self.trained) and not offloads
         fits_weights = has_room and plan.fits_whole(plan.weight_bytes)
         fits_gradients = has_room and plan.fits_whole(4 * sum(info.numel for info in self.trained))
-        self._reshards = (
+        reshards = (
             not fits_weights if settings.reshard_after_forward is None else settings.reshard_after_forward
         )
-        self._reshards |= not self.trained
-        self._keeps_weights = fits_weights and not self._reshards
+        self._keeps_weights = fits_weights and not reshards
         self._keeps_gradients = (
             fits_gradients if settings.sync_each_batch is None else not settings.sync_each_batch
         )
 
         self._replicated = self._shard(offloads)
         self._replicated_trained = [info.parameter for info in self._replicated if info.is_trained]
-        self._compute_weights = ComputeWeights(self._replicated, self.comm.device, lasting=bool(self.trained))
-        self._root = internals.RootState(self.native)
+        self._are_replicated_reduced = False
+        self.compute_weights = ComputeWeights(self._replicated, self.comm.device, lasting=bool(self.trained))
+        self._state = internals.RootState(self.native)
         self._sharded: dict[ParamInfo, Any] = {
             info: info.current() for info in plan.params if info not in self._replicated
         }
@@ -78,16 +114,25 @@ class FsdpEngine(ShardedEngine):
         for info, master in self.masters.items():
             info.fill_shard(self.comm, master)
         self.masters |= {info: info.as_replica(self.mesh) for info in self._replicated}
-        self._trained_ids = {id(self._sharded[info]) for info in self.trained if info in self._sharded}
-        self._hook_unsharded_parameters()
 
-        self._unreduced: set[internals.ParamGroup] = set()
-        self._are_replicated_reduced = False
-        for group in self._root.groups:
+        units = [
+            FsdpUnit(
+                unit.block,
+                self._state.groups.get(unit.block or self.native),
+                [info for info in unit.params if info in self._sharded],
+                plan,
+                stays_whole=bool(self.trained) and (unit.block is None or not reshards),
+            )
+            for unit in plan.units
+        ]
+        self._hook_gradients(units)
+        self.adopt([*units[:-1]], units[-1])
+        for group in self._state.groups.values():
             group.keep_freezes()
-            group.before_post_backward(self._decide_post_backward)
         leaves_gpu = offloads and self.comm.device.type == "cuda"
-        self._host_gradients = [HostGradients(group) for group in self._groups_with_gradients if leaves_gpu]
+        self._host_gradients = [
+            HostGradients(u.group) for u in units if leaves_gpu and u.is_trained and u.group
+        ]
 
     def _shard(self, offloads: bool) -> list[ParamInfo]:
         """Returns the parameters that FSDP can't take, and which stay replicated: scalars and odd types."""
@@ -108,22 +153,18 @@ class FsdpEngine(ShardedEngine):
             "ignored_params": {info.parameter for info in replicated},
         }
         self.native = FsdpRoot(plan.module)
-        self._blocks: list[Any] = [unit.block for unit in plan.units[:-1]]
         for unit in plan.units:
             for info in unit.params:
                 if info not in replicated:
                     info.set_aside(self.comm.device, info.master_dtype)
             module: Any = unit.block or self.native
-            module.register_forward_hook(Hook(lambda _, __, output: replace_tensors(untie_from_base, output)))
-            fully_shard(module, reshard_after_forward=self._reshards and module is not self.native, **options)
+            fully_shard(module, **options)
             module.set_gradient_divide_factor(1)
             module.set_force_sum_reduction_for_comms(True)
             for info in unit.params:
                 if info.current() is not info.parameter:
                     # An optimizer that was built earlier, or the user, may still hold the old parameter.
                     info.parameter.data = info.parameter.new_empty(0)
-        for block, following in itertools.pairwise(self._blocks) if plan.config.fsdp.forward_prefetch else ():
-            block.set_modules_to_forward_prefetch([following])
         return replicated
 
     def _local_rows(self, info: ParamInfo) -> Shard:
@@ -132,81 +173,65 @@ class FsdpEngine(ShardedEngine):
         data = internals.local_tensor(self._sharded[info]).view(-1)
         return self.mesh.sharded(data, info.shape, first_row * math.prod(info.shape[1:]))
 
-    def _hook_unsharded_parameters(self) -> None:
-        unsharded_parameters: dict[int, tuple[Any, Any]] = {}
-        for group in self._root.groups:
-            unsharded_parameters |= group.unsharded_parameters()
-        leaves = [
-            unsharded_parameters[id(self._sharded[s])][1] if s in self._sharded else s.parameter
-            for s in self.trained
-        ]
+    def _hook_gradients(self, units: list[FsdpUnit]) -> None:
+        wholes = {info: whole for unit in units for info, whole in unit.wholes.items()}
+        leaves = [wholes.get(info, info.parameter) for info in self.trained]
         for info, leaf in zip(self.trained, leaves, strict=True):
             copy_tensor_hooks(info.parameter, leaf)
+            if info in self._sharded:
+                self._sharded[info].register_hook(_refuse_gradient_of_shard)
         self.grad_hooks = GradientHooks(leaves)
-        self._groups_with_gradients = {
-            g for g in self._root.groups if self._trained_ids & g.unsharded_parameters().keys()
+        by_id = {
+            key: add for group in self._state.groups.values() for key, add in group.accumulators().items()
         }
+        self._accumulators = [by_id.get(id(info.current())) for info in self.trained]
+        self._is_accumulating = False
 
-    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        calls = self._root.count_calls()
-        try:
-            # On a GPU, FSDP would move arguments that it can see, and rebuild their containers.
-            output = self._compute_weights.call(self.native, functools.partial(function, *args, **kwargs))
-        except BaseException:
-            self._root.abandon_pass()
-            raise
-        differentiable = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
-        if torch.is_grad_enabled() and (differentiable or self.trained):
-            self._holds_weights = True
-            for tensor in differentiable:
-                tensor.register_hook(refuse_double_backward)
-        else:
-            self._root.forget_calls(since=calls)
-            if not self._holds_weights:
-                self._reshard()
-        return output
+    def _on_gradient(self, index: int) -> None:
+        super()._on_gradient(index)
+        # A gradient that is reduced at once needs no wider type.
+        if self._is_accumulating and (accumulate := self._accumulators[index]):
+            with outside_subclasses():
+                accumulate()
+
+    def trap_parameters(
+        self, make_trap: Callable[[dict[ParamInfo, list[Any]]], TensorTrap]
+    ) -> list[ParamInfo]:
+        # The user may also hold the parameters that the model had before `prepare`.
+        self.traps.append(make_trap({info: [shard, info.parameter] for info, shard in self._sharded.items()}))
+        self.traps[-1].set()
+        return super().trap_parameters(make_trap)
+
+    def parameter_at_rest(self, info: ParamInfo) -> torch.Tensor:
+        return self._sharded.get(info, info.parameter)
 
     @contextlib.contextmanager
     def backward_pass(self, mode: BackwardMode) -> Iterator[None]:
-        self._mode = mode
-        if mode.is_target and self._are_replicated_reduced:
+        if mode.is_target:
+            self._reopen_replicated()
+        self._is_accumulating = self._keeps_gradients and (self._owes_reduction or not mode.is_last)
+        with super().backward_pass(mode):
+            yield
+
+    def _reopen_replicated(self) -> None:
+        if self._are_replicated_reduced:
             keep_on_first_replica(self._replicated_trained, self.mesh)
             self._are_replicated_reduced = False
-        try:
-            with self._compute_weights.in_place_if_kept():
-                yield
-        except BaseException:
-            self._root.abandon_pass()
-            raise
-        finally:
-            self._mode = PASS_THROUGH
 
-    def _decide_post_backward(self, group: internals.ParamGroup) -> None:
-        mode = self._mode
-        if mode.is_target and group in self._groups_with_gradients:
-            self._unreduced.add(group)
-        waits = self._keeps_gradients and (not mode.is_last or group.awaits_another_backward())
-        reduces = (mode.is_target or mode.is_last) and group in self._unreduced and not waits
-        if reduces:
-            self.order.note("reduce", self._root.groups.index(group))
-            group.complete_gradients(self._trained_ids)
-            self._unreduced.remove(group)
-        keeps = self._gathered_depth > 0 or (self._keeps_weights and not reduces)
-        group.set_post_backward(reduce=reduces, reshard=not keeps)
-        self._holds_weights = self._keeps_weights
+    def _before_pass(self) -> None:
+        self._state.wait_for_new_weights()
 
-    def gradients(self) -> list[torch.Tensor | None]:
-        if hooked := [info.name for info, sharded in self._sharded.items() if tensor_hooks(sharded)]:
-            raise LockstepError(
-                f"A gradient hook on {hooked[0]} was never called. Under FSDP, register it before prepare."
-            )
-        if self._unreduced:
-            self._root.forget_calls(since=0)
-            with (
-                self.backward_pass(BackwardMode(is_target=False, is_last=True, overlaps=False)),
-                torch.no_grad(),
-            ):
-                self._root.finish_backward()
+    def _after_forward_pass(self) -> None:
+        self._state.finish_forward()
+
+    def _spent_by_backward(self) -> list[BlockUnit]:
+        is_over = self._mode.is_target and (self._reduces() or not self._keeps_weights)
+        return self.units if is_over else []
+
+    def _finish_reductions(self) -> None:
+        self._state.finish_backward()
+
+    def _gradient_shards(self) -> list[torch.Tensor | None]:
         if self._replicated_trained and not self._are_replicated_reduced:
             all_reduce_gradients(self._replicated_trained, self.mesh.gradient_comm)
             self._are_replicated_reduced = True
@@ -223,42 +248,24 @@ class FsdpEngine(ShardedEngine):
 
         return [gradient_of(info) for info in self.trained]
 
-    def clear_gradients(self) -> None:
-        for group in self._root.groups:
+    def _clear_gradients(self) -> None:
+        for group in self._state.groups.values():
             group.clear_gradients()
         for gradients in self._host_gradients:
             gradients.clear()
         for info in self._replicated:
             info.parameter.grad = None
-        self._unreduced.clear()
         self._are_replicated_reduced = False
 
-    def publish(self, *, everything: bool) -> None:
-        self._compute_weights.drop()
-        self._holds_weights = False
-        for group in self._root.groups:
-            group.reshard()
-        if self._gathered_depth:
-            self._begin_gathered()
+    def _publish_shards(self) -> None:
+        """FSDP all-gathers straight from the master weights."""
 
-    def _begin_gathered(self) -> None:
-        self._set_reshard_after_forward(False)
-        self._root.wait_for_new_weights()
-        for group in self._root.groups:
-            group.gather()
 
-    def _end_gathered(self) -> None:
-        self._set_reshard_after_forward(self._reshards)
-        if not (self._holds_weights and self._keeps_weights):
-            self._reshard()
-
-    def _reshard(self) -> None:
-        for group in self._root.groups if not self._gathered_depth else ():
-            group.reshard()
-
-    def _set_reshard_after_forward(self, reshards: bool) -> None:
-        for block in self._blocks:
-            block.set_reshard_after_forward(reshards, recurse=False)
+def _refuse_gradient_of_shard(_: torch.Tensor) -> NoReturn:
+    raise LockstepError(
+        "The loss depends on a parameter that was read as a shard, outside its module's call. Read it in the "
+        'forward pass, or in a method of the model that you mark with strategy.mark_forward_method(model, "name").'
+    )
 
 
 def _can_shard(info: ParamInfo, compute: torch.dtype) -> bool:
@@ -270,8 +277,17 @@ class FsdpBackend(Backend):
     shards_optimizer = True
     shards_weights = True
 
+    def __init__(self, comm: Communicator, config: StrategyConfig) -> None:
+        super().__init__(comm, config)
+        self._tape = Tape(comm, config)
+
+    def backward_pass(
+        self, loss: torch.Tensor, retain_graph: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        return self._tape.backward_pass(loss, retain_graph)
+
     def blocks_to_shard(self, model: nn.Module) -> list[nn.Module]:
         return blocks_to_shard(model, self.config.fsdp)
 
     def create_engine(self, plan: ModelPlan) -> Engine:
-        return FsdpEngine(plan)
+        return FsdpEngine(plan, self._tape)

@@ -7,38 +7,22 @@ from typing import Any
 
 import torch
 
-from lockstep.internals.torch import zero_all
 from lockstep.overrides import override
-from lockstep.ranks.communicator import Communicator
-from lockstep.ranks.mesh import ParallelMesh
 from lockstep.strategies.backends.base import Backend, BackwardMode, Engine, ModelPlan
 from lockstep.strategies.models.hooks import GradientHooks
-from lockstep.strategies.models.parameters import ComputeWeights, pin_block
-
-
-def all_reduce_gradients(parameters: list[Any], comm: Communicator) -> None:
-    """Sum `.grad`, in one all-reduce for each dtype. A missing gradient counts as zero."""
-    for dtype in dict.fromkeys(parameter.dtype for parameter in parameters):
-        alike = [parameter for parameter in parameters if parameter.dtype == dtype]
-        for parameter in alike:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-        flat = torch.cat([parameter.grad.reshape(-1) for parameter in alike])
-        comm.allreduce_(flat)
-        for parameter, piece in zip(alike, flat.split([p.numel() for p in alike]), strict=True):
-            parameter.grad.copy_(piece.view(parameter.shape))
-
-
-def keep_on_first_replica(parameters: list[Any], mesh: ParallelMesh) -> None:
-    """Before a backward pass adds to all-reduced gradients, which the next sum would count on every rank."""
-    if mesh.gradient.rank:
-        zero_all([parameter.grad for parameter in parameters if parameter.grad is not None])
+from lockstep.strategies.models.parameters import (
+    ComputeWeights,
+    all_reduce_gradients,
+    keep_on_first_replica,
+    pin_block,
+)
 
 
 class ReplicatedEngine(Engine):
     """The model's parameters are the master weights, and `.grad` holds the gradient."""
 
     gradient_divisor = 1
+    compute_weights: ComputeWeights
 
     def __init__(self, plan: ModelPlan) -> None:
         super().__init__(plan)
@@ -63,20 +47,20 @@ class ReplicatedEngine(Engine):
                 override(unit.block, "forward", functools.partial(visit, unit.block.forward))
             )
         params = plan.units[-1].params if plan.offload else plan.params
-        self._compute_weights = ComputeWeights(params, device, lasting=bool(self.trained))
+        self.compute_weights = ComputeWeights(params, device, lasting=bool(self.trained))
 
     def all_reduce(self) -> None:
         if self.plan.mesh.gradient.size > 1:
             all_reduce_gradients(self.grad_hooks.leaves, self.plan.mesh.gradient_comm)
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._compute_weights.call(function, *args, **kwargs)
+        return self.compute_weights.call(function, *args, **kwargs)
 
     @contextlib.contextmanager
     def backward_pass(self, mode: BackwardMode) -> Iterator[None]:
         if mode.is_target:
             self._reopen_gradients()
-        with self._compute_weights.in_place_if_kept():
+        with self.compute_weights.in_place_if_kept():
             yield
         if mode.is_target and mode.is_last:
             self.gradients()
@@ -98,11 +82,11 @@ class ReplicatedEngine(Engine):
         self._is_reduced = False
 
     def publish(self, *, everything: bool) -> None:
-        self._compute_weights.drop()
+        self.compute_weights.drop()
 
     def release(self) -> None:
         super().release()
-        self._compute_weights.drop()
+        self.compute_weights.drop()
         for change in self._overrides:
             change.remove()
 

@@ -13,6 +13,7 @@ from lockstep.ranks.process_group import ProcessGroupCommunicator
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import PASS_THROUGH, Backend, BackwardMode, Engine, ModelPlan
 from lockstep.strategies.backends.replicated import ReplicatedEngine
+from lockstep.strategies.backends.sharded import Tape
 from lockstep.strategies.backends.zero3 import Zero3Engine
 from lockstep.strategies.backends.zero_config import gradient_divisor, start_engine
 from lockstep.strategies.models.hooks import GradientHooks
@@ -37,6 +38,8 @@ class Zero0Engine(ReplicatedEngine):
 class FlatBufferEngine(Engine):
     """Trained weights lie whole in DeepSpeed's flat buffers, in the compute type. Frozen ones stay outside."""
 
+    compute_weights: ComputeWeights
+
     def __init__(self, plan: ModelPlan) -> None:
         super().__init__(plan)
         self.gradient_divisor = gradient_divisor(plan)
@@ -45,15 +48,14 @@ class FlatBufferEngine(Engine):
                 info.set_aside(self.comm.device, info.compute_dtype)
             else:
                 info.materialize(self.comm, self.comm.device)
-        frozen = [info for info in plan.params if not info.is_trained]
-        self._compute_weights = ComputeWeights(frozen, self.comm.device, lasting=True)
+        self.compute_weights = ComputeWeights(plan.params, self.comm.device, lasting=True)
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._compute_weights.call(function, *args, **kwargs)
+        return self.compute_weights.call(function, *args, **kwargs)
 
     def release(self) -> None:
         super().release()
-        self._compute_weights.drop()
+        self.compute_weights.drop()
         # Outside the engine the model is an ordinary one, which could be trained again.
         for info in self.trained:
             data = info.parameter.data
@@ -82,6 +84,7 @@ class FlatZeroEngine(FlatBufferEngine):
         # Gradients enter the bucket last parameter first, on all ranks alike, whichever were used.
         self._waiting = 0
         self._is_ready: list[bool] = []
+        self._late: dict[int, torch.Tensor] = {}
 
     def _slice_of(self, info: ParamInfo) -> slice:
         """Where this rank's shard of a parameter lies in its partition."""
@@ -99,13 +102,13 @@ class FlatZeroEngine(FlatBufferEngine):
     def backward_pass(self, mode: BackwardMode) -> Iterator[None]:
         reduces = mode.is_target and (mode.is_last or self._reduces_each_pass)
         if mode.is_target:
-            self._is_reduced = False
+            self._reopen_gradients()
         self._waiting, self._is_ready = len(self.trained), [False] * len(self.trained)
         self._mode = BackwardMode(
             is_target=mode.is_target, is_last=reduces, overlaps=reduces and mode.overlaps
         )
         try:
-            with self._compute_weights.in_place_if_kept():
+            with self.compute_weights.in_place_if_kept():
                 yield
         finally:
             self._mode = PASS_THROUGH
@@ -116,15 +119,29 @@ class FlatZeroEngine(FlatBufferEngine):
         if not self._mode.is_target:
             return
         if index >= self._waiting:
-            raise LockstepError(
-                f"{self.trained[index].name} got a second gradient in one backward pass, after its first was "
-                "reduced. If the model uses torch.utils.checkpoint, pass use_reentrant=False."
-            )
+            # Reentrant checkpointing gave it another. The first may still be in the bucket, so this one waits.
+            leaf, earlier = self.grad_hooks.leaves[index], self._late.get(index)
+            if leaf.grad is not None:
+                self._late[index] = leaf.grad if earlier is None else earlier.float().add_(leaf.grad)
+            leaf.grad = None
+            return
         self._partition.accumulate(self.grad_hooks.leaves[index])
         self._is_ready[index] = True
         while self._mode.overlaps and self._waiting and self._is_ready[self._waiting - 1]:
             self._waiting -= 1
             self._partition.reduce(self.grad_hooks.leaves[self._waiting])
+
+    def _reopen_gradients(self) -> None:
+        self._is_reduced = False
+        while self._late:
+            index, gradient = self._late.popitem()
+            self._partition.accumulate_late(self.grad_hooks.leaves[index], gradient)
+
+    def has_late_gradients(self) -> bool:
+        return bool(self._late)
+
+    def expect_late_gradients(self) -> None:
+        self._reopen_gradients()
 
     def _reduce_rest(self) -> None:
         for leaf in reversed(self.grad_hooks.leaves[: self._waiting]):
@@ -136,7 +153,7 @@ class FlatZeroEngine(FlatBufferEngine):
         if self._addresses != [leaf.data_ptr() for leaf in self.grad_hooks.leaves]:
             raise LockstepError(
                 "A parameter was given new memory, as by `parameter.data = ...`, where ZeRO would no longer "
-                "update it. Use strategy.load_full_state_dict."
+                "update it. Change it in place inside `with strategy.edit(model):`."
             )
         if not self._is_reduced:
             self._waiting = len(self.trained)
@@ -146,12 +163,20 @@ class FlatZeroEngine(FlatBufferEngine):
 
     def clear_gradients(self) -> None:
         self._partition.clear_gradients()
+        self._late.clear()
         self._is_reduced = False
 
     def publish(self, *, everything: bool) -> None:
         self._partition.publish()
         if everything:
-            self._compute_weights.drop()
+            self.compute_weights.drop()
+
+    def assign(self, values: dict[ParamInfo, torch.Tensor]) -> None:
+        """Every rank has the whole values, so nothing needs to be all-gathered."""
+        for info, value in values.items():
+            self.masters[info].fill_from(value)
+            info.parameter.data.copy_(value)
+        self.compute_weights.drop()
 
     def release(self) -> None:
         self.native.destroy()
@@ -169,6 +194,14 @@ class ZeroBackend(Backend):
         self.shards_optimizer = config.zero_stage != 0
         self.shards_weights = config.zero_stage == 3
         self.uses_host_adam = config.offload_optimizer
+        self._tape = Tape(comm, config)
+
+    def backward_pass(
+        self, loss: torch.Tensor, retain_graph: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        return (
+            self._tape.backward_pass(loss, retain_graph) if self.shards_weights else contextlib.nullcontext()
+        )
 
     def check(self, plan: ModelPlan) -> None:
         for info in plan.trained if self.shards_optimizer else []:
@@ -180,7 +213,7 @@ class ZeroBackend(Backend):
 
     def create_engine(self, plan: ModelPlan) -> Engine:
         if self.shards_weights:
-            return Zero3Engine(plan)
+            return Zero3Engine(plan, self._tape)
         if not plan.trained:
             return ReplicatedEngine(plan)
         return FlatZeroEngine(plan) if self.shards_optimizer else Zero0Engine(plan)

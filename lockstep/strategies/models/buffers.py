@@ -6,9 +6,18 @@ import torch
 from torch import nn
 
 from lockstep.deferred import Deferred
-from lockstep.internals.torch import is_persistent, may_hold_buffers, own_buffers, plain_name, put_buffer
+from lockstep.errors import abridge, warn
+from lockstep.internals.torch import (
+    forward_pre_hooks,
+    is_persistent,
+    may_hold_buffers,
+    own_buffers,
+    plain_name,
+    put_buffer,
+)
 from lockstep.ranks.communicator import Communicator
 from lockstep.strategies.models.parameters import HALF_TYPES
+from lockstep.transfers import as_bytes
 
 
 class Buffers:
@@ -21,6 +30,7 @@ class Buffers:
         self.arrival_dtypes = {key: buffer.dtype for key, buffer in self.persistent().items()}
         # The values that all ranks last agreed on. A write through `data` leaves no other trace.
         self._agreed: torch.Tensor | None = None
+        self._has_warned = False
 
     def find_owners(self) -> None:
         modules = self._model.named_modules(remove_duplicate=False)
@@ -55,6 +65,31 @@ class Buffers:
             return now is not None
         return (now != agreed).any()
 
+    def warn_of_sums(self) -> None:
+        """Call this once they have changed. Batch statistics and power iterations lose nothing that matters."""
+        if self._has_warned or self._comm.rank or self._agreed is None:
+            return
+        expected = {
+            id(b) for m in self._owners.values() if _keeps_estimates(m) for b in own_buffers(m).values()
+        }
+        buffers = self._widest_first()
+        names = {id(buffer): name for name, buffer in self.persistent().items()}
+        if all(id(buffer) in expected for buffer in buffers) or sum(b.nbytes for b in buffers) != len(
+            self._agreed
+        ):
+            return
+        pairs = zip(buffers, self._agreed.split([buffer.nbytes for buffer in buffers]), strict=True)
+        others = [(buffer, old) for buffer, old in pairs if id(buffer) not in expected]
+        differences = [(as_bytes(buffer).to(old.device) != old).any() for buffer, old in others]
+        flags = torch.stack(differences).tolist()
+        if changed := [names[id(buffer)] for (buffer, _), flag in zip(others, flags, strict=True) if flag]:
+            self._has_warned = True
+            warn(
+                f"Buffers changed during an update ({abridge(changed)}), and all ranks now get the coordinator's. "
+                "If they add up what the batches hold, as counts or a codebook do, the other ranks' part is lost: "
+                "sum each increment over the ranks first, with strategy.allreduce."
+            )
+
     def follow_coordinator(self) -> None:
         """One broadcast for all persistent buffers. Collective."""
         packed = self._pack()
@@ -69,9 +104,18 @@ class Buffers:
 
     def _widest_first(self) -> list[torch.Tensor]:
         """So that each one's bytes start at a multiple of its own width."""
-        buffers = [buffer.detach() for buffer in self.persistent().values() if buffer.numel()]
+        buffers = [buffer for buffer in self.persistent().values() if buffer.numel()]
         return sorted(buffers, key=lambda buffer: -buffer.itemsize)
 
     def _pack(self) -> torch.Tensor | None:
-        pieces = [buffer.reshape(-1).contiguous().view(torch.uint8) for buffer in self._widest_first()]
+        pieces = [
+            buffer.detach().reshape(-1).contiguous().view(torch.uint8) for buffer in self._widest_first()
+        ]
         return torch.cat([piece.to(self._comm.device) for piece in pieces]) if pieces else None
+
+
+def _keeps_estimates(module: nn.Module) -> bool:
+    has_spectral_norm = any(
+        "SpectralNorm" in type(part).__name__ for part in (module, *forward_pre_hooks(module))
+    )
+    return has_spectral_norm or "running_var" in own_buffers(module)

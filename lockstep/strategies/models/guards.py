@@ -1,5 +1,9 @@
 """Refusing what would go silently wrong on a prepared model."""
 
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -8,23 +12,58 @@ from torch import nn
 from lockstep.errors import LockstepError, abridge, warn
 from lockstep.internals.torch import CONVERSION_METHOD, plain_name
 from lockstep.overrides import Hook, do_nothing, override
-from lockstep.strategies.models.parameters import ParamInfo
+from lockstep.strategies.models.parameters import ParamInfo, unusual_strides
+
+REPACKS = "support_avx512bf16_for_cpu"
 
 
-def guard_loading(model: nn.Module) -> list[Any]:
+def guard_loading(
+    model: nn.Module, editing: Callable[[], Mapping[ParamInfo, torch.Tensor]] = dict
+) -> list[Any]:
+    def check(module: nn.Module, *_: Any) -> None:
+        if not {id(p) for p in module.parameters(recurse=False)} <= set(map(id, editing().values())):
+            raise LockstepError(
+                "load_state_dict can't reach the master weights of a model on this backend. Load before prepare, "
+                "call strategy.load_full_state_dict(model, state), or load inside `with strategy.edit(module):`."
+            )
+
     owners = [module for module in model.modules() if any(True for _ in module.parameters(recurse=False))]
-    return [module.register_load_state_dict_pre_hook(Hook(_refuse_loading)) for module in owners]
+    return [module.register_load_state_dict_pre_hook(Hook(check)) for module in owners]
 
 
-def guard_partial_weights(model: nn.Module) -> list[Any]:
+def guard_partial_weights(model: nn.Module, has_masters: Callable[[], bool] = bool) -> list[Any]:
     """For a model that holds only shards of its weights, or rounded copies."""
     return [
-        model.register_state_dict_pre_hook(Hook(_warn_of_shards)),
+        model.register_state_dict_pre_hook(Hook(lambda *_: None if has_masters() else _warn_of_shards())),
         override(model, "__deepcopy__", _refuse_copying, signature_of=_refuse_copying),
     ]
 
 
-def guard_conversion(model: nn.Module, device: torch.device) -> Any:
+def guard_saving(model: nn.Module, is_whole: Callable[[], bool]) -> list[Any]:
+    """These methods would write shards, or wait in a collective for ranks that never call them."""
+
+    def save(name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("state_dict") is None and not is_whole():
+            raise LockstepError(
+                f"{name} can't reach the weights of a sharded model. Call strategy.export(model, directory) on "
+                "every rank, which writes the same files."
+            )
+        return method(*args, **kwargs)
+
+    return [
+        override(module, name, functools.partial(save, name, getattr(module, name)))
+        for module in model.modules()
+        for name in ("save_pretrained", "save_lora_adapter")
+        if hasattr(type(module), name)
+    ]
+
+
+def guard_conversion(
+    model: nn.Module,
+    device: torch.device,
+    params: Sequence[ParamInfo] = (),
+    after_new_layout: Callable[[], None] = do_nothing,
+) -> Any:
     """`model.to(strategy.device)` is a harmless habit. Any real move or cast would cut the model off its engine."""
 
     def convert(function: Any, recurse: bool = True) -> nn.Module:
@@ -34,9 +73,31 @@ def guard_conversion(model: nn.Module, device: torch.device) -> Any:
                 f"A prepared model can't be converted to {probe.dtype} on {probe.device}. Set mixed_precision "
                 "and device in create_strategy, or take a copy with strategy.extract_model_for_serialization."
             )
+        for info in params:
+            if len(info.shape) in (4, 5):
+                info.strides = _converted_strides(info, function, device)
+        after_new_layout()
         return model
 
     return override(model, CONVERSION_METHOD, convert)
+
+
+def _converted_strides(info: ParamInfo, function: Any, device: torch.device) -> tuple[int, ...] | None:
+    """What `model.to(memory_format=...)` would give, told from what it does to two small tensors."""
+    channels_last = torch.channels_last if len(info.shape) == 4 else torch.channels_last_3d
+    for old, new in itertools.permutations([torch.contiguous_format, channels_last]):
+        probe = torch.empty([2] * len(info.shape), dtype=torch.float32, device=device, memory_format=old)
+        if function(probe).is_contiguous(memory_format=new):
+            return unusual_strides(torch.empty(info.shape, device="meta", memory_format=new))
+    return info.strides
+
+
+def keep_quantized_weights_in_place(model: nn.Module) -> list[Any]:
+    """In eval mode on some CPUs, bitsandbytes would repack them in a layout that only its inference kernel reads."""
+    layers = [module for module in model.modules() if getattr(module, REPACKS, False)]
+    for layer in layers:
+        setattr(layer, REPACKS, False)
+    return [SimpleNamespace(remove=functools.partial(setattr, layer, REPACKS, True)) for layer in layers]
 
 
 def keep_recurrent_weights_in_place(model: nn.Module) -> list[Any]:
@@ -55,21 +116,15 @@ def require_same_parameters(model: nn.Module, params: list[ParamInfo]) -> None:
         )
 
 
-def _refuse_loading(*_: Any) -> NoReturn:
-    raise LockstepError(
-        "load_state_dict can't reach the master weights of a model on this backend. Load before prepare, or "
-        "call strategy.load_full_state_dict(model, state)."
-    )
-
-
 def _refuse_copying(*_: Any) -> NoReturn:
     raise LockstepError(
-        "This model holds only shards or rounded copies of its weights, so it can't be copied. Copy it before "
-        "prepare, and refresh the copy with strategy.load_full_state_dict(copy, strategy.full_state_dict(model))."
+        "This model holds only shards or rounded copies of its weights, so it can't be copied, as by "
+        "copy.deepcopy or AveragedModel. Copy it before prepare, and refresh "
+        "the copy with strategy.load_full_state_dict(copy, strategy.full_state_dict(model))."
     )
 
 
-def _warn_of_shards(*_: Any) -> None:
+def _warn_of_shards() -> None:
     warn(
         "On this backend state_dict() holds only shards or rounded copies of the weights. Use "
         "strategy.full_state_dict(model), strategy.export or a checkpoint handle."

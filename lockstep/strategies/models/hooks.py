@@ -1,16 +1,14 @@
-"""Hooks that watch a model's passes: its gradients, and the order in which its blocks run."""
+"""Hooks that watch a model: its gradients, the order of its passes, and uses of its parameters."""
 
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from lockstep.errors import LockstepError
-from lockstep.overrides import Hook
 
 
 def accumulation_node(leaf: torch.Tensor) -> Any:
@@ -27,6 +25,8 @@ class GradientHooks:
         self.used = [False] * len(leaves)
         self.reached = [False] * len(leaves)
         self._factor: float | None = None
+        # Called before a leaf gets its second gradient in one pass.
+        self.before_repeat: Callable[[], None] | None = None
         self._nodes = [accumulation_node(leaf) for leaf in leaves]
         self._handles = [
             node.register_prehook(functools.partial(self._before_accumulation, index))
@@ -48,9 +48,9 @@ class GradientHooks:
         finally:
             self._factor = before
 
-    def visit(self, indices: Sequence[int]) -> None:
-        """Run the hooks that an engine has on these leaves, and add nothing to their gradients."""
-        leaves = [self.leaves[index] for index in indices]
+    def visit(self, indices: Sequence[int], *others: torch.Tensor) -> None:
+        """Run the hooks that an engine has on these leaves and `others`, and add nothing to their gradients."""
+        leaves = [*(self.leaves[index] for index in indices), *others]
         frozen = [leaf for leaf in leaves if not leaf.requires_grad]
         for leaf in frozen:
             leaf.requires_grad_(True)
@@ -75,6 +75,8 @@ class GradientHooks:
                 "A gradient reached a prepared model outside strategy.backward, so it would be neither "
                 "weighted nor reduced over ranks. Replace loss.backward() with strategy.backward(loss, model)."
             )
+        if self.reached[index] and self.before_repeat:
+            self.before_repeat()
         self.reached[index] = True
         if self._factor == 0 or gradients[0] is None:
             return (None,)
@@ -95,23 +97,30 @@ class CallOrderChecksum:
     def note(self, event: str, block: int) -> None:
         self._checksum = zlib.crc32(f"{event} {block}".encode(), self._checksum)
 
-    def watch(self, blocks: list[nn.Module]) -> list[Any]:
-        def note_call(index: int, *_: Any) -> None:
-            if torch.is_grad_enabled():
-                self.note("call", index)
-
-        hooks = [Hook(functools.partial(note_call, index)) for index in range(len(blocks))]
-        return [block.register_forward_pre_hook(hook) for block, hook in zip(blocks, hooks, strict=True)]
-
     def take(self) -> int:
         checksum, self._checksum = self._checksum, 0
         return checksum
 
 
+class TensorTrap:
+    """While it is set, each tensor has a subclass whose `__torch_function__` sees every use of it."""
+
+    def __init__(self, subclasses: Iterable[tuple[torch.Tensor, type]]) -> None:
+        self._entries = [(tensor, type(tensor), subclass) for tensor, subclass in subclasses]
+        self.is_set = False
+
+    def set(self) -> None:
+        self.is_set = True
+        for tensor, _, subclass in self._entries:
+            tensor.__class__ = subclass
+
+    def lift(self) -> None:
+        self.is_set = False
+        for tensor, own, _ in self._entries:
+            tensor.__class__ = own
+
+
 def refuse_double_backward(_: object = None) -> None:
-    """Call this from inside a backward pass, where only `create_graph=True` leaves gradients enabled."""
+    """For an engine that can't serve `create_graph=True`, which alone leaves gradients on in a backward pass."""
     if torch.is_grad_enabled():
-        raise LockstepError(
-            "Double backward (create_graph=True) can't pass through a model under FSDP or ZeRO-3, which free "
-            "its weights after the first pass. Use ddp, zero1 or zero2."
-        )
+        raise LockstepError("Double backward (create_graph=True) can't pass through a model on this backend.")

@@ -12,6 +12,7 @@ from lockstep.internals.transformers import replace_loss, uses_the_standard_loss
 from lockstep.overrides import Hook
 
 CACHE_ARGUMENTS = ("use_cache", "cache", "past_key_values")
+UNSHIFTED_HEADS = ("ForMaskedLM", "ForTokenClassification")
 
 
 def tune_language_models(model: nn.Module, *, compiles: bool) -> list[Any]:
@@ -48,6 +49,16 @@ def _without_cache(
     if may_be_packed or not (compiles or "labels" in given):
         return None
     return args, kwargs | {"use_cache": False}
+
+
+def has_unshifted_labels(model: nn.Module) -> bool:
+    """Whether its outermost transformers model takes its loss over every label, the first one too."""
+    module: Any
+    for module in model.modules():
+        if hasattr(type(module), "can_generate"):
+            heads = [kind.__name__ for kind in type(module).__mro__]
+            return module.config.is_encoder_decoder or any(name.endswith(UNSHIFTED_HEADS) for name in heads)
+    return False
 
 
 def holds_cache(args: Any, kwargs: dict[str, Any]) -> bool:

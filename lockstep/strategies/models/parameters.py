@@ -18,6 +18,7 @@ from lockstep.internals.torch import (
     put_parameter,
     run_as_soon_as_ready,
     version,
+    zero_all,
 )
 from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.mesh import ParallelMesh
@@ -43,6 +44,8 @@ class ParamInfo:
     arrival_dtype: torch.dtype
     master_dtype: torch.dtype
     compute_dtype: torch.dtype
+    # How it lies in memory when the model computes, if not in row-major order: `channels_last`, or transposed.
+    strides: tuple[int, ...] | None = None
     # Whether it rests in a pinned buffer beside the other parameters of its block.
     is_pinned: bool = False
     _initial_value: torch.Tensor | None = None
@@ -102,6 +105,25 @@ class ParamInfo:
         self.parameter.requires_grad_(self.is_trained)
 
 
+def all_reduce_gradients(parameters: list[Any], comm: Communicator) -> None:
+    """Sum `.grad`, in one all-reduce for each dtype. A missing gradient counts as zero."""
+    for dtype in dict.fromkeys(parameter.dtype for parameter in parameters):
+        alike = [parameter for parameter in parameters if parameter.dtype == dtype]
+        for parameter in alike:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        flat = torch.cat([parameter.grad.reshape(-1) for parameter in alike])
+        comm.allreduce_(flat)
+        for parameter, piece in zip(alike, flat.split([p.numel() for p in alike]), strict=True):
+            parameter.grad.copy_(piece.view(parameter.shape))
+
+
+def keep_on_first_replica(parameters: list[Any], mesh: ParallelMesh) -> None:
+    """Before a backward pass adds to all-reduced gradients, which the next sum would count on every rank."""
+    if mesh.gradient.rank:
+        zero_all([parameter.grad for parameter in parameters if parameter.grad is not None])
+
+
 def pin_block(params: list[ParamInfo]) -> None:
     """Move offloaded parameters into pinned memory. Subclasses, as quantized weights are, move themselves."""
     plain = [info for info in params if type(info.parameter) is nn.Parameter]
@@ -126,11 +148,34 @@ def find_params(model: nn.Module, optimized: Collection[int], compute: torch.dty
     for path, module in model.named_modules(remove_duplicate=False):
         for name, parameter in module.named_parameters(path, recurse=False, remove_duplicate=False):
             if id(parameter) not in params:
-                is_trained = parameter.requires_grad and id(parameter) in optimized
+                is_trained = (
+                    parameter.requires_grad and id(parameter) in optimized and not _is_empty(parameter)
+                )
                 params[id(parameter)] = _new_info(name, parameter, is_trained, compute)
             params[id(parameter)].names.append(plain_name(name))
             params[id(parameter)].places.append((module, name.rpartition(".")[2]))
     return list(params.values())
+
+
+def _is_empty(parameter: nn.Parameter) -> bool:
+    return not nn.parameter.is_lazy(parameter) and parameter.numel() == 0
+
+
+def unusual_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    """None for row-major order, and for a tensor with gaps, which any copy would close."""
+    if tensor.layout != torch.strided or not tensor.numel() or (tensor.is_contiguous() and tensor.ndim < 4):
+        return None
+    strides = tensor.stride()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
+    is_row_major = strides == torch.empty(tensor.shape, device="meta").stride()
+    return strides if span == tensor.numel() and not is_row_major else None
+
+
+def laid_out(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """`tensor` with these strides, through a differentiable copy if need be."""
+    if tensor.stride() == strides:
+        return tensor
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 def _new_info(name: str, parameter: nn.Parameter, is_trained: bool, compute: torch.dtype) -> ParamInfo:
@@ -150,6 +195,7 @@ def _new_info(name: str, parameter: nn.Parameter, is_trained: bool, compute: tor
         given=parameter,
         parameter=parameter,
         shape=tuple(parameter.shape),
+        strides=unusual_strides(parameter),
         is_trained=is_trained,
         arrival_dtype=arrival,
         master_dtype=torch.float32 if is_trained and follows_precision else arrival,
@@ -165,12 +211,33 @@ class ComputeWeights:
     """
 
     def __init__(self, params: list[ParamInfo], device: torch.device, *, lasting: bool) -> None:
-        self._params = [info for info in params if _needs_copy(info, device)]
+        self._all_params = params
         self._device = device
         self._lasting = lasting
         self._kept: list[torch.Tensor] = []
         self._kept_for: list[tuple[int, bool]] = []
+        self._kept_versions: list[int] = []
         self._are_in_place = False
+        self._params: list[ParamInfo] = []
+        self._covered: set[ParamInfo] = set()
+        self._layouts: list[tuple[ParamInfo, Any]] = []
+        self.choose_params()
+
+    def choose_params(self) -> None:
+        """Call this again once a parameter's `strides` have changed."""
+        params = [info for info in self._all_params if _needs_copy(info, self._device)]
+        layouts = [(info, info.strides) for info in params]
+        if layouts != self._layouts:
+            self._params, self._layouts, self._kept = params, layouts, []
+            self._covered = set(params)
+
+    def covers(self, info: ParamInfo) -> bool:
+        return info in self._covered
+
+    def written(self) -> list[ParamInfo]:
+        """The trained parameters whose copy the forward pass has changed in place."""
+        copies = zip(self._params, self._kept, self._kept_versions, strict=False)
+        return [info for info, copy, before in copies if info.is_trained and version(copy) != before]
 
     def in_place(self) -> contextlib.AbstractContextManager[None]:
         if not self._params or self._are_in_place:
@@ -183,9 +250,10 @@ class ComputeWeights:
         uploaded = dict(
             zip(pinned, upload([info.parameter.data for info in pinned], self._device), strict=True)
         )
-        copies = [self._copy(uploaded.get(info, info.parameter), info.compute_dtype) for info in self._params]
+        copies = [self._copy(uploaded.get(info, info.parameter), info) for info in self._params]
         if self._lasting and torch.is_grad_enabled():
             self._kept, self._kept_for = copies, states
+            self._kept_versions = [version(copy) for copy in copies]
         return self._standing_in(copies)
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -200,9 +268,12 @@ class ComputeWeights:
     def drop(self) -> None:
         self._kept = []
 
-    def _copy(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        copy = weight.to(self._device, dtype, non_blocking=True)
+    def _copy(self, weight: torch.Tensor, info: ParamInfo) -> torch.Tensor:
+        copy = weight.to(self._device, info.compute_dtype, non_blocking=True)
         run_as_soon_as_ready(copy)
+        if info.strides:
+            copy = laid_out(copy, info.strides)
+            run_as_soon_as_ready(copy)
         return copy
 
     @contextlib.contextmanager
@@ -219,7 +290,7 @@ class ComputeWeights:
 
 
 def _needs_copy(info: ParamInfo, device: torch.device) -> bool:
-    if info.parameter.device != device:
+    if info.parameter.device != device or info.strides not in (None, info.parameter.stride()):
         return True
     # cuDNN re-points a recurrent layer's weights into one buffer, and has its own rule under autocast.
     is_cudnn_weight = device.type == "cuda" and isinstance(info.places[0][0], nn.RNNBase)

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from lockstep.data.batches import replace_tensors
-from lockstep.internals.torch import RunningNorm, own_parameters
+from lockstep.internals.torch import RunningNorm, forward_pre_hooks, own_parameters
 from lockstep.overrides import Hook, override
 from lockstep.strategies.models.parameters import HALF_TYPES
 
@@ -29,11 +30,28 @@ def adapt_layers(model: nn.Module, device: torch.device) -> list[Any]:
     for module in model.modules():
         if isinstance(module, RunningNorm) and module.affine:
             changes.append(override(module, "forward", functools.partial(_in_fp32, module, module.forward)))
+        elif isinstance(module, ParametrizationList):
+            forward = functools.partial(_reparametrized, module, device, module.forward)
+            changes.append(override(module, "forward", forward))
         elif isinstance(module, nn.LayerNorm | nn.GroupNorm) and device.type == "cpu":
             changes.append(module.register_forward_pre_hook(Hook(_input_like_weight)))
         elif isinstance(module, nn.LSTM) and device.type == "cpu":
             changes.append(module.register_forward_pre_hook(Hook(_sequence_like_weight), with_kwargs=True))
+        for hook in forward_pre_hooks(module):
+            if hasattr(hook, "compute_weight"):
+                compute = functools.partial(_reparametrized, module, device, hook.compute_weight)
+                changes.append(override(hook, "compute_weight", compute))
     return changes
+
+
+def _reparametrized(
+    module: nn.Module, device: torch.device, compute: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """`spectral_norm` mixes the weight with fp32 buffers, and `orthogonal` has no half-precision kernels."""
+    dtype = next((weight.dtype for weight in module.parameters(recurse=False)), None)
+    with torch.autocast(device.type, enabled=False):
+        weight = _in_fp32(module, compute, *args, **kwargs)
+    return weight.to(dtype) if dtype in HALF_TYPES else weight
 
 
 def _in_fp32(norm: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -17,6 +17,9 @@ KNOWN = {
 }
 # Larger than the sizes below which quantizing and low-rank optimizers fall back to plain Adam.
 TRIAL_SHAPE = (160, 136)
+TRIAL_CUT = 1001
+# Enough to get past the first steps of RAdam, and to Lookahead's first slow one.
+TRIAL_STEPS = 7
 
 
 def class_label(optimizer: Optimizer) -> str:
@@ -41,47 +44,62 @@ def require_elementwise(optimizer: Optimizer, device: torch.device) -> None:
         "else on the shards that FSDP and ZeRO-1/2/3 give a rank. Use ddp, or an element-wise optimizer."
     )
     try:
-        whole, shards = (_trial(optimizer, device, in_shards) for in_shards in (False, True))
+        whole = _trial(optimizer, device, slice(None))
+        # Each shard has an optimizer of its own, as on ranks, so that no statistic spans both.
+        parts = [_trial(optimizer, device, part) for part in (slice(TRIAL_CUT), slice(TRIAL_CUT, None))]
     except Exception as error:
         raise refusal from error
-    if not torch.allclose(whole, shards, rtol=1e-3, atol=1e-3 * float(whole.abs().mean())):
-        raise refusal
+    # Group by group, since one may move far less than another.
+    for moved, *shards in zip(whole, *parts, strict=True):
+        if not torch.allclose(
+            moved, torch.cat(shards), rtol=1e-3, atol=1e-3 * float(moved.abs().mean()) + 1e-6
+        ):
+            raise refusal
 
 
-def _trial(optimizer: Optimizer, device: torch.device, in_shards: bool) -> torch.Tensor:
-    """How far a clone of the optimizer moves one matrix for each of its groups."""
+def _trial(optimizer: Optimizer, device: torch.device, part: slice) -> list[torch.Tensor]:
+    """How far a clone of the optimizer moves one matrix, or a flat `part` of it, for each of its groups."""
 
-    def split(matrix: torch.Tensor) -> list[torch.Tensor]:
-        return list(matrix.flatten().tensor_split([1001])) if in_shards else [matrix]
-
-    def draw() -> torch.Tensor:
-        return (torch.randn(TRIAL_SHAPE) * torch.linspace(0.1, 3, TRIAL_SHAPE[0])[:, None]).to(device)
+    def draw(first_scale: float, last_scale: float) -> torch.Tensor:
+        matrix = torch.randn(TRIAL_SHAPE) * torch.linspace(first_scale, last_scale, TRIAL_SHAPE[0])[:, None]
+        return (matrix if part == slice(None) else matrix.flatten()[part]).to(device)
 
     with ForkedRng(0).active():
-        starts = [draw() for _ in optimizer.param_groups]
         clone = _clone(optimizer)
+        starts = [draw(0.1, 3) for _ in clone.param_groups]
+        # Small weights get large gradients, so that their ratio differs between the shards.
+        gradients = [[draw(3, 0.1) for _ in starts] for _ in range(TRIAL_STEPS)]
         for group, start in zip(clone.param_groups, starts, strict=True):
-            group["params"] = [torch.nn.Parameter(shard.clone()) for shard in split(start)]
+            group["params"] = [torch.nn.Parameter(start.clone())]
             # A warm-up starts at 0, where every algorithm looks the same.
             if isinstance(group.get("lr"), int | float):
                 group["lr"] = 0.05
-        for _ in range(3):
-            for group in clone.param_groups:
-                for parameter, gradient in zip(group["params"], split(draw()), strict=True):
-                    parameter.grad = gradient.clone()
+        for of_step in gradients:
+            for group, gradient in zip(clone.param_groups, of_step, strict=True):
+                group["params"][0].grad = gradient
             clone.step()
-    ends = [
-        torch.cat([shard.detach().flatten() for shard in group["params"]]) for group in clone.param_groups
+    ends = [group["params"][0].detach() for group in clone.param_groups]
+    return [(end - start).flatten() for end, start in zip(ends, starts, strict=True)]
+
+
+def wrapped_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    """`optimizer` and those that it steps, as Lookahead does, outermost first."""
+    inner = [
+        value for value in vars(optimizer).values() if isinstance(value, Optimizer) and value is not optimizer
     ]
-    return torch.cat(ends) - torch.cat(starts).flatten()
+    return list(dict.fromkeys([optimizer, *(each for value in inner for each in wrapped_optimizers(value))]))
 
 
 def _clone(optimizer: Optimizer) -> Optimizer:
-    clone = object.__new__(type(optimizer))
-    state = {name: value for name, value in vars(optimizer).items() if name not in ("step", "state")}
-    state |= {name: collections.OrderedDict() for name in state if name.endswith("_hooks")}
-    # The real parameters are neither copied nor touched.
-    stand_ins = {id(parameter): object() for group in optimizer.param_groups for parameter in group["params"]}
-    vars(clone).update(copy.deepcopy(state, {id(optimizer): clone} | stand_ins))
-    clone.state = collections.defaultdict(dict)
-    return clone
+    clones = {each: object.__new__(type(each)) for each in wrapped_optimizers(optimizer)}
+    # The real parameters and their state are neither copied nor touched.
+    memo: dict[int, object] = {
+        id(p): object() for each in clones for g in each.param_groups for p in g["params"]
+    }
+    memo |= {id(each.state): collections.defaultdict(dict) for each in clones}
+    memo |= {id(each): clone for each, clone in clones.items()}
+    for each, clone in clones.items():
+        state = {name: value for name, value in vars(each).items() if name not in ("step", "zero_grad")}
+        state |= {name: collections.OrderedDict() for name in state if name.endswith("_hooks")}
+        vars(clone).update(copy.deepcopy(state, memo))
+    return clones[optimizer]

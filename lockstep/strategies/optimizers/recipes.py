@@ -41,6 +41,7 @@ def build_optimizer(
                 "For a model that is not trained, call prepare_eval(model)."
             )
         return _from_block(model, block, rate)
+    _refuse_several(recipe)
     if isinstance(recipe, Optimizer) or callable(recipe):
         optimizer = recipe if isinstance(recipe, Optimizer) else _from_function(model, recipe)
         if rate is not None and not _some_group_has(optimizer, "lr", rate):
@@ -56,6 +57,14 @@ def build_optimizer(
     return optimizer
 
 
+def _refuse_several(given: Any) -> None:
+    if isinstance(given, list | tuple) and any(isinstance(member, Optimizer) for member in given):
+        raise ConfigError(
+            f"prepare takes one optimizer for a model, not a {type(given).__name__} that holds some. Give one "
+            "optimizer several parameter groups, or prepare each part as a model with its own optimizer."
+        )
+
+
 def _from_function(model: torch.nn.Module, function: Any) -> Optimizer:
     inner = function.func if isinstance(function, functools.partial) else function
     if isinstance(inner, torch.nn.Module):
@@ -63,6 +72,7 @@ def _from_function(model: torch.nn.Module, function: Any) -> Optimizer:
     if isinstance(inner, type) and issubclass(inner, Optimizer):
         raise ConfigError(f"prepare got the class {inner.__name__} in place of an optimizer. {RIGHT_CALLS}")
     optimizer = function(model)
+    _refuse_several(optimizer)
     if not isinstance(optimizer, Optimizer):
         raise ConfigError(
             f"The function given to prepare returned {reprlib.repr(optimizer)}, not an optimizer. "

@@ -2,28 +2,31 @@
 
 import contextlib
 import functools
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from lockstep.deferred import not_deferring
-from lockstep.errors import LockstepError
-from lockstep.internals.torch import is_in_backward_pass, plain_name, version
-from lockstep.overrides import Override, override
+from lockstep.errors import CheckpointError, LockstepError
+from lockstep.internals.torch import outside_subclasses, plain_name, version
+from lockstep.overrides import do_nothing, override
 from lockstep.shards import Shard
-from lockstep.strategies.backends.base import Backend, BackwardMode, Engine, ModelPlan
+from lockstep.strategies.backends.base import Backend, BackwardMode, ModelPlan
 from lockstep.strategies.models import guards
-from lockstep.strategies.models.blocks import HOLDERS, repeated_blocks
+from lockstep.strategies.models.blocks import repeated_blocks
 from lockstep.strategies.models.buffers import Buffers
+from lockstep.strategies.models.hooks import TensorTrap
 from lockstep.strategies.models.language_models import tune_language_models
 from lockstep.strategies.models.offloaded import ComputeDeviceLabel
 from lockstep.strategies.models.parameters import COMPUTE_TYPES, HALF_TYPES, ParamInfo
 from lockstep.strategies.models.plain_copy import Blueprint
-from lockstep.strategies.models.precision import adapt_layers, autocast, widen
+from lockstep.strategies.models.precision import adapt_layers
 from lockstep.strategies.models.transforms import checkpoint_activations, compile_blocks
+from lockstep.strategies.training.access import DataWrites, ParameterGuard
+from lockstep.strategies.training.drift import lost_write_error
+from lockstep.strategies.training.router import ForwardRouter
 from lockstep.transfers import wait_for_stream
 
 
@@ -45,6 +48,7 @@ class PreparedModel:
 
         blocks = repeated_blocks(module)
         self._inner_changes = adapt_layers(module, comm.device) if compute in HALF_TYPES else []
+        self._inner_changes += guards.keep_quantized_weights_in_place(module)
         if backend.shards_optimizer:
             self._inner_changes += guards.keep_recurrent_weights_in_place(module)
         for adapter in backend.adapters:
@@ -52,8 +56,6 @@ class PreparedModel:
         self._inner_changes += tune_language_models(module, compiles=config.compile)
         if config.compile:
             self._inner_changes += compile_blocks(module, blocks)
-        if config.activation_checkpointing and self.trained:
-            self._inner_changes += checkpoint_activations(module, blocks)
         try:
             with comm.inside("prepare"), torch.inference_mode(False), not_deferring():
                 self.engine = backend.create_engine(plan)
@@ -63,28 +65,86 @@ class PreparedModel:
             for change in reversed(self._inner_changes):
                 change.remove()
             raise
-        self._router = ForwardRouter(self.engine, compute, shards_weights=backend.shards_weights)
-        sharded_blocks = [unit.block for unit in plan.units if unit.block and backend.shards_weights]
-        self._outer_changes: list[Any] = [*self._router.changes, *self.engine.order.watch(sharded_blocks)]
-        self._outer_changes.append(guards.guard_conversion(module, comm.device))
+        # Around the engine's hooks, so that a recomputation goes through them too.
+        recomputes = config.activation_checkpointing and self.trained
+        self._outer_changes: list[Any] = checkpoint_activations(module, blocks) if recomputes else []
+        self.router = ForwardRouter(
+            self.engine, compute, shards_weights=backend.shards_weights, around_pass=self._forward_pass
+        )
+        self._outer_changes += self.router.changes
         self._outer_changes += [
             ComputeDeviceLabel(info.current(), comm.device)
             for info in self.params
             if info.current().device != comm.device
         ]
-        if not self.engine.parameters_are_masters:
-            self._outer_changes += guards.guard_loading(module)
-        if backend.shards_weights or any(info.parameter.dtype != info.master_dtype for info in self.trained):
-            self._outer_changes += guards.guard_partial_weights(module)
-        # A change to these would not reach the master weights.
-        copies = [] if self.engine.parameters_are_masters else self.trained
-        copies = self.params if backend.shards_weights else copies
-        self._watched = [c.parameter for c in copies if self.engine.masters[c].data is not c.parameter]
-        self._versions = self._read_versions()
+        self._guard_weights(backend)
         self._list_buffers()
 
+    def _guard_weights(self, backend: Backend) -> None:
+        engine, module, config = self.engine, self.module, self.engine.plan.config
+        hides_gradients = backend.shards_optimizer or config.mixed_precision == "fp16"
+        self.guard = guard = ParameterGuard(engine, hides_gradients=hides_gradients)
+        choose_copies = engine.compute_weights.choose_params if engine.compute_weights else do_nothing
+        self._outer_changes.append(
+            guards.guard_conversion(module, self._comm.device, self.params, choose_copies)
+        )
+        if not engine.parameters_are_masters:
+            self._outer_changes += guards.guard_loading(module, lambda: guard.editing)
+        if backend.shards_weights or any(info.parameter.dtype != info.master_dtype for info in self.trained):
+            self._outer_changes += guards.guard_partial_weights(
+                module, lambda: len(guard.editing) == len(self.params)
+            )
+        if backend.shards_weights:
+            self._outer_changes += guards.guard_saving(
+                module, lambda: engine.is_gathered or bool(guard.editing)
+            )
+        self._copies = engine.copies()
+        self._masters_in_view = {i: engine.parameter_at_rest(i) for i in self.params if engine.is_writable(i)}
+        whole = engine.trap_parameters(guard.trap)
+        self.traps: list[TensorTrap] = [
+            guard.trap({i: [i.parameter] for i in whole if guard.is_needed_for(i)})
+        ]
+        self._unguarded_depth = 0
+        # With whole master weights, there is nothing to guard between updates.
+        self._is_always_guarded = self._is_guarded = backend.shards_optimizer
+        self._written_in_pass: list[ParamInfo] = []
+        self._awaits_first_pass = bool(self.trained) and not config.compile
+        with self.unguarded():
+            self._note_versions()
+
+    @contextlib.contextmanager
+    def unguarded(self) -> Iterator[None]:
+        """For passes and steps, in which the parameters are ordinary ones."""
+        self._unguarded_depth += 1
+        for trap in self.traps:
+            if trap.is_set:
+                trap.lift()
+        try:
+            yield
+        finally:
+            self._unguarded_depth -= 1
+            for trap in self.traps if self._is_guarded and not self._unguarded_depth else ():
+                trap.set()
+
+    @contextlib.contextmanager
+    def _forward_pass(self) -> Iterator[None]:
+        if self.guard.editing:
+            raise LockstepError("A model can't be called inside strategy.edit. Call it before or after.")
+        if self.guard.has_lost_write:
+            raise lost_write_error(self.lost_writes())
+        trains = bool(self.trained) and torch.is_grad_enabled()
+        self._is_guarded |= trains
+        copied = (
+            [i for i in self.trained if self.guard.has_copy(i)] if trains and self._awaits_first_pass else []
+        )
+        self._awaits_first_pass &= not trains
+        with self.unguarded(), DataWrites(copied) if copied else contextlib.nullcontext() as writes:
+            yield
+        if writes:
+            self._written_in_pass += writes.written()
+
     def mark_forward_method(self, name: str) -> None:
-        self._outer_changes.append(self._router.add_method(self.module, name))
+        self._outer_changes.append(self.router.add_method(self.module, name))
 
     def _list_buffers(self) -> None:
         """A module may have gained a buffer since the last time."""
@@ -105,36 +165,78 @@ class PreparedModel:
 
     def find_param(self, tensor: torch.Tensor) -> ParamInfo | None:
         """By any of the objects that stand for a parameter."""
-        leaves = dict(zip(self.trained, self.engine.grad_hooks.leaves, strict=True))
-        for info in self.params:
-            if id(tensor) in map(id, (info.given, info.parameter, info.current(), leaves.get(info))):
-                return info
-        return None
+        return self._by_id.get(id(tensor))
+
+    @functools.cached_property
+    def _by_id(self) -> dict[int, ParamInfo]:
+        at_rest = self.engine.parameter_at_rest
+        return {
+            id(t): i
+            for i in self.params
+            for t in (i.given, i.parameter, at_rest(i), self._copies.get(i, i.given))
+        }
 
     @contextlib.contextmanager
     def backward_pass(self, mode: BackwardMode, factor: float) -> Iterator[None]:
-        routing = self._router.inside() if self.trained else contextlib.nullcontext()
-        with self.engine.backward_pass(mode), self.engine.grad_hooks.open(factor), routing:
-            yield
+        was_inside, self.router.is_inside = self.router.is_inside, bool(self.trained)
+        try:
+            with self.unguarded(), self.engine.backward_pass(mode), self.engine.grad_hooks.open(factor):
+                yield
+        finally:
+            self.router.is_inside = was_inside
 
-    def require_untouched(self) -> None:
-        if self._read_versions() != self._versions:
-            raise LockstepError(
-                "A parameter was changed in place, but on this backend the model only holds a copy of the "
-                "master weights, so the change would be lost. Use strategy.load_full_state_dict."
-            )
+    def lost_writes(self) -> list[str]:
+        """The parameters that were changed since the last update in a way that missed their master weights."""
+        weights = self.engine.compute_weights
+        written = self._changed(self._copies, self._copy_versions) + (weights.written() if weights else [])
+        return [info.name for info in written + self._written_in_pass]
+
+    def written_masters(self) -> dict[ParamInfo, torch.Tensor]:
+        """Those that the user has changed in place since the last update."""
+        changed = self._changed(self._masters_in_view, self._master_versions)
+        return {info: self._masters_in_view[info] for info in changed}
+
+    def whole_masters(self) -> dict[ParamInfo, torch.Tensor]:
+        return {
+            i: tensor for i, tensor in self._masters_in_view.items() if i.is_trained and i not in self._copies
+        }
+
+    def _changed(self, tensors: dict[ParamInfo, torch.Tensor], versions: list[int]) -> list[ParamInfo]:
+        with outside_subclasses():
+            return [
+                info for (info, t), old in zip(tensors.items(), versions, strict=True) if version(t) != old
+            ]
+
+    def _note_versions(self) -> None:
+        with outside_subclasses():
+            self._copy_versions = [version(tensor) for tensor in self._copies.values()]
+            self._master_versions = [version(tensor) for tensor in self._masters_in_view.values()]
 
     def publish_update(self, *, everything: bool = False) -> None:
-        with self._comm.inside("all-gathering the new weights"):
+        with self._new_weights():
             self.engine.publish(everything=everything)
-        # As in plain PyTorch, a graph built on the old weights can no longer be differentiated.
-        torch.autograd.graph.increment_version(self.engine.grad_hooks.leaves)
-        self._versions = self._read_versions()
+
+    def assign(self, values: dict[ParamInfo, torch.Tensor]) -> None:
+        wait_for_stream(self._comm.device)
+        with self._new_weights():
+            self.engine.assign(values)
+
+    @contextlib.contextmanager
+    def _new_weights(self) -> Iterator[None]:
+        self._is_guarded = self._is_always_guarded
+        with self.unguarded(), self._comm.inside("all-gathering the new weights"):
+            yield
+            # As in plain PyTorch, a graph built on the old weights can no longer be differentiated.
+            torch.autograd.graph.increment_version(self.engine.grad_hooks.leaves)
+            self._note_versions()
+        self._written_in_pass = []
+        self.guard.has_lost_write = False
 
     def plain_copy(self) -> nn.Module | None:
         """With whole master weights on the coordinator's CPU, and None elsewhere. Collective."""
         self._comm.roll_call("extract_model_for_serialization")
-        wholes: Any = {info: self._comm.assemble(self.engine.masters[info]) for info in self.params}
+        with self.unguarded():
+            wholes: Any = {info: self._comm.assemble(self.engine.masters[info]) for info in self.params}
         if self._comm.rank:
             return None
         weights = {info.name: whole.to(info.master_dtype) for info, whole in wholes.items()}
@@ -142,6 +244,8 @@ class PreparedModel:
 
     def release(self) -> None:
         """Leave a whole model plain again. A sharded one is of no more use, and says so."""
+        for trap in [*self.traps, *self.engine.traps]:
+            trap.lift()
         for change in reversed(self._outer_changes):
             change.remove()
         self.engine.release()
@@ -150,22 +254,28 @@ class PreparedModel:
         if self._shards_weights:
             override(self.module, "forward", _refuse_released)
 
-    def _read_versions(self) -> list[int]:
-        return [version(parameter) for parameter in self._watched]
-
     # What a checkpoint needs: see `LiveModel`.
 
     def shards(self) -> dict[str, Shard]:
+        if self.guard.editing:
+            raise LockstepError(
+                "A model can't be saved or loaded inside strategy.edit. Do that before or after."
+            )
         guards.require_same_parameters(self.module, self.params)
         self._list_buffers()
         # The caller may write to offloaded weights, which an earlier pass may still be uploading.
         wait_for_stream(self._comm.device)
         masters = self.engine.masters
-        shards = {info.name: masters[info].like(masters[info].data.data) for info in self.params}
+        with self.unguarded():
+            shards = {info.name: masters[info].like(masters[info].data.data) for info in self.params}
         for key, buffer in self.buffers.persistent().items():
             if key not in self.aliases:
                 shards[key] = self.mesh.replicated(buffer.data)
         return shards
+
+    def require_current_masters(self) -> None:
+        if lost := self.lost_writes():
+            raise CheckpointError(str(lost_write_error(lost)))
 
     def extra_state(self) -> dict[str, Any]:
         return {key: module.get_extra_state() for key, module in self._with_extra_state().items()}
@@ -190,81 +300,3 @@ def _refuse_released(*_: Any, **__: Any) -> NoReturn:
         "This model was sharded by a strategy that has released it or shut down. Take its weights before "
         "that, with strategy.full_state_dict, strategy.export or a checkpoint."
     )
-
-
-class ForwardRouter:
-    """Routes calls through the engine, with no wrapper around the model.
-
-    It takes the outermost call, be it of the model or of a part such as `model.encoder`.
-    """
-
-    def __init__(self, engine: Engine, compute: torch.dtype, *, shards_weights: bool) -> None:
-        self._engine = engine
-        self._comm = engine.plan.comm
-        self._compute = compute
-        self._shards_weights = shards_weights
-        self._is_inside = False
-        self._called_from_outside: set[Callable[..., Any]] = set()
-        self.changes: list[Override] = []
-        plan = engine.plan
-        blocks = {unit.block for unit in plan.units}
-        for module in dict.fromkeys(_down_to_blocks(plan.module, blocks)):
-            self.changes.append(override(module, "forward", functools.partial(self._call, module.forward)))
-            if inspect.ismethod(generate := getattr(module, "generate", None)):
-                self.changes.append(override(module, "generate", functools.partial(self._generate, generate)))
-
-    def add_method(self, module: nn.Module, name: str) -> Override:
-        return override(module, name, functools.partial(self._call, getattr(module, name)))
-
-    @contextlib.contextmanager
-    def inside(self) -> Iterator[None]:
-        before, self._is_inside = self._is_inside, True
-        try:
-            yield
-        finally:
-            self._is_inside = before
-
-    def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_inside:
-            return self._call_within(function, args, kwargs)
-        self._called_from_outside.add(function)
-        if self._compute == torch.float32:
-            args, kwargs = widen((args, kwargs))
-        watch = self._comm.inside("a forward pass") if self._shards_weights else contextlib.nullcontext()
-        with self.inside(), watch:
-            output = self._engine.call(functools.partial(self._compute_with, function), *args, **kwargs)
-        return output if self._compute == torch.float32 else widen(output)
-
-    def _call_within(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        is_recomputed = (
-            self._compute != torch.float32 and is_in_backward_pass() and function in self._called_from_outside
-        )
-        if is_recomputed and not torch.is_autocast_enabled(self._comm.device.type):
-            # The user checkpointed a stretch of code that calls the model.
-            return widen(self._compute_with(function, *args, **kwargs))
-        return function(*args, **kwargs)
-
-    def _compute_with(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with autocast(self._comm.device, self._compute):
-            return function(*args, **kwargs)
-
-    def _generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Ranks stop after different numbers of tokens, so the passes in between must not communicate."""
-        if self._is_inside or not self._shards_weights:
-            return self._call(generate, *args, **kwargs)
-        if hasattr(getattr(generate, "__self__", None), "generation_config"):
-            # Without room for all weights, transformers keeps finished ranks running until the last is done.
-            kwargs.setdefault("synced_gpus", not self._engine.can_gather and self._comm.size > 1)
-        if kwargs.get("synced_gpus"):
-            self._comm.roll_call("generate")
-            return generate(*args, **kwargs)
-        with self._engine.gathered():
-            return self._call(generate, *args, **kwargs)
-
-
-def _down_to_blocks(module: nn.Module, blocks: set[Any], is_root: bool = True) -> Iterator[nn.Module]:
-    if is_root or any(True for _ in module.parameters()):
-        if not isinstance(module, HOLDERS) or type(module).forward is not nn.Module.forward:
-            yield module
-        for child in () if module in blocks else module.children():
-            yield from _down_to_blocks(child, blocks, is_root=False)

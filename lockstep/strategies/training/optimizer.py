@@ -13,7 +13,7 @@ from lockstep.shards import Shard
 from lockstep.strategies.backends.base import Backend
 from lockstep.strategies.models.parameters import ParamInfo
 from lockstep.strategies.optimizers import kernels
-from lockstep.strategies.optimizers.elementwise import class_label
+from lockstep.strategies.optimizers.elementwise import class_label, wrapped_optimizers
 from lockstep.strategies.training.model import PreparedModel
 
 # A parameter with no dimensions has the shape of a counter, so only the name tells its state from one.
@@ -45,7 +45,12 @@ class PreparedOptimizer:
         params = {id(info.given): info for info in model.params}
         self._members = [[params[id(p)] for p in group["params"]] for group in optimizer.param_groups]
         self._frozen = [info for members in self._members for info in members if not info.is_trained]
-        earlier = {params[id(parameter)]: state for parameter, state in optimizer.state.items()}
+        self.chain = wrapped_optimizers(optimizer)
+        # By the prefix of its keys in a checkpoint: each optimizer of a wrapper that has a state of its own.
+        distinct = {id(each.state): each for each in reversed(self.chain)}
+        owners = [each for each in self.chain if each in distinct.values()]
+        self._owners = {f"inner{index}." if index else "": owner for index, owner in enumerate(owners)}
+        earlier = {info: state for info in model.params if (state := self._state_of(info.given))}
         # What the optimizer steps: the parameter itself, or this rank's shard of its master weights.
         self.tensors: dict[ParamInfo, torch.Tensor] = {}
         for group, members in zip(optimizer.param_groups, self._members, strict=True):
@@ -59,7 +64,11 @@ class PreparedOptimizer:
         if self._host_adam is None:
             kernels.choose_kernel(optimizer, self._trained)
         self._set_state({info: self._cut_state(info, state) for info, state in earlier.items()})
-        self._guard = optimizer.register_load_state_dict_pre_hook(self._check_loaded_shapes)
+        self._guard = self.chain[-1].register_load_state_dict_pre_hook(self._check_loaded_shapes)
+        if is_sharded:
+            # These never have a `.grad` that the user could clip.
+            shards = {info: [tensor] for info, tensor in self.tensors.items()}
+            model.traps.append(model.guard.trap(shards, are_optimizers=True))
 
     def require_unchanged(self) -> None:
         sizes = [len(group["params"]) for group in self.optimizer.param_groups]
@@ -70,6 +79,17 @@ class PreparedOptimizer:
                 "after prepare, and have no master weights. Prepare the model with all that will ever be "
                 "trained, and then freeze what should wait with requires_grad_(False)."
             )
+
+    def settings(self) -> dict[str, Any]:
+        """The numbers that steer a step, such as each group's learning rate."""
+        return {
+            f"{key} of optimizer group {index}": value
+            for index, group in enumerate(self.optimizer.param_groups)
+            for key, value in group.items()
+            if isinstance(value, int | float)
+            or (isinstance(value, torch.Tensor) and value.numel() == 1)
+            or (key == "betas" and not torch.is_tensor(value[0]))
+        }
 
     def step(self, gradients: list[torch.Tensor | None], factor: float) -> None:
         """Step on `gradients` times `factor`. A parameter whose gradient is None is left alone."""
@@ -86,10 +106,20 @@ class PreparedOptimizer:
     def release(self) -> None:
         self._guard.remove()
 
+    def _state_of(self, tensor: torch.Tensor) -> dict[str, Any]:
+        return {
+            f"{prefix}{key}" if prefix else key: value
+            for prefix, owner in self._owners.items()
+            for key, value in owner.state.get(tensor, {}).items()
+        }
+
+    def _owner_of(self, key: str) -> tuple[Optimizer, str]:
+        prefix = next(prefix for prefix in reversed(self._owners) if str(key).startswith(prefix))
+        return self._owners[prefix], key.removeprefix(prefix) if prefix else key
+
     def _is_elementwise(self, key: str, value: Any, shape: tuple[int, ...]) -> bool:
-        return (
-            isinstance(value, torch.Tensor) and value.shape == shape and (bool(shape) or key not in COUNTERS)
-        )
+        is_counter = not shape and self._owner_of(key)[1] in COUNTERS
+        return isinstance(value, torch.Tensor) and value.shape == shape and not is_counter
 
     def _cut_state(self, info: ParamInfo, state: dict[str, Any]) -> dict[str, Any]:
         """The state that an optimizer had for a whole parameter, for this rank's shard of it."""
@@ -103,18 +133,20 @@ class PreparedOptimizer:
         return state
 
     def _set_state(self, state: dict[ParamInfo, dict[str, Any]]) -> None:
-        self.optimizer.state.clear()
+        for owner in self._owners.values():
+            owner.state.clear()
         for group, members in zip(self.optimizer.param_groups, self._members, strict=True):
             for info in members:
                 tensor = self.tensors[info]
-                for key, value in state.get(info, {}).items():
+                for saved_key, value in state.get(info, {}).items():
+                    owner, key = self._owner_of(saved_key)
                     if isinstance(value, Shard):
                         value = value.data
                     elif key == "step":
-                        value = kernels.step_counter(self.optimizer, group, tensor, value)
+                        value = kernels.step_counter(owner, group, tensor, value)
                     elif key != "mu_product" or group.get("capturable"):
                         value = map_tensors(lambda part: part.to(tensor.device), value)  # noqa: B023
-                    self.optimizer.state[tensor][key] = value
+                    owner.state[tensor][key] = value
 
     def _check_loaded_shapes(self, optimizer: Optimizer, loaded: dict[str, Any]) -> None:
         indices = [index for group in loaded["param_groups"] for index in group["params"]]
@@ -142,10 +174,10 @@ class PreparedOptimizer:
                 key: self._masters[info].like(value)
                 if self._is_elementwise(key, value, tensor.shape)
                 else value
-                for key, value in self.optimizer.state[tensor].items()
+                for key, value in state.items()
             }
             for info, tensor in self.tensors.items()
-            if self.optimizer.state.get(tensor)
+            if (state := self._state_of(tensor))
         }
 
     def allocate(self, parameter: str, key: str, dtype: torch.dtype) -> Shard:
@@ -167,7 +199,7 @@ class PreparedOptimizer:
         self._set_state(by_param)
 
     def _state_on_gpu(self, info: ParamInfo, key: str, dtype: torch.dtype) -> torch.Tensor | None:
-        live = self.optimizer.state.get(self.tensors[info], {}).get(key)
+        live: Any = self._state_of(self.tensors[info]).get(key)
         fits = self._is_elementwise(key, live, self.tensors[info].shape) and live.dtype == dtype
         return live if fits and live.is_cuda else None
 

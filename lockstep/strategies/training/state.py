@@ -11,12 +11,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lockstep.data.context import DataContext
 from lockstep.errors import ConfigError, LockstepError
+from lockstep.internals.torch import uncompiled
 from lockstep.parallel.sequence import group as sequence
 from lockstep.parallel.sequence.adapter import SequenceAdapter
 from lockstep.ranks.communicator import Communicator
 from lockstep.strategies.backends.base import PASS_THROUGH, Backend, BackwardMode
 from lockstep.strategies.models.parameters import ParamInfo
 from lockstep.strategies.training import planning
+from lockstep.strategies.training.joined_rows import JoinedRows, sum_gradients
 from lockstep.strategies.training.model import PreparedModel
 from lockstep.strategies.training.optimizer import PreparedOptimizer, parameters_of
 from lockstep.strategies.training.update import LossScaler, StepResult, Update
@@ -39,6 +41,7 @@ class TrainingState:
         self.loss_scaler = LossScaler(config.loss_scaling, enabled=config.mixed_precision == "fp16")
         self.models: list[PreparedModel] = []
         self.updates: list[Update] = []
+        self.joined_rows: list[JoinedRows] = []
         self.is_over = False
         self._data = data
         self._at_shutdown: list[Callable[[], Any]] = []
@@ -71,10 +74,13 @@ class TrainingState:
         self.models.append(model)
         if optimizer is not None:
             call = f"step of trained model {len(self.updates) + 1}" if self.updates else "step"
-            update = self.backend.adopt_optimizer(optimizer, model, self.loss_scaler, call)
-            self.updates.append(
-                update or Update(PreparedOptimizer(optimizer, model, self.backend), self.loss_scaler, call)
-            )
+            with model.unguarded():
+                update = self.backend.adopt_optimizer(optimizer, model, self.loss_scaler, call)
+                update = update or Update(
+                    PreparedOptimizer(optimizer, model, self.backend), self.loss_scaler, call
+                )
+            update.all_models = self.models
+            self.updates.append(update)
         model.blueprint.note_additions()
 
     def release(self, model: PreparedModel) -> None:
@@ -104,14 +110,19 @@ class TrainingState:
                 "backward found no trained model. Call strategy.prepare(model, optimizer) first."
             )
         share, ends_window = self._data.share_of_update(share)
-        # Even with no share, a rank must go through the collectives of a sharded backward pass.
-        if not loss.requires_grad and (share or self.backend.shards_weights):
+        # A rank's batch may pass by all that is trained, as a text does by a vision adapter.
+        if not loss.requires_grad and share and not all(u.model.router.used_nothing_trained for u in targets):
             raise ConfigError(
                 "This loss has no gradient: it was detached, or computed under torch.no_grad()."
             )
         # Ranks that share a batch hold the same loss, which must count once in the sum.
         counted = share if self.mesh.sequence.rank == 0 else 0.0
         scale = targets[0].loss_scale()
+        wide = loss if loss.itemsize >= 4 else loss.float()
+        seed = torch.full_like(wide, counted * scale)
+        joined = []
+        if self.joined_rows:
+            joined = sum_gradients(wide, seed, self.joined_rows, self._data, counts=bool(counted))
         with comm.inside("backward"), contextlib.ExitStack() as passes:
             for prepared in self.models:
                 mode, factor = PASS_THROUGH, 0.0
@@ -121,18 +132,22 @@ class TrainingState:
                     factor = update.hook_factor * update.loss_scale() / scale if share else 0.0
                     update.defers_next_sync = False
                 passes.enter_context(prepared.backward_pass(mode, factor))
+            passes.enter_context(self.backend.backward_pass(wide, retain_graph))
             if loss.requires_grad:
-                wide = loss if loss.itemsize >= 4 else loss.float()
-                wide.backward(torch.full_like(wide, counted * scale), retain_graph=retain_graph)
+                wide.backward(seed, retain_graph=retain_graph)
+        for rows in joined:
+            rows.own.gradient = None
+            if not retain_graph:
+                self.joined_rows.remove(rows)
         for update in targets:
             if model is not None or len(targets) == 1 or any(update.model.engine.grad_hooks.reached):
                 update.record(loss, counted)
 
     def step(self, update: Update, max_grad_norm: float | None) -> StepResult:
-        for prepared in self.models:
-            prepared.require_untouched()
         self._data.open_window = None
-        return update.step(max_grad_norm)
+        self.joined_rows.clear()
+        with update.model.unguarded():
+            return update.step(max_grad_norm)
 
     @contextlib.contextmanager
     def no_sync(self, updates: list[Update]) -> Iterator[None]:
@@ -147,7 +162,10 @@ class TrainingState:
     def _refuse_direct_step(self, optimizer: Optimizer, *_: Any) -> None:
         if any(update.is_stepping for update in self.updates):
             return
-        if self.find_update(optimizer):
+        if any(
+            optimizer in getattr(update.optimizer, "chain", [update.optimizer.optimizer])
+            for update in self.updates
+        ):
             raise LockstepError(
                 "optimizer.step() alone would neither finish reducing the gradients nor all-gather the new "
                 "weights. Call strategy.step(optimizer)."
@@ -161,7 +179,7 @@ class TrainingState:
     # From the user's objects to the prepared ones. `right_call` is what an error tells the user to write.
 
     def live_model(self, candidate: object) -> PreparedModel | None:
-        return next((model for model in self.models if model.module is candidate), None)
+        return next((model for model in self.models if model.module is uncompiled(candidate)), None)
 
     def live_optimizer(self, candidate: object) -> Any:
         return next((u.optimizer for u in self.updates if u.optimizer.optimizer is candidate), None)
@@ -200,6 +218,9 @@ class TrainingState:
             f"This {type(optimizer).__name__} is not an optimizer that this strategy prepared. Call "
             f"{right_call} with the one that prepare returned. {ONE_OPTIMIZER}"
         )
+
+    def find_param(self, tensor: object) -> ParamInfo | None:
+        return next(filter(None, (model.find_param(tensor) for model in self.models)), None)  # type: ignore[arg-type]
 
     def locate(self, parameter: object) -> tuple[Update | None, ParamInfo]:
         for model in self.models if isinstance(parameter, torch.Tensor) else []:

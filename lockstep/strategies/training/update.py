@@ -3,19 +3,26 @@
 import dataclasses
 import logging
 import math
+import zlib
 from typing import Any
 
 import torch
 
 from lockstep.config import LossScaling
-from lockstep.errors import LockstepError, RankMismatchError, warn
-from lockstep.internals.torch import count_as_stepped
+from lockstep.errors import LockstepError, warn
+from lockstep.internals.torch import count_as_stepped, outside_subclasses
 from lockstep.overrides import override
 from lockstep.shards import Shard
 from lockstep.strategies.models.parameters import ParamInfo
+from lockstep.strategies.training.drift import StepFacts, require_agreement
 from lockstep.strategies.training.optimizer import PreparedOptimizer
 
 logger = logging.getLogger("lockstep")
+
+# Sums of the squares of such checksums are exact in a double.
+CHECKSUM_PRIME = 65521
+# A write through `data` leaves no trace, so replicas are compared in full this often, and more often at first.
+AUDIT_INTERVAL = 128
 
 
 class LossScaler:
@@ -95,6 +102,9 @@ class Update:
         self._scale: float | None = None
         self._losses: list[torch.Tensor] = []
         self._has_stale_gradients = False
+        self._steps = 0
+        # The strategy's prepared models. A lost write to any of them stops this one's step.
+        self.all_models = [self.model]
         # Gradients that an engine holds are out of reach of these two methods.
         self._overrides = [
             override(owner, "zero_grad", lambda set_to_none=True: self.zero_grad())
@@ -114,23 +124,35 @@ class Update:
                 "backward was called after step with no zero_grad in between, so it adds to the gradients of "
                 "the last update. Call strategy.zero_grad(optimizer) after each step."
             )
-        self.is_pending = True
+        self.is_pending = self.model.guard.has_gradients = True
         if share:
             self._losses.append(loss.detach().reshape(()).to(self._comm.device, torch.float64) * share)
 
     def zero_grad(self) -> None:
-        self._engine.clear_gradients()
+        with self.model.unguarded():
+            self._engine.clear_gradients()
         self._engine.grad_hooks.forget()
         self._losses = []
         self._scale = None
-        self.is_pending = self._has_stale_gradients = False
+        self.is_pending = self._has_stale_gradients = self.model.guard.has_gradients = False
+
+    def finish_reduction(self, call: str, flag: bool = False) -> tuple[list[torch.Tensor | None], bool]:
+        """The gradients outside a step, and whether any rank set `flag`. Collective."""
+        with self.model.unguarded(), self._comm.inside(call):
+            gradients = self._engine.gradients()
+            flags, late = zip(
+                *self._comm.roll_call(call, [flag, self._engine.has_late_gradients()]), strict=True
+            )
+            if any(late):
+                self._engine.expect_late_gradients()
+                gradients = self._engine.gradients()
+        return gradients, any(flags)
 
     def full_gradient(self, info: ParamInfo) -> torch.Tensor | None:
         index = self.model.trained.index(info)
-        with self._comm.inside("full_gradient"):
-            gradient = self._engine.gradients()[index]
-        rows = self._comm.roll_call("full_gradient", [self._engine.grad_hooks.used[index]])
-        if not any(used for (used,) in rows) and self._config.unused_parameters == "skip":
+        gradients, is_used = self.finish_reduction("full_gradient", self._engine.grad_hooks.used[index])
+        gradient = gradients[index]
+        if not is_used and self._config.unused_parameters == "skip":
             return None
         whole = torch.zeros(info.shape, dtype=info.master_dtype, device=self._comm.device)
         if gradient is not None:
@@ -146,8 +168,7 @@ class Update:
     def step(self, max_grad_norm: float | None) -> StepResult:
         self.optimizer.require_unchanged()
         with self._comm.inside("step"), torch.no_grad():
-            gradients = self._engine.gradients()
-            squared_norm, loss, used_any, used_all, changed_buffers = self._totals(gradients)
+            gradients, (squared_norm, loss, used_any, used_all, changed_buffers) = self._agree(max_grad_norm)
         if squared_norm and not used_any:
             raise LockstepError(
                 "The model has gradients, but none came through strategy.backward, so nothing was updated. "
@@ -172,6 +193,7 @@ class Update:
         if used_any:
             self._scaler.record(scale, overflowed=skipped)
         if changed_buffers:
+            self.model.buffers.warn_of_sums()
             self.model.buffers.follow_coordinator()
         self._losses = []
         self.is_pending, self._has_stale_gradients = False, bool(used_any)
@@ -182,27 +204,68 @@ class Update:
             change.remove()
         self.optimizer.release()
 
-    def _totals(self, gradients: list[torch.Tensor | None]) -> list[float]:
+    def _agree(self, max_grad_norm: float | None) -> tuple[list[torch.Tensor | None], list[float]]:
+        """The gradients and their totals, once the ranks are known to be taking the same step."""
+        self._steps += 1
+        gradients = self._engine.gradients()
+        facts = StepFacts(
+            lost_writes=[name for model in self.all_models for name in model.lost_writes()],
+            passes=self._engine.order.take(),
+            settings=self.optimizer.settings() | {"max_grad_norm": max_grad_norm},
+            weights={},
+            has_late_gradients=self._engine.has_late_gradients(),
+        )
+        weights = self._weights_to_compare()
+        *totals, checksums, squares = self._totals(gradients, self._checksum(facts, weights))
+        # The two are equal only if all checksums are.
+        if checksums**2 == squares * self._comm.size < math.inf:
+            return gradients, totals
+        facts.settings = {key: float(v) if torch.is_tensor(v) else v for key, v in facts.settings.items()}
+        weights |= {info.name: _norm(tensor) for info, tensor in self.model.whole_masters().items()}
+        facts.weights = {name: float(value) for name, value in weights.items()}
+        if require_agreement(self._comm, self._call, facts):
+            self._engine.expect_late_gradients()
+            gradients = self._engine.gradients()
+            totals = self._totals(gradients, 0)[:-2]
+        return gradients, totals
+
+    def _weights_to_compare(self) -> dict[str, Any]:
+        if self._comm.size == 1:
+            return {}
+        tensors = self.model.written_masters()
+        if self._steps.bit_count() == 1 or self._steps % AUDIT_INTERVAL == 0:
+            tensors |= self.model.whole_masters()
+        copies = self._engine.copies() if tensors else {}
+        return {info.name: 1.0 if info in copies else _norm(tensor) for info, tensor in tensors.items()}
+
+    def _checksum(self, facts: StepFacts, weights: dict[str, Any]) -> Any:
+        """Of what must be equal on all ranks, or inf where this one has news. It may lie on the device."""
+        if facts.lost_writes or facts.has_late_gradients:
+            return math.inf
+        values = [*facts.settings.values(), *weights.values()]
+        on_host = [facts.passes, *weights, *(value for value in values if not torch.is_tensor(value))]
+        checksum: Any = zlib.crc32(repr(on_host).encode())
+        if tensors := [
+            v.to(self._comm.device, torch.float32, True).sum() for v in values if torch.is_tensor(v)
+        ]:
+            checksum += torch.stack(tensors).view(torch.int32).sum()
+        return checksum % CHECKSUM_PRIME
+
+    def _totals(self, gradients: list[torch.Tensor | None], checksum: Any) -> list[float]:
         """All that the ranks must agree on, in one small collective and one wait for the device."""
         comm, used = self._comm, self._engine.grad_hooks.used
-        order = self._engine.order.take()
-        flags = [0, 0, any(used), all(used), 0, order]
+        known = 0 if torch.is_tensor(checksum) else checksum
+        flags = [0, 0, any(used), all(used), 0, known, known**2]
         mine = torch.tensor(flags, dtype=torch.float64, device="cpu").to(comm.device, non_blocking=True)
         masters = [self._engine.masters[info] for info in self.model.trained]
         mine[0] = _squared_norm(masters, gradients, comm.device)
-        if comm.size > 1:
-            mine[4] = self.model.buffers.have_changed()
         if self._losses:
             mine[1] = torch.stack(self._losses).sum()
-        *totals, orders = comm.total(self._call, mine)
-        if orders != order * comm.size:
-            raise RankMismatchError(
-                "The ranks called different blocks of a sharded model, or their losses depend on different "
-                "ones, so their collectives mixed up blocks. Nothing was updated. Under FSDP and ZeRO-3, make every "
-                "rank call the same blocks in one order, and use all their outputs (times 0, if need be); "
-                "otherwise use ddp, zero1 or zero2."
-            )
-        return totals
+        if comm.size > 1:
+            mine[4] = self.model.buffers.have_changed()
+        if torch.is_tensor(checksum):
+            mine[5], mine[6] = checksum, checksum**2
+        return comm.total(self._call, mine)
 
     def _of_used(self, gradients: list[torch.Tensor | None], are_all_used: bool) -> list[torch.Tensor | None]:
         """None for each parameter that no rank used, and a tensor for each other one."""
@@ -218,6 +281,11 @@ class Update:
             None if not is_used else torch.zeros_like(masters[info].data) if gradient is None else gradient
             for info, gradient, is_used in zip(self.model.trained, gradients, used, strict=True)
         ]
+
+
+def _norm(weight: torch.Tensor) -> torch.Tensor:
+    with outside_subclasses():
+        return torch.linalg.vector_norm(weight.detach().to(torch.promote_types(weight.dtype, torch.float32)))
 
 
 def _squared_norm(masters: list[Shard], gradients: list[torch.Tensor | None], device: torch.device) -> Any:

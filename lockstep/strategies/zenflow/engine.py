@@ -63,7 +63,7 @@ class ZenFlowEngine(FlatBufferEngine):
         self.grad_hooks.after_each(self._on_gradient)
 
     def backward_pass(self, mode: BackwardMode) -> contextlib.AbstractContextManager[None]:
-        return self._compute_weights.in_place_if_kept()
+        return self.compute_weights.in_place_if_kept()
 
     def _on_gradient(self, index: int) -> None:
         leaf, so_far = self.grad_hooks.leaves[index], self._sums[index]
@@ -82,7 +82,7 @@ class ZenFlowEngine(FlatBufferEngine):
     def publish(self, *, everything: bool) -> None:
         if everything:
             self.has_new_weights = True
-            self._compute_weights.drop()
+            self.compute_weights.drop()
 
     def release(self) -> None:
         self.clear_gradients()

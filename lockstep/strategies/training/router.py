@@ -1,0 +1,152 @@
+"""Routing calls of a model through its engine, with no wrapper around the model."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep.data.batches import tensors_in
+from lockstep.internals.torch import CALL_METHOD, forward_pre_hooks, is_in_backward_pass, swap_compiler
+from lockstep.overrides import Override, override
+from lockstep.strategies.backends.base import Engine, EntryPoint
+from lockstep.strategies.models.blocks import HOLDERS
+from lockstep.strategies.models.precision import autocast, widen
+
+# timm and others name the halves of a forward pass so, as in `forward_features`.
+FORWARD_PREFIX = "forward_"
+
+
+class ForwardRouter:
+    """It takes the outermost call, be it of the model or of a part such as `model.encoder`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        compute: torch.dtype,
+        *,
+        shards_weights: bool,
+        around_pass: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+    ) -> None:
+        self.is_inside = False
+        # Whether the last call could have reached a trained parameter, and didn't.
+        self.used_nothing_trained = False
+        self.changes: list[Override] = []
+        self._engine = engine
+        self._comm = engine.plan.comm
+        self._compute = compute
+        self._shards_weights = shards_weights
+        self._around_pass = around_pass
+        self._called_from_outside: set[nn.Module] = set()
+        # Under `torch.compile(model)`, what compiles the user's own code. The engine's must stay out of its sight.
+        self._compiler: Any = None
+        self._enter_untraced = torch.compiler.disable(self._enter, recursive=False)
+        engine.route, engine.compile_region = self._call_part, self._compile_region
+        plan = engine.plan
+        self._compiles_blocks = shards_weights and len(plan.units) > 1
+        self._names = {module: name or "the model" for name, module in plan.module.named_modules()}
+        blocks = {unit.block for unit in plan.units}
+        for module in dict.fromkeys(_down_to_blocks(plan.module, blocks)):
+            names = ["forward", *_forward_methods(module)]
+            # A hook such as `weight_norm`'s reads the weights before `forward` is called.
+            if (
+                forward_pre_hooks(module)
+                and module not in blocks
+                and any(True for _ in module.parameters(False))
+            ):
+                names.append(CALL_METHOD)
+            self.changes += [self.add_method(module, name) for name in names]
+            if inspect.ismethod(generate := getattr(module, "generate", None)):
+                entry = self._entry(module, "generate", generate)
+                self.changes.append(override(module, "generate", functools.partial(self._generate, entry)))
+
+    def add_method(self, module: nn.Module, name: str) -> Override:
+        entry = self._entry(module, name, getattr(module, name))
+        return override(module, name, functools.partial(self._call, entry))
+
+    def _entry(self, module: nn.Module, name: str, method: Callable[..., Any]) -> EntryPoint:
+        label = self._names[module] + ("" if name in ("forward", CALL_METHOD) else f" ({name})")
+        return EntryPoint(method, module, label, is_whole_model=module is self._engine.plan.module)
+
+    def _call(self, entry: EntryPoint, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_inside:
+            return self._enter_untraced(entry, args, kwargs)
+        is_recomputed = (
+            self._compute != torch.float32
+            and is_in_backward_pass()
+            and entry.module in self._called_from_outside
+        )
+        if is_recomputed and not torch.is_autocast_enabled(self._comm.device.type):
+            # The user checkpointed a stretch of code that calls the model.
+            return widen(self._compute_with(entry.function, *args, **kwargs))
+        return entry.function(*args, **kwargs)
+
+    def _call_part(self, entry: EntryPoint, /, *args: Any, **kwargs: Any) -> Any:
+        if is_in_backward_pass() and entry.module not in self._called_from_outside:
+            return entry.function(*args, **kwargs)
+        return self._call(entry, *args, **kwargs)
+
+    def _enter(self, entry: EntryPoint, args: Any, kwargs: dict[str, Any]) -> Any:
+        compiler = self._compiler = swap_compiler(None)
+        self.is_inside = True
+        try:
+            self._called_from_outside.add(entry.module)
+            if self._compute == torch.float32:
+                args, kwargs = widen((args, kwargs))
+            function = entry.function
+            if compiler and not self._compiles_blocks:
+                function = functools.partial(self._compile_region, function)
+            function = functools.partial(self._compute_with, function)
+            watch = self._comm.inside("a forward pass") if self._shards_weights else contextlib.nullcontext()
+            with self._around_pass(), watch:
+                output = self._engine.call(
+                    EntryPoint(function, entry.module, entry.name, entry.is_whole_model), *args, **kwargs
+                )
+            if torch.is_grad_enabled():
+                self.used_nothing_trained = not any(tensor.requires_grad for tensor in tensors_in(output))
+            return output if self._compute == torch.float32 else widen(output)
+        finally:
+            self.is_inside = False
+            swap_compiler(compiler)
+
+    def _compile_region(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self._compiler:
+            return function(*args, **kwargs)
+        before = swap_compiler(self._compiler)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            swap_compiler(before)
+
+    def _compute_with(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with autocast(self._comm.device, self._compute):
+            return function(*args, **kwargs)
+
+    def _generate(self, generate: EntryPoint, /, *args: Any, **kwargs: Any) -> Any:
+        """Ranks stop after different numbers of tokens, so the passes in between must not communicate."""
+        if self.is_inside or not self._shards_weights:
+            return self._call(generate, *args, **kwargs)
+        if hasattr(generate.module, "generation_config"):
+            # Without room for all weights, transformers keeps finished ranks running until the last is done.
+            kwargs.setdefault("synced_gpus", not self._engine.can_gather and self._comm.size > 1)
+        if kwargs.get("synced_gpus"):
+            self._comm.roll_call("generate")
+            return generate(*args, **kwargs)
+        with self._engine.gathered():
+            return self._call(generate, *args, **kwargs)
+
+
+def _forward_methods(module: nn.Module) -> list[str]:
+    names = [name for name in dir(type(module)) if name.startswith(FORWARD_PREFIX)]
+    return [name for name in names if inspect.isfunction(inspect.getattr_static(module, name))]
+
+
+def _down_to_blocks(module: nn.Module, blocks: set[Any], is_root: bool = True) -> Iterator[nn.Module]:
+    if is_root or any(True for _ in module.parameters()):
+        if not isinstance(module, HOLDERS) or type(module).forward is not nn.Module.forward:
+            yield module
+        for child in () if module in blocks else module.children():
+            yield from _down_to_blocks(child, blocks, is_root=False)

@@ -1,0 +1,145 @@
+"""Ranks that drift apart, and losses that are weighed wrongly, are told."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, random_split
+
+import lockstep
+from tests.support import models
+from tests.support.parity import Job, assert_all_match, distance
+from tests.support.ranks import EVERY_WAY, every_way, on_ranks, running
+from tests.training.test_models import with_batch_norm
+
+X = torch.linspace(-1, 1, 10).view(2, 5)
+on_several_ranks = pytest.mark.parametrize("backend", EVERY_WAY[1:])
+
+
+def warnings_of(call, *args):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        call(*args)
+    return [str(warning.message) for warning in caught if warning.category is lockstep.LockstepWarning]
+
+
+def update(s, model, optimizer, **options):
+    s.backward(model(X + s.rank()).sum(), model)
+    s.step(optimizer, **options)
+    s.zero_grad(optimizer)
+
+
+@on_several_ranks
+def test_settings_that_differ_between_ranks_stop_the_update(backend):
+    def run(s):
+        for rate in (1e-3, torch.tensor(1e-3)):
+            model, optimizer = s.prepare(
+                models.mlp(), lambda m, rate=rate: torch.optim.Adam(m.parameters(), rate)
+            )
+            update(s, model, optimizer)
+            before = s.full_state_dict(model)
+            optimizer.param_groups[0]["lr"] *= 1 + s.rank() / 1000
+            with pytest.raises(lockstep.RankMismatchError, match=r"lr of optimizer group 0.*sync_optimizer"):
+                update(s, model, optimizer)
+            s.sync_optimizer(optimizer)
+            with pytest.raises(lockstep.RankMismatchError, match="max_grad_norm"):
+                s.step(optimizer, max_grad_norm=1 + s.rank())
+            after = s.full_state_dict(model)
+            assert s.rank() or distance(before, after) == 0
+            assert not s.step(optimizer).skipped
+
+    on_ranks(backend, 2, run)
+
+
+@on_several_ranks
+def test_weights_that_one_rank_changes_stop_the_update(backend):
+    def run(s):
+        model, optimizer = s.prepare(models.mlp(), models.sgd)
+        for _ in range(4):
+            update(s, model, optimizer)
+        if s.rank() == 1:
+            with torch.no_grad():
+                model[3].bias.zero_()
+        with pytest.raises(lockstep.LockstepError, match=r"3\.bias.*strategy\.edit"):
+            s.step(optimizer)
+
+    on_ranks(backend, 2, run)
+
+
+@on_several_ranks
+def test_a_split_that_differs_between_ranks_is_refused(backend):
+    data = TensorDataset(torch.arange(100))
+
+    def run(s):
+        with pytest.raises(lockstep.RankMismatchError, match=r"random_split\(\.\.\., generator="):
+            s.prepare_loader(DataLoader(random_split(data, [80, 20])[0]))
+        shared = random_split(data, [80, 20], generator=torch.Generator().manual_seed(0))[0]
+        assert warnings_of(s.prepare_loader, DataLoader(shared)) == []
+        return warnings_of(s.prepare_loader, DataLoader(TensorDataset(torch.randperm(100)[:80])))
+
+    (message,), () = on_ranks(backend, 2, run, seed=0)
+    assert "seem to hold different rows" in message
+
+
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+        self.register_buffer("uses", torch.zeros(3))
+
+    def forward(self, x):
+        self.uses += len(x)
+        return super().forward(x)
+
+
+@every_way
+def test_buffers_that_accumulate_warn_once_and_batch_statistics_never(backend):
+    def run(s):
+        def twice(model):
+            prepared = s.prepare(model, models.sgd)
+            update(s, *prepared)
+            update(s, *prepared)
+
+        normed = nn.Sequential(nn.utils.spectral_norm(nn.Linear(5, 5)), with_batch_norm())
+        return warnings_of(twice, Counting()), warnings_of(twice, normed)
+
+    counts, statistics = on_ranks(backend, 2, run)[0]
+    assert statistics == []
+    assert ["uses" in text and "strategy.allreduce" in text for text in counts] == [True] * (
+        backend != "local"
+    )
+
+
+def tiny_t5():
+    import transformers
+
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 20, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.0}
+    config = transformers.T5Config(vocab_size=models.VOCABULARY, decoder_start_token_id=0, **sizes)
+    with models.seeded(0):
+        return transformers.T5ForConditionalGeneration(config)
+
+
+@pytest.mark.parametrize(
+    ("build", "weight", "right_call"),
+    [
+        (models.tiny_llama, None, "weight=lockstep.count_tokens"),
+        (models.tiny_llama, lockstep.count_tokens, None),
+        (tiny_t5, lockstep.count_tokens, "weight=lockstep.count_labels"),
+        (tiny_t5, lockstep.count_labels, None),
+    ],
+)
+def test_a_wrong_weight_warns_once_with_the_right_call(build, weight, right_call):
+    with running("local") as s:
+        s.prepare(build(), models.sgd)
+        loader = s.prepare_loader(DataLoader(models.token_rows(8), batch_size=2))
+        messages = warnings_of(lambda: [list(s.accumulate(loader, weight)) for _ in range(2)])
+    assert [right_call in message for message in messages] == [True] * bool(right_call)
+
+
+@every_way
+def test_count_labels_gives_an_encoder_decoder_the_mean_over_the_whole_batch(backend):
+    job = Job(build=tiny_t5, weight=lockstep.count_labels, epochs=1, max_grad_norm=1.0)
+    assert_all_match({"t5": job}, backend)
+    assert lockstep.count_labels(torch.utils.data.default_collate(job.rows[:3])) == sum(
+        int((row["labels"] >= 0).sum()) for row in job.rows[:3]
+    )
