@@ -25,6 +25,9 @@ nox.options.reuse_venv = "yes"
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 # The release that the tests run on. Installed first, so that nothing else picks another.
 TORCH = "torch==2.13.0"
+VISION = ["timm", "torchvision==0.28.0"]
+# pytest's exit code where none was selected.
+NO_TESTS = 5
 
 
 def lower_bounds(*requirements: str) -> list[str]:
@@ -79,7 +82,13 @@ def tests(session: nox.Session) -> None:
 def full(session: nox.Session) -> None:
     """Whole matrices, real launchers and pretrained models. Name a folder of tests to run only its part."""
     python = shared_environment(session, "all", "test")
-    session.run(python, "-m", "pytest", "-m", "full", *session.posargs)
+    # Beside a CPU-only PyTorch, torchvision breaks the libraries that import it, so only timm's tests see it.
+    vision = ROOT / ".nox" / "vision"
+    if not vision.exists():
+        session.run(python, "-m", "pip", "install", "--quiet", "--no-deps", f"--target={vision}", *VISION)
+    pytest = [python, "-m", "pytest", *session.posargs, "-m"]
+    session.run(*pytest, "full and not timm", success_codes=[0, NO_TESTS])
+    session.run(*pytest, "timm", env={"PYTHONPATH": str(vision)}, success_codes=[0, NO_TESTS])
 
 
 @nox.session(venv_backend="none")

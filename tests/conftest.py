@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import importlib
 import inspect
 import os
@@ -32,7 +33,7 @@ if torch.version.cuda is None:
 
 SHARDS_WEIGHTS = re.compile(r"(fsdp|zero3)(?!-tight)|\b(BACKENDS|DISTRIBUTED|SHARDED_WEIGHTS)\b")
 # Their ranks are not forked from the test, or they list both modes themselves.
-NOT_RUN_AGAIN = ("gpu", "integrations", "launchers", "patterns")
+NOT_RUN_AGAIN = ("gpu", "integrations", "launchers", "libraries", "patterns")
 RUN_AGAIN_BY_DEFAULT = ("training",)
 
 
@@ -82,6 +83,8 @@ def _import_once_before_forking():
     for backend in ["ddp", "fsdp", "zero"]:
         importlib.import_module(f"lockstep.strategies.backends.{backend}")
     importlib.import_module("lockstep.strategies.registry")
+    # DeepSpeed collects garbage for each engine, and would walk all of these modules.
+    gc.freeze()
     assert before.items() <= dict(os.environ).items()
 
 

@@ -143,9 +143,10 @@ class RootState:
         self.groups = {group.modules[0]: ParamGroup(group) for group in self._groups}
         hooks = [hook for s in states for hook in (s._pre_forward_hook_handle, s._post_forward_hook_handle)]
         for group in self._groups:
-            # These would reshard on the one rank that asks for a state dict.
+            # These would reshard on the one rank that asks for a state dict, and expect shards after a load.
             hooks += group._module_to_pre_save_state_dict_hook_handle.values()
             hooks += group._module_to_pre_load_state_dict_hook_handle.values()
+            hooks += [member._post_load_hook_handle for member in group.fsdp_params]
         for hook in hooks:
             hook.remove()
 

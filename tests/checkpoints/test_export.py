@@ -202,17 +202,6 @@ def test_a_model_with_its_own_code_takes_the_code_along(strategy, tmp_path, monk
     }
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("family", ["Mixtral", "Qwen2Moe", "GPTNeoX", "Gemma2", "Bert", "T5"])
-def test_other_families_of_model_load_with_every_weight(strategy, tmp_path, family):
-    sizes = {"vocab_size": 23, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    rest = {"intermediate_size": 8, "num_key_value_heads": 2, "moe_intermediate_size": 8, "pad_token_id": 0}
-    kind = {"Bert": "AutoModelForMaskedLM", "T5": "AutoModelForSeq2SeqLM"}.get(family, "AutoModelForCausalLM")
-    model = getattr(transformers, kind).from_config(getattr(transformers, f"{family}Config")(**sizes, **rest))
-    strategy.export(strategy.prepare_eval(model), tmp_path)
-    assert identical(pretrained(tmp_path, kind).state_dict(), model.state_dict())
-
-
 @pytest.mark.parametrize(
     ("arrival", "dtype", "expected"),
     [

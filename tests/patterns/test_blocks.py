@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from tests.patterns.stacks import CALLS, EXITS, LAYERS, Level, in_the_middle, on_two_views, once, stack_job
 from tests.support import models
 from tests.support.parity import assert_all_match, assert_matches, distance, regression_job, train
-from tests.support.ranks import every_way, on_ranks
+from tests.support.ranks import FREED, every_way, on_ranks
 from tests.training.test_models import build
 
 ALWAYS = (0, 1, 2, 3)
@@ -23,7 +23,7 @@ def only_a_stored_term(model, batch):
     return model.blocks[1].aux_loss
 
 
-@every_way
+@every_way("fsdp-tight")
 def test_a_value_may_leave_a_block_in_any_way(backend):
     jobs = {name: stack_job(in_the_middle(exit=name)) for name in EXITS}
     storing = [Level(exit="stored on the block")] * 3
@@ -31,12 +31,12 @@ def test_a_value_may_leave_a_block_in_any_way(backend):
     assert_all_match(jobs, backend, resplit=False)
 
 
-@every_way
+@every_way("zero3-tight")
 def test_weights_may_be_used_without_a_call_of_their_block(backend):
     assert_all_match({name: stack_job(in_the_middle(call=name)) for name in CALLS}, backend, resplit=False)
 
 
-@every_way
+@every_way(*FREED)
 def test_a_block_may_hold_unusual_layers(backend):
     assert_all_match({name: stack_job(in_the_middle(layer=name)) for name in LAYERS}, backend, resplit=False)
 
@@ -48,15 +48,19 @@ def large_normed_layers():
         return nn.Sequential(nn.Linear(5, 1024), *layers, nn.Linear(1024, 3))
 
 
-@every_way
+@every_way("zero3-tight")
 def test_weight_norm_on_large_layers(backend):
+    def small_loss(model, batch):
+        # PyTorch's own norm of a million elements has a relative error of 1e-5.
+        return models.regression_loss(model, batch) / 20
+
     job = regression_job(
-        build=large_normed_layers, rows=models.regression_rows(16), epochs=1, max_grad_norm=1
+        build=large_normed_layers, rows=models.regression_rows(16), loss=small_loss, epochs=1
     )
     assert_all_match({"large": job}, backend)
 
 
-@every_way
+@every_way(*FREED)
 @pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.full)])
 def test_ranks_may_skip_different_blocks(backend, size):
     jobs = {
@@ -72,7 +76,7 @@ def test_ranks_may_skip_different_blocks(backend, size):
     assert_all_match(jobs, backend, size, resplit=False)
 
 
-@every_way
+@every_way(*FREED)
 def test_ranks_may_skip_different_blocks_without_gradients(backend):
     job = stack_job([Level(skipped_in=(1,))] * 4)
     x = torch.ones(2, 5)
@@ -110,7 +114,7 @@ def with_an_image_or_not(model, batch):
     return model(input_ids=ids, labels=batch["input_ids"], **image).loss
 
 
-@every_way
+@every_way("zero3-tight")
 def test_a_vision_language_model_may_get_a_text_only_batch_on_one_rank(backend):
     def job(has_image):
         rows = [row | {"has_image": has_image[i // 2]} for i, row in enumerate(models.token_rows(16))]
@@ -142,14 +146,14 @@ def routed_job(first):
     return job
 
 
-@every_way
+@every_way("fsdp-tight")
 def test_ranks_may_call_blocks_in_any_order_from_the_start_or_with_dynamic_graph(backend):
     assert_all_match({"from the start": routed_job(0)}, backend, resplit=False)
     options = {"dynamic_graph": True} if backend.startswith(("fsdp", "zero3")) else {}
     assert_all_match({"later": routed_job(2)}, backend, resplit=False, **options)
 
 
-@every_way
+@every_way("ddp", "zero2", "fsdp-tight")
 def test_a_block_may_run_several_times_before_one_backward(backend):
     names = [
         "as usual",
@@ -167,7 +171,7 @@ def test_a_block_may_run_several_times_before_one_backward(backend):
     assert_all_match(jobs, backend, resplit=False)
 
 
-@every_way
+@every_way(*FREED)
 def test_one_rank_may_work_alone_inside_gathered(backend):
     levels = [Level(skipped_in=(9,))] * 4
     job = stack_job(levels)

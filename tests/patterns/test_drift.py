@@ -14,7 +14,6 @@ from tests.support.ranks import EVERY_WAY, every_way, on_ranks, running
 from tests.training.test_models import with_batch_norm
 
 X = torch.linspace(-1, 1, 10).view(2, 5)
-on_several_ranks = pytest.mark.parametrize("backend", EVERY_WAY[1:])
 
 
 def warnings_of(call, *args):
@@ -30,7 +29,7 @@ def update(s, model, optimizer, **options):
     s.zero_grad(optimizer)
 
 
-@on_several_ranks
+@every_way("ddp", among=EVERY_WAY[1:])
 def test_settings_that_differ_between_ranks_stop_the_update(backend):
     def run(s):
         for rate in (1e-3, torch.tensor(1e-3)):
@@ -52,7 +51,7 @@ def test_settings_that_differ_between_ranks_stop_the_update(backend):
     on_ranks(backend, 2, run)
 
 
-@on_several_ranks
+@every_way("ddp", among=EVERY_WAY[1:])
 def test_weights_that_one_rank_changes_stop_the_update(backend):
     def run(s):
         model, optimizer = s.prepare(models.mlp(), models.sgd)
@@ -67,7 +66,7 @@ def test_weights_that_one_rank_changes_stop_the_update(backend):
     on_ranks(backend, 2, run)
 
 
-@on_several_ranks
+@every_way("ddp", among=EVERY_WAY[1:])
 def test_a_split_that_differs_between_ranks_is_refused(backend):
     data = TensorDataset(torch.arange(100))
 
@@ -92,7 +91,7 @@ class Counting(nn.Linear):
         return super().forward(x)
 
 
-@every_way
+@every_way("ddp")
 def test_buffers_that_accumulate_warn_once_and_batch_statistics_never(backend):
     def run(s):
         def twice(model):
@@ -136,7 +135,7 @@ def test_a_wrong_weight_warns_once_with_the_right_call(build, weight, right_call
     assert [right_call in message for message in messages] == [True] * bool(right_call)
 
 
-@every_way
+@every_way("ddp")
 def test_count_labels_gives_an_encoder_decoder_the_mean_over_the_whole_batch(backend):
     job = Job(build=tiny_t5, weight=lockstep.count_labels, epochs=1, max_grad_norm=1.0)
     assert_all_match({"t5": job}, backend)

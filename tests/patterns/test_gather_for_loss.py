@@ -11,7 +11,7 @@ import lockstep
 from tests.patterns.test_drift import warnings_of
 from tests.support import models
 from tests.support.parity import assert_matches, regression_job, train
-from tests.support.ranks import every_way, on_ranks
+from tests.support.ranks import FREED, every_way, on_ranks
 from tests.training.test_models import build
 
 
@@ -61,7 +61,7 @@ def train_joined(strategy, jobs):
     ]
 
 
-@every_way
+@every_way("ddp", *FREED)
 @pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.full)])
 def test_a_loss_on_joined_rows_matches_one_process(backend, size):
     jobs = joined_jobs(1 if backend == "local" else size)

@@ -29,7 +29,7 @@ def spectrally_normed(wrap):
         return model
 
 
-@every_way
+@every_way("fsdp-tight")
 def test_spectral_norm_matches_in_fp32_and_follows_it_in_bf16(backend):
     # A power iteration runs once for each call, so each rank gets the one batch that plain PyTorch does.
     batch = torch.utils.data.default_collate(models.regression_rows(4))
@@ -73,7 +73,7 @@ class Convolutions(nn.Sequential):
         return image.mean((2, 3))
 
 
-@every_way
+@every_way("zero2", "fsdp-tight")
 @pytest.mark.parametrize("precision", ["no", pytest.param("bf16", marks=pytest.mark.full)])
 def test_channels_last_is_kept_whether_it_is_set_before_or_after_prepare(backend, precision):
     def convert(model, *_):
@@ -95,7 +95,7 @@ def test_channels_last_is_kept_whether_it_is_set_before_or_after_prepare(backend
         assert distance(runs[0].weights, runs[1].weights) < 1e-6
 
 
-@every_way
+@every_way("fsdp-tight")
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
 def test_a_model_may_be_compiled_after_prepare(backend, compiler):
     job = Job(epochs=1, rows=models.token_rows(24))
@@ -123,7 +123,7 @@ class Halves(models.TinyLM):
         return self.blocks[1](self.blocks[0](self.embed(input_ids) * self.temperature))
 
 
-@every_way
+@every_way("zero3-tight")
 def test_a_method_named_like_timms_forward_features_needs_no_marking(backend):
     job = Job(
         build=build(Halves), loss=lambda m, b: m.forward_features(b["input_ids"]).square().mean(), epochs=1
@@ -149,7 +149,7 @@ def four_bit_with_an_adapter():
         return nn.Sequential(nn.Linear(5, 64), Adapted(), Adapted(), nn.Linear(64, 3)).to("cpu")
 
 
-@every_way
+@every_way("fsdp-tight")
 def test_evaluating_a_4_bit_model_leaves_its_training_as_it_was(backend):
     pytest.importorskip("bitsandbytes")
 

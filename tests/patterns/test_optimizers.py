@@ -33,6 +33,7 @@ class SlowWeights(torch.optim.Optimizer):
     def __init__(self, inner):
         self.inner, self.param_groups, self.defaults = inner, inner.param_groups, inner.defaults
         self.state = collections.defaultdict(dict)
+        self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks = {}, {}
         for group in self.param_groups:
             group["count"] = 0
 
@@ -56,7 +57,7 @@ def looking_ahead(model):
     return SlowWeights(models.adamw(model))
 
 
-@every_way
+@every_way("fsdp")
 def test_an_optimizer_is_refused_where_one_of_its_groups_needs_whole_tensors(backend):
     jobs = {
         "alone": regression_job(optimizer=lambda model: TrustRatio(in_two_groups(model)), epochs=1),
@@ -68,12 +69,12 @@ def test_an_optimizer_is_refused_where_one_of_its_groups_needs_whole_tensors(bac
     assert refused == (set() if backend in ("local", "ddp") else set(jobs))
 
 
-@every_way
+@every_way("zero2")
 def test_an_optimizer_may_wrap_another(backend):
     assert_all_match({"lookahead": regression_job(optimizer=looking_ahead, max_grad_norm=0.5)}, backend)
 
 
-@every_way
+@every_way("zero1")
 def test_a_wrappers_state_and_the_inner_one_resume_on_another_backend(backend, tmp_path):
     def three_updates(s, resumes):
         model, optimizer = s.prepare(models.mlp(), looking_ahead)

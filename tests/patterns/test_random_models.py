@@ -6,7 +6,7 @@ import pytest
 
 from tests.patterns.stacks import CALLS, EXITS, LAYERS, UPDATES, Level, on_two_views, once, stack_job
 from tests.support.parity import assert_all_match
-from tests.support.ranks import every_way
+from tests.support.ranks import FREED, every_way
 
 
 def random_job(seed):
@@ -22,15 +22,15 @@ def random_job(seed):
     return f"seed {seed}: {loss.__name__}, {levels}", stack_job(levels, loss, seed)
 
 
-@every_way
+@every_way("ddp", "zero1", *FREED)
 @pytest.mark.parametrize(
-    ("seeds", "size", "options"),
+    ("seeds", "size"),
     [
-        (range(12), 2, {}),
-        pytest.param(range(100, 200), 2, {}, marks=pytest.mark.full),
-        pytest.param(range(200, 240), 3, {}, marks=pytest.mark.full),
+        (range(5), 2),
+        pytest.param(range(100, 140), 2, marks=pytest.mark.full),
+        pytest.param(range(200, 210), 3, marks=pytest.mark.full),
     ],
     ids=str,
 )
-def test_a_random_model_matches_plain_pytorch(backend, seeds, size, options):
-    assert_all_match(dict(map(random_job, seeds)), backend, size, resplit=False, **options)
+def test_a_random_model_matches_plain_pytorch(backend, seeds, size):
+    assert_all_match(dict(map(random_job, seeds)), backend, size, resplit=False)

@@ -8,7 +8,7 @@ from tests.checkpoints.jobs import names_in
 from tests.patterns.outcomes import assert_right_or_refused
 from tests.support import models
 from tests.support.parity import assert_all_match, distance, regression_job
-from tests.support.ranks import every_way, on_ranks
+from tests.support.ranks import FREED, every_way, on_ranks
 from tests.training.test_models import lora
 
 
@@ -30,7 +30,7 @@ GRADIENT_USES = {
 }
 
 
-@every_way
+@every_way("zero2", "fsdp")
 def test_uses_of_grad_are_right_or_refused(backend):
     def before_step(use):
         def synced(model, optimizer, strategy):
@@ -47,7 +47,7 @@ def test_uses_of_grad_are_right_or_refused(backend):
     assert refused == (set() if backend in ("local", "ddp") else set(jobs))
 
 
-@every_way
+@every_way("ddp")
 def test_uses_of_grad_before_the_reduction_is_finished_are_right_or_refused(backend):
     jobs = {
         name: regression_job(before_step=lambda model, optimizer, _, use=use: use(model, optimizer), epochs=1)
@@ -56,7 +56,7 @@ def test_uses_of_grad_before_the_reduction_is_finished_are_right_or_refused(back
     assert_right_or_refused(jobs, backend, "strategy.")
 
 
-@every_way
+@every_way("fsdp-tight")
 def test_a_gradient_hook_registered_after_prepare_masks_the_gradient(backend):
     def after_step(model, *_):
         model[1].up.weight.register_hook(lambda gradient: gradient * (torch.arange(7) < 3))
@@ -68,7 +68,7 @@ def penalised(penalty):
     return regression_job(loss=lambda m, batch: models.regression_loss(m, batch) + penalty(m), epochs=1)
 
 
-@every_way
+@every_way("fsdp")
 def test_a_loss_on_the_weights_is_right_or_refused(backend):
     jobs = {
         "all": penalised(lambda model: 0.01 * sum(p.square().sum() for p in model.parameters())),
@@ -87,7 +87,7 @@ READS = {
 }
 
 
-@every_way
+@every_way(*FREED)
 def test_weights_read_outside_a_call_are_whole_or_refused_and_whole_inside_gathered(backend):
     expected = {name: read(models.mlp()[1].up.weight) for name, read in READS.items()}
 
@@ -106,7 +106,7 @@ def test_weights_read_outside_a_call_are_whole_or_refused_and_whole_inside_gathe
     on_ranks(backend, 2, run)
 
 
-@every_way
+@every_way("zero3-tight")
 def test_save_pretrained_on_one_rank_is_whole_or_names_export(backend, tmp_path):
     from safetensors.torch import load_file
 

@@ -10,7 +10,7 @@ import lockstep
 from tests.patterns.outcomes import assert_right_or_refused, outcomes
 from tests.support import models
 from tests.support.parity import Job, assert_all_match, distance, named, regression_job
-from tests.support.ranks import every_way, on_ranks
+from tests.support.ranks import FREED, every_way, on_ranks
 
 X = torch.ones(2, 5)
 
@@ -46,13 +46,13 @@ def assign_and_load(model, _, strategy):
 EDITS = [clamp_the_scalar, normalize_tied_rows, shrink_everything, assign_and_load]
 
 
-@every_way
+@every_way("zero2", *FREED)
 @pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.full)])
 def test_edits_match_plain_pytorch(backend, size):
     assert_all_match({edit.__name__: Job(after_step=edit, epochs=1) for edit in EDITS}, backend, size)
 
 
-@every_way
+@every_way("ddp", "fsdp", "zero3")
 def test_an_edit_sees_whole_master_weights_and_ends_with_the_coordinators(backend):
     def run(s):
         model, optimizer = s.prepare(models.mlp(), models.sgd)
@@ -105,7 +105,7 @@ WRITES = {
 }
 
 
-@every_way
+@every_way("fsdp", "zero3")
 def test_a_write_between_updates_is_right_or_refused(backend):
     jobs = {
         name: regression_job(after_step=without_gradients(write), epochs=1) for name, write in WRITES.items()
@@ -114,7 +114,7 @@ def test_a_write_between_updates_is_right_or_refused(backend):
     assert not refused or backend not in ("local", "ddp")
 
 
-@every_way
+@every_way("ddp")
 def test_in_half_precision_a_write_does_what_an_edit_does_or_is_refused(backend):
     def edited(write):
         def after_step(model, _, strategy):
@@ -136,7 +136,7 @@ def test_in_half_precision_a_write_does_what_an_edit_does_or_is_refused(backend)
                 assert distance(found[name].weights, found[name, "edited"].weights) < 1e-6
 
 
-@every_way
+@every_way("zero3")
 def test_an_average_through_data_is_right_or_refused(backend):
     def average(target, model):
         for old, new in zip(target.parameters(), model.parameters(), strict=True):
@@ -175,7 +175,7 @@ def clamping_itself():
     return model
 
 
-@every_way
+@every_way("ddp", "zero3")
 def test_a_layer_that_writes_to_its_weights_is_right_or_refused(backend):
     jobs = {
         build.__name__: Job(build=build, epochs=1, batch_size=6) for build in (with_max_norm, clamping_itself)
@@ -201,7 +201,7 @@ def test_a_lost_write_stops_a_save_and_an_export(backend, tmp_path):
     on_ranks(backend, 2, run, mixed_precision="bf16")
 
 
-@every_way
+@every_way("fsdp")
 def test_averaged_model_works_or_says_what_to_do(backend):
     def run(s):
         model, _ = s.prepare(models.mlp(), models.sgd)

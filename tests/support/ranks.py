@@ -19,7 +19,13 @@ TIGHT = {
     "zero3": {"deepspeed_config": {"zero_optimization": {"stage": 3, "stage3_max_live_parameters": 0}}},
 }
 
-every_way = pytest.mark.parametrize("backend", EVERY_WAY)
+FREED = ["fsdp-tight", "zero3-tight"]
+
+
+def every_way(*by_default, among=EVERY_WAY):
+    """Parametrizes `backend`. Those not in `by_default` run in the full suite."""
+    cases = [way if way in by_default else pytest.param(way, marks=pytest.mark.full) for way in among]
+    return pytest.mark.parametrize("backend", cases)
 
 
 def on_ranks(backend, size, function, *args, **options):

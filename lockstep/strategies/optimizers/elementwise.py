@@ -45,6 +45,12 @@ def require_elementwise(optimizer: Optimizer, device: torch.device) -> None:
     )
     try:
         whole = _trial(optimizer, device, slice(None))
+    except Exception as error:
+        raise ConfigError(
+            f"Lockstep tries {type(optimizer).__name__} on a matrix of its own, to see whether it can work on shards, "
+            f"and that failed ({type(error).__name__}: {error}). Use ddp, or an element-wise optimizer."
+        ) from error
+    try:
         # Each shard has an optimizer of its own, as on ranks, so that no statistic spans both.
         parts = [_trial(optimizer, device, part) for part in (slice(TRIAL_CUT), slice(TRIAL_CUT, None))]
     except Exception as error:

@@ -211,7 +211,7 @@ def _apply(
     try:
         result = function(*args, **kwargs)
     except (RuntimeError, AssertionError, IndexError) as error:
-        if (shards and "DTensor" in str(error)) or any(guard.has_lost_write for _, guard in guarded):
+        if shards or any(guard.has_lost_write for _, guard in guarded):
             raise _only_a_shard("a parameter") from error
         raise
     for tensor, guard in guarded if use.reads_values else ():

@@ -55,7 +55,7 @@ class PreparedOptimizer:
         self.tensors: dict[ParamInfo, torch.Tensor] = {}
         for group, members in zip(optimizer.param_groups, self._members, strict=True):
             for info in members:
-                shard = self._masters[info].data
+                shard = self._masters[info].data.detach()
                 self.tensors[info] = nn.Parameter(shard, info.is_trained) if is_sharded else info.parameter
             group["params"][:] = [self.tensors[info] for info in members]
         self._trained = [self.tensors[info] for info in model.trained]
