@@ -16,6 +16,8 @@ from lockstep.strategies import current
 from lockstep.strategies.backends.base import ModelPlan
 from tests.support import gpus
 
+pytest.register_assert_rewrite("tests.libraries.sweep", "tests.patterns.outcomes")
+
 # Nothing that a test starts may ask a cloud's metadata address, a model hub or a statistics server.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",

@@ -15,7 +15,14 @@ BY_MODULE = {
     "threading": ["_register_atexit"],
     "torch": [
         "_C._current_graph_task_id",
+        "_C._current_autograd_node",
+        "_C._autograd._get_sequence_nr",
+        "_C._dynamo.eval_frame.set_eval_frame",
+        "_C._has_storage",
+        "_C._is_fwd_grad_enabled",
+        "_C.DisableTorchFunction",
         "_C.DisableTorchFunctionSubclass",
+        "autograd.Variable._execution_engine.queue_callback",
         "_foreach_mul_",
         "_foreach_zero_",
         "distributed.distributed_c10d._abort_process_group",
@@ -24,7 +31,9 @@ BY_MODULE = {
     ],
     "torch.nn.modules.batchnorm": ["_NormBase"],
     "torch.utils.cpp_extension": ["_get_build_directory"],
-    f"{FSDP}._fsdp_common": ["TrainingState.IDLE"],
+    f"{FSDP}._fsdp_common": [
+        f"TrainingState.{name}" for name in ("FORWARD", "PRE_BACKWARD", "POST_BACKWARD")
+    ],
     "accelerate.state": [f"{name}State._shared_state" for name in ("Partial", "Accelerator", "Gradient")],
     "accelerate.utils": ["DeepSpeedPlugin.set_deepspeed_weakref"],
     "deepspeed.comm.comm": ["cdb"],
@@ -37,7 +46,8 @@ BY_MODULE = {
         "DeepSpeedZeroOptimizer_Stage3._create_param_groups_fp16_flat_cpu_memory",
         "DeepSpeedZeroOptimizer_Stage3._partition_dtypes",
     ],
-    "transformers.modeling_utils": ["safe_open"],
+    "transformers.core_model_loading": ["revert_weight_conversion"],
+    "transformers.modeling_utils": ["safe_open", "PreTrainedModel._keys_to_ignore_on_save"],
     "transformers.loss.loss_utils": ["LOSS_MAPPING", "ForCausalLMLoss"],
 }
 
@@ -60,12 +70,14 @@ def test_names_in_modules(module):
 
 def test_names_on_torchs_objects():
     layer = torch.nn.Linear(1, 1)
-    assert missing(layer, ["_parameters", "_buffers", "_non_persistent_buffers_set", "_apply"]) == []
+    module_names = "_parameters _buffers _non_persistent_buffers_set _apply _call_impl _forward_pre_hooks"
+    assert missing(layer, module_names.split()) == []
     tensor_names = [
         "_version",
         "_backward_hooks",
         "_is_view",
         "_base",
+        "grad_fn._sequence_nr",
         "grad_fn._set_sequence_nr",
         "_make_wrapper_subclass",
     ]
@@ -101,15 +113,15 @@ def of_ddp(engine):
 def of_fsdp(engine):
     state = engine._get_fsdp_state()
     group = _groups_of(state)[0]
-    on_state = """_lazy_init _root_post_backward_final_callback _device_handle _training_state
-        _modules_to_run_forward _state_ctx.all_states _state_ctx.iter_forward_root
-        _state_ctx.post_backward_final_callback_queued _comm_ctx.post_forward_order _comm_ctx.all_gather_stream
+    on_state = """_lazy_init _root_post_backward_final_callback _device_handle _state_ctx.all_states
+        _pre_forward_hook_handle _post_forward_hook_handle _comm_ctx.all_gather_state _comm_ctx.all_gather_stream
         _comm_ctx.all_gather_copy_in_stream"""
-    on_group = """unshard wait_for_unshard _to_sharded is_unsharded post_backward finalize_backward reduce_grads
-        reshard_after_backward _post_forward_indices _training_state _all_gather_process_group"""
+    on_group = """unshard wait_for_unshard _to_sharded is_unsharded post_backward use_training_state modules
+        reshard_after_backward _training_state _all_gather_process_group _module_to_pre_save_state_dict_hook_handle
+        _module_to_pre_load_state_dict_hook_handle"""
     on_parameter = """sharded_param._local_tensor _sharded_param_data _unsharded_param unsharded_accumulated_grad
         to_accumulated_grad_if_needed init_all_gather_outputs init_unsharded_param free_unsharded_param
-        offload_to_cpu to_sharded_dtensor"""
+        offload_to_cpu to_sharded_dtensor accumulate_unsharded_grad_if_needed _post_load_hook_handle"""
     pairs = [(state, on_state), (group, on_group), (group.fsdp_params[0], on_parameter)]
     return [name for owner, names in pairs for name in missing(owner, names.split())]
 

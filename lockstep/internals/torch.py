@@ -110,6 +110,14 @@ def storage_id(tensor: torch.Tensor) -> int | None:
     return tensor.untyped_storage()._cdata if is_plain else None
 
 
+def local_storage_id(dtensor: Any) -> int | None:
+    return storage_id(dtensor._local_tensor)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
 def uncompiled(module: Any) -> Any:
     """What `torch.compile(module)` was given. Anything else is returned as it is."""
     return module._orig_mod if type(module).__name__ == "OptimizedModule" else module

@@ -139,7 +139,8 @@ ARCHITECTURES = {
         {"num_mel_bins": 8, "max_source_positions": 6, "begin_suppress_tokens": None},
     ),
     # Multimodal
-    "CLIPModel": (pair, {}),
+    # At the usual scale the gradient norm is so large that 1e-5 is its last bit.
+    "CLIPModel": (pair, {"logit_scale_init_value": 0.5}),
     "SiglipModel": (pair, {"text_config": {"projection_size": WIDTH}}),
     "LlavaForConditionalGeneration": (prompt_with_image, {}),
     "PaliGemmaForConditionalGeneration": (

@@ -38,8 +38,7 @@ def job_for(build, row, loss):
         for module in model.modules():
             # Running statistics are the coordinator's alone, and so unlike those of one process.
             if getattr(module, "running_var", None) is not None:
-                module.momentum = 0.0
-                module.register_buffer("num_batches_tracked", None)
+                module.track_running_stats = False
         return model
 
     with models.seeded(1):
@@ -56,6 +55,8 @@ def train_and_export(job, backend, options, folder):
     model = job.build()
     run = on_ranks(backend, 2, train, exporting, global_batch_size=8, **options)[0]
     assert_matches(run, job, resplit=False)
+    # The first call may settle parts of the config.
+    job.loss(model, torch.utils.data.default_collate(job.rows[:2]))
     model.load_state_dict(run.weights)
     return model
 

@@ -17,7 +17,13 @@ from tests.support.ranks import every_way
 pytestmark = pytest.mark.timm
 
 VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 16, "depth": 2, "num_heads": 2}
-SWIN = {"img_size": 32, "embed_dim": 8, "depths": (2, 2), "num_heads": (2, 2), "window_size": 4}
+SWIN = {"drop_path_rate": 0.0} | {
+    "img_size": 32,
+    "embed_dim": 8,
+    "depths": (2, 2),
+    "num_heads": (2, 2),
+    "window_size": 4,
+}
 MODELS = {
     "vit_tiny_patch16_224": VIT,
     "deit3_small_patch16_224": VIT,
@@ -28,8 +34,8 @@ MODELS = {
     "xcit_nano_12_p8_224": VIT,
     "swin_tiny_patch4_window7_224": SWIN,
     "swinv2_tiny_window8_256": SWIN,
-    "mixer_s32_224": {"img_size": 32, "patch_size": 8, "embed_dim": 16, "num_blocks": 2},
-    "poolformer_s12": {"depths": (2, 2), "dims": (8, 16)},
+    "pit_ti_224": {"img_size": 32, "base_dims": (4, 4, 4), "depth": (2, 2, 2)},
+    "pvt_v2_b0": {"embed_dims": (8, 8, 10, 16)},
     "convnext_atto": {"depths": (2, 2, 2, 2), "dims": (8, 8, 16, 16)},
     "convnextv2_atto": {"depths": (2, 2, 2, 2), "dims": (8, 8, 16, 16)},
     "test_resnet": {},

@@ -10,7 +10,7 @@ from torch import nn
 
 import lockstep
 from tests.support import models
-from tests.support.ranks import DISTRIBUTED, SHARDED_WEIGHTS, on_ranks, running
+from tests.support.ranks import DISTRIBUTED, FREED, SHARDED_WEIGHTS, on_ranks, running
 
 X = torch.ones(2, 5)
 # Long enough for a loaded machine to set up in, and short enough to wait for.
@@ -138,14 +138,21 @@ class Experts(nn.Module):
         return self.experts[order[1]](self.experts[order[0]](x))
 
 
-@pytest.mark.parametrize("backend", SHARDED_WEIGHTS)
-def test_ranks_that_call_blocks_in_different_orders_do_not_update(backend):
+@pytest.mark.parametrize("backend", FREED)
+def test_a_new_order_of_blocks_on_one_rank_is_told_at_once(backend):
     def run(s):
         model, optimizer = s.prepare(Experts(), models.sgd)
-        s.backward(model(X, [(0, 1), (1, 0)][s.rank()]).sum(), model)
-        return mismatch_of(lambda: s.step(optimizer))
 
-    assert all("different blocks" in error for error in on_ranks(backend, 2, run))
+        def update(order):
+            s.backward(model(X, order).sum(), model)
+            s.step(optimizer)
+            s.zero_grad(optimizer)
+
+        update((0, 1))
+        return mismatch_of(lambda: update([(0, 1), (1, 0)][s.rank()]))
+
+    # Waiting for this timeout would outlast the test's own.
+    assert all("dynamic_graph=True" in error for error in on_ranks(backend, 2, run, timeout=3600))
 
 
 class Heads(Experts):
@@ -154,12 +161,18 @@ class Heads(Experts):
 
 
 @pytest.mark.parametrize("backend", SHARDED_WEIGHTS)
-def test_ranks_whose_losses_depend_on_different_blocks_do_not_update(backend):
+def test_the_losses_of_ranks_may_depend_on_different_blocks(backend):
     def run(s):
-        model, optimizer = s.prepare(Heads(), models.sgd)
+        with models.seeded(0):
+            model, _ = s.prepare(Heads(), models.sgd)
+        outputs = model(X)
         with pytest.raises(lockstep.ConfigError, match="no gradient"):
-            s.backward(torch.zeros(()), model, share=0)
-        s.backward(model(X)[s.rank()].sum(), model)
-        return mismatch_of(lambda: s.step(optimizer))
+            s.backward(outputs[0].sum().detach(), model)
+        s.backward(outputs[s.rank()].sum(), model)
+        return [s.full_gradient(expert.up.weight) for expert in model.experts]
 
-    assert all("losses depend on different" in error for error in on_ranks(backend, 2, run))
+    with models.seeded(0):
+        plain = Heads()
+    (sum(output.sum() for output in plain(X)) / 2).backward()
+    for gradients in on_ranks(backend, 2, run):
+        torch.testing.assert_close(gradients, [expert.up.weight.grad for expert in plain.experts])

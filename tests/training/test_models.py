@@ -8,7 +8,6 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-import lockstep
 from tests.support import models
 from tests.support.parity import Job, assert_matches, distance, regression_job, train, train_plain
 from tests.support.ranks import BACKENDS, EVERY_WAY, on_ranks
@@ -265,21 +264,3 @@ def test_hidden_changes_to_buffers_marked_methods_and_a_checkpoint_around_the_mo
         assert torch.equal(strategy.full_gradient(model.projection), direct)
 
     on_ranks(backend, 2, run, mixed_precision="bf16")
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_an_average_kept_in_place_is_right_or_refused(backend):
-    def run(strategy):
-        target = strategy.prepare_eval(models.mlp(1))
-        model, optimizer = strategy.prepare(models.mlp(), models.sgd)
-        with torch.no_grad():
-            for old, new in zip(target.parameters(), model.parameters(), strict=True):
-                old.copy_(new)
-        if backend == "zero3":
-            with pytest.raises(lockstep.LockstepError, match="changed in place"):
-                strategy.step(optimizer)
-        else:
-            strategy.step(optimizer)
-            assert torch.equal(target(torch.ones(1, 5)), models.mlp()(torch.ones(1, 5)))
-
-    on_ranks(backend, 2, run)

@@ -8,7 +8,7 @@ from torch import nn
 
 import lockstep
 from tests.support import models
-from tests.support.parity import assert_matches, distance, regression_job, train
+from tests.support.parity import assert_all_match, assert_matches, distance, regression_job, train
 from tests.support.ranks import BACKENDS, on_ranks
 
 BATCH = torch.utils.data.default_collate(models.regression_rows(4))
@@ -172,23 +172,9 @@ def against_a_perturbed_input(model, batch):
 
 
 @pytest.mark.parametrize("backend", [*BACKENDS, "fsdp-tight", "zero3-tight"])
-def test_gradients_of_inputs_are_right_and_double_backward_is_right_or_refused(backend):
-    first_order, second_order = (
-        regression_job(loss=f, epochs=1) for f in (against_a_perturbed_input, with_gradient_penalty)
-    )
-
-    def run(strategy):
-        perturbed = train(strategy, first_order)
-        if not strategy.is_model_parallel():
-            return perturbed, train(strategy, second_order)
-        with pytest.raises(lockstep.LockstepError, match="Double backward"):
-            train(strategy, second_order)
-        return perturbed, None
-
-    perturbed, penalised = on_ranks(backend, 2, run, global_batch_size=12)[0]
-    assert_matches(perturbed, first_order)
-    if penalised:
-        assert_matches(penalised, second_order)
+def test_gradients_of_inputs_and_double_backward_match_plain_pytorch(backend):
+    losses = (against_a_perturbed_input, with_gradient_penalty)
+    assert_all_match({loss.__name__: regression_job(loss=loss, epochs=1) for loss in losses}, backend)
 
 
 @pytest.mark.full

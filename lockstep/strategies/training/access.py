@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from lockstep.data.batches import replace_tensors, tensors_in
 from lockstep.errors import LockstepError
-from lockstep.internals.torch import storage_id, version
+from lockstep.internals.torch import is_view, local_storage_id, storage_id, version
 from lockstep.strategies.backends.base import Engine
 from lockstep.strategies.models.hooks import TensorTrap
 from lockstep.strategies.models.parameters import ParamInfo
@@ -34,6 +34,9 @@ VALUES = _words("data grad T mT H mH real imag")
 ALIASES = _words("data detach to cpu cuda float")
 IN_PLACE_OPERATORS = _words("__iadd__ __isub__ __imul__ __idiv__ __itruediv__ __setitem__")
 TO_PYTHON = _words("item tolist numpy __array__ __float__ __int__ __bool__ __format__")
+
+# Marks a view of a DTensor that has memory of its own.
+GATHERED_VIEW = "_lockstep_is_gathered_view"
 
 EDIT = "Weights are changed in place inside `with strategy.edit(model):`."
 
@@ -79,8 +82,7 @@ class ParameterGuard:
         if info in self.editing:
             return tensor if use.name in HOOKS or use.name.startswith("requires_grad") else self.editing[info]
         if info is None or info not in self._copies:
-            is_emptied = info is None and not _is_dtensor(tensor)
-            return self._as_shard(tensor, "a parameter", use) if is_emptied else tensor
+            return self._as_shard(tensor, "a parameter", use) if info is None else tensor
         if use.name in HOOKS:
             return self._copies[info]
         if is_computing and use.name in LOGICAL:
@@ -96,6 +98,8 @@ class ParameterGuard:
 
     def _as_shard(self, tensor: torch.Tensor, name: str, use: "Use") -> torch.Tensor:
         """A DTensor knows that it is a shard, until it is turned into numbers. ZeRO-3's parameters are just empty."""
+        if _is_dtensor(tensor) and use.writes_to_trapped and _misses_the_shard(tensor, use):
+            raise _only_a_shard(name)
         if _is_dtensor(tensor) or use.name in ALIASES or not use.reads_values:
             return tensor
         if not use.writes_to_trapped:
@@ -122,6 +126,8 @@ class ParameterGuard:
         if self._engine.is_computing() or result is source or isinstance(result, _Trapped):
             return result
         if _is_dtensor(result) or (self._engine.shards_weights and not source.numel() and not result.numel()):
+            if _is_dtensor(result) and _is_dtensor(source) and _is_gathered_view(result, source):
+                vars(result)[GATHERED_VIEW] = True
             result.__class__ = self._subclass(type(result))
         elif self._engine.shards_weights and not result.requires_grad and self._is_transient(source, result):
             # It keeps the weight's version counter, so a write to it is still seen.
@@ -160,6 +166,20 @@ class Use:
 
 def _is_dtensor(tensor: torch.Tensor) -> bool:
     return hasattr(type(tensor), "device_mesh")
+
+
+def _is_gathered_view(result: torch.Tensor, source: torch.Tensor) -> bool:
+    if local_storage_id(result) == local_storage_id(source):
+        return GATHERED_VIEW in vars(source)
+    return is_view(result)
+
+
+def _misses_the_shard(dtensor: torch.Tensor, use: Use) -> bool:
+    """To index its rows, a DTensor all-gathers them, and a write then goes to that copy."""
+    is_indexed = use.name == "__setitem__" and repr(use.args[1]) not in (repr(...), repr(slice(None)))
+    return any(dtensor is t for t in tensors_in(use.args[0])) and (
+        is_indexed or GATHERED_VIEW in vars(dtensor)
+    )
 
 
 def _only_a_shard(name: str) -> LockstepError:
