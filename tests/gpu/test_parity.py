@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from tests.gpu.layouts import LAYOUTS, every_layout
+from tests.patterns.stacks import Level, on_two_views, stack_job
+from tests.patterns.test_gather_for_loss import joined_jobs, train_joined
+from tests.patterns.test_writes import normalize_tied_rows
 from tests.sequence import jobs as sequence
 from tests.support import gpus, models
 from tests.support.gpu_ranks import on_gpus
@@ -44,6 +47,27 @@ def test_weights_loss_and_gradient_norm_match_plain_pytorch(backend, size):
 def test_two_ranks_match_over_the_other_transport_too(backend):
     other = "gloo" if gpus.usual_transport(2) == "nccl" else "nccl"
     assert_jobs_match([CLIPPED], backend, 2, process_group_backend=other)
+
+
+@pytest.mark.parametrize("backend", ["ddp", "zero2", "fsdp-tight", "zero3-tight"])
+def test_unusual_uses_of_blocks_edits_and_joined_rows_match(backend):
+    skipping = stack_job(
+        [
+            Level("a transposed weight", "stored on the block", "a part and then all"),
+            Level("weight_norm", "in a closure", "checkpointed reentrantly", skipped_in=(1, 3)),
+            Level("a parameter with no elements", "as the bias itself", "its weights afterwards", (2,)),
+        ],
+        on_two_views,
+    )
+    edited = Job(after_step=normalize_tied_rows, epochs=1, global_batch_size=8)
+    joined = joined_jobs(2)
+
+    def run(strategy):
+        return [train(strategy, skipping), train(strategy, edited), *train_joined(strategy, joined)]
+
+    runs = on_gpus(backend, 2, run, global_batch_size=8)[0]
+    for trained, job in zip(runs, [skipping, edited, *joined.values()], strict=True):
+        assert_matches(trained, job, resplit=False)
 
 
 # Each takes another way through DeepSpeed's collectives. A bucket of one holds no parameter with another.

@@ -178,11 +178,23 @@ def clamping_itself():
     return model
 
 
+def clamping_itself_later():
+    model = models.tiny_lm()
+    model.blocks[1].up.register_forward_pre_hook(lambda layer, _: getattr(layer, "clamp", lambda: None)())
+    return model
+
+
+def start_clamping(model, *_):
+    layer = model.blocks[1].up
+    layer.clamp = lambda: (layer.weight.data.clamp_(-0.1, 0.1), None)[1]
+
+
 @every_way("ddp", "zero3")
 def test_a_layer_that_writes_to_its_weights_is_right_or_refused(backend):
     jobs = {
         build.__name__: Job(build=build, epochs=1, batch_size=6) for build in (with_max_norm, clamping_itself)
     }
+    jobs["later"] = Job(build=clamping_itself_later, after_step=start_clamping, epochs=1, batch_size=6)
     refused = assert_right_or_refused(jobs, backend, "strategy.edit")
     assert ("with_max_norm" in refused) == (backend != "local")
 

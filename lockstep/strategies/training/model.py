@@ -108,9 +108,13 @@ class PreparedModel:
         # With whole master weights, there is nothing to guard between updates.
         self._is_always_guarded = self._is_guarded = backend.shards_optimizer
         self._written_in_pass: list[ParamInfo] = []
-        self._awaits_first_pass = bool(self.trained) and not config.compile
+        self.audit_next_pass()
         with self.unguarded():
             self._note_versions()
+
+    def audit_next_pass(self) -> None:
+        """Watch it for writes through `data`, which is too slow for every pass."""
+        self._audits_next_pass = bool(self.trained) and not self.engine.plan.config.compile
 
     @contextlib.contextmanager
     def unguarded(self) -> Iterator[None]:
@@ -135,9 +139,9 @@ class PreparedModel:
         trains = bool(self.trained) and torch.is_grad_enabled()
         self._is_guarded |= trains
         copied = (
-            [i for i in self.trained if self.guard.has_copy(i)] if trains and self._awaits_first_pass else []
+            [i for i in self.trained if self.guard.has_copy(i)] if trains and self._audits_next_pass else []
         )
-        self._awaits_first_pass &= not trains
+        self._audits_next_pass &= not trains
         with self.unguarded(), DataWrites(copied) if copied else contextlib.nullcontext() as writes:
             yield
         if writes:

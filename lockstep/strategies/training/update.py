@@ -21,7 +21,7 @@ logger = logging.getLogger("lockstep")
 
 # Sums of the squares of such checksums are exact in a double.
 CHECKSUM_PRIME = 65521
-# A write through `data` leaves no trace, so replicas are compared in full this often, and more often at first.
+# A write through `data` leaves no trace, so it is looked for this often, and more often at first.
 AUDIT_INTERVAL = 128
 
 
@@ -230,10 +230,13 @@ class Update:
         return gradients, totals
 
     def _weights_to_compare(self) -> dict[str, Any]:
+        is_audit = self._steps.bit_count() == 1 or self._steps % AUDIT_INTERVAL == 0
+        if is_audit:
+            self.model.audit_next_pass()
         if self._comm.size == 1:
             return {}
         tensors = self.model.written_masters()
-        if self._steps.bit_count() == 1 or self._steps % AUDIT_INTERVAL == 0:
+        if is_audit:
             tensors |= self.model.whole_masters()
         copies = self._engine.copies() if tensors else {}
         return {info.name: 1.0 if info in copies else _norm(tensor) for info, tensor in tensors.items()}
