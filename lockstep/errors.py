@@ -3,17 +3,35 @@
 import difflib
 import importlib.util
 import inspect
+import re
 import traceback
 import warnings
 from collections.abc import Iterable
+
+LONGEST_MESSAGE = 2000
+# Control characters, those that reverse the direction of text, and halves of surrogate pairs.
+UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """One line that a terminal shows and doesn't obey. Names come from files."""
+    return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class LockstepError(Exception):
     """Base of every error that Lockstep raises on purpose."""
 
+    def __str__(self) -> str:
+        return "\n".join(map(printable, super().__str__().split("\n")))
+
 
 class ConfigError(LockstepError):
     """An option, file or argument is unknown, conflicting or can't be honoured."""
+
+    def __str__(self) -> str:
+        # It may quote any part of a file. The cause comes first, and the fix last.
+        text, half = super().__str__(), LONGEST_MESSAGE // 2
+        return text if len(text) <= LONGEST_MESSAGE else f"{text[:half]} [...] {text[-half:]}"
 
 
 class CheckpointError(LockstepError):
@@ -38,13 +56,13 @@ def warn(message: str) -> None:
         str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(inspect.currentframe())
     ]
     outside = [not name.startswith(("lockstep.", "torch.", "contextlib")) for name in names]
-    warnings.warn(message, LockstepWarning, stacklevel=[*outside, True].index(True) + 1)
+    warnings.warn(printable(message), LockstepWarning, stacklevel=[*outside, True].index(True) + 1)
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or lists them all where none is near."""
     names = sorted(choices)
-    nearest = difflib.get_close_matches(str(word).lower(), names, n=1)
+    nearest = difflib.get_close_matches(str(word)[:80].lower(), names, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Valid names: {', '.join(names)}."
 
 

@@ -5,10 +5,17 @@ import math
 
 import torch
 
+# For each dimension of a tensor, an offset and a size. Empty for the whole tensor.
+Box = tuple[tuple[int, int], ...]
+
+
+def box_shape(shape: tuple[int, ...], box: Box) -> tuple[int, ...]:
+    return tuple(size for _, size in box) if box else shape
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Shard:
-    """A shard: consecutive elements of a logical tensor, counted in row-major order.
+    """A shard: consecutive elements of a logical tensor, or of a `box` of it, counted in row-major order.
 
     Replicas, FSDP's row blocks and ZeRO's flat fragments are all such shards. `data` is live memory: writing
     to it changes the model or optimizer. It is either the whole tensor in its logical shape (with any
@@ -21,6 +28,10 @@ class Shard:
     # `replicas` ranks hold this same shard, and this rank is number `replica` among them.
     replica: int = 0
     replicas: int = 1
+    box: Box = ()
+    # For a regular split: each shard but the last has `chunk` elements, and the next lies `rank_stride` ranks on.
+    chunk: int = 0
+    rank_stride: int = 1
 
     @property
     def stop(self) -> int:
@@ -36,7 +47,8 @@ class Shard:
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         """The elements of `whole` that this shard covers, shaped like `data`."""
-        if self.is_whole:
+        whole = whole[tuple(slice(offset, offset + size) for offset, size in self.box)] if self.box else whole
+        if self.data.numel() == whole.numel():
             return whole.reshape(self.data.shape)
         return whole.reshape(-1)[self.start : self.stop]
 

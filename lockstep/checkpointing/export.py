@@ -1,5 +1,6 @@
 """Writing a model as transformers, diffusers, peft or `load_state_dict` read it, one output file at a time."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -19,6 +20,7 @@ from lockstep.checkpointing.parts.export_recipe import ExportMetadata, export_me
 from lockstep.checkpointing.parts.live import LiveModel
 from lockstep.checkpointing.parts.weights import state_dict_keys, warn_of_own_state_dicts
 from lockstep.checkpointing.storage import Bytes, Folder, Location, open_folder
+from lockstep.checkpointing.storage.folder import partial_name
 from lockstep.errors import CheckpointError, ConfigError, abridge, suggest, warn
 from lockstep.host_memory import give_back_free_pages
 from lockstep.ranks.communicator import Communicator
@@ -37,6 +39,7 @@ _SHARDABLE_STEMS = ("model", "diffusion_pytorch_model")
 _WEIGHT_FILE = re.compile(
     rf"({'|'.join(_SHARDABLE_STEMS)})(-\d{{5}}-of-\d{{5}})?\.safetensors(\.index\.json)?"
 )
+_PARTIAL = re.compile(r"\.[0-9a-f]{8}\.partial$")
 _INDEX = ".safetensors.index.json"
 
 
@@ -256,14 +259,33 @@ class Export:
     def write_to(self, comm: Communicator, folder: Folder) -> None:
         """Write over any earlier export, whose index must never list a mixture of old and new files."""
         indexes = [name for name in self.plan.texts if name.endswith(_INDEX)]
-        on_coordinator(comm, self.call, lambda: [folder.remove(name) for name in indexes])
-        self.write(comm, folder.replace)
+        # The old files stay until all new ones have arrived.
+        is_staged = on_coordinator(comm, self.call, lambda: any(map(folder.exists, indexes)))
+        staged = {name: partial_name(name) for name in self.plan.weights if is_staged}
+
+        def write_file(name: str, chunks: Sequence[Bytes]) -> None:
+            if name in staged:
+                folder.write(staged[name], chunks)
+                return
+            for index in indexes if staged else ():
+                folder.remove(index)
+            while staged:
+                weights, partial = staged.popitem()
+                folder.move(partial, weights)
+            folder.replace(name, chunks)
+
+        try:
+            self.write(comm, write_file)
+        finally:
+            with contextlib.suppress(CheckpointError):
+                for partial in staged.values() if comm.rank == 0 else ():
+                    folder.remove(partial)
         on_coordinator(comm, self.call, lambda: self._remove_stale_weights(folder))
 
     def _remove_stale_weights(self, folder: Folder) -> None:
         stems = {match[1] for name in self.plan.weights if (match := _WEIGHT_FILE.fullmatch(name))}
         for name in set(folder.entries()) - set(self.file_names()) if stems else ():
-            if (match := _WEIGHT_FILE.fullmatch(name)) and match[1] in stems:
+            if (match := _WEIGHT_FILE.fullmatch(_PARTIAL.sub("", name))) and match[1] in stems:
                 folder.remove(name)
 
 

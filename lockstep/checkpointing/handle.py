@@ -14,6 +14,7 @@ from lockstep.checkpointing.background import Afterwards, PendingSave, join_writ
 from lockstep.checkpointing.export import Export, ExportOption, ExportOptions
 from lockstep.checkpointing.format.faults import together
 from lockstep.checkpointing.format.manifest import BLOCK_BYTES, Manifest
+from lockstep.checkpointing.format.rereading import read_whole_save
 from lockstep.checkpointing.parts import ModelPart, ObjectPart, Part, RngStatePart, classify
 from lockstep.checkpointing.parts.live import LiveJob
 from lockstep.checkpointing.restore import restore
@@ -173,13 +174,27 @@ class CheckpointHandle:
             CheckpointNotFoundError: There is no checkpoint at `path`.
             CheckpointError: It is damaged, or doesn't fit the parts.
         """
+        return self.load_holding(path, 0, only=only, storage_options=storage_options)
+
+    def load_holding(
+        self,
+        path: Location,
+        seconds: float,
+        *,
+        only: Iterable[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> int:
+        """`load`, during which other jobs leave the files in place for up to `seconds`. Collective.
+
+        `path`, `only`, `storage_options` and each `CheckpointError` are those of `load`.
+        """
         self.comm.roll_call("load")
         self._settle()
         folder, parts = together(
             self.comm, "load", lambda: (open_folder(path, storage_options), self._select(only))
         )
         self.comm.require_equal("load", "parts", {"parts": str([part.name for part in parts])})
-        return restore(self.job, folder, parts)
+        return read_whole_save(self.comm, folder, lambda: restore(self.job, folder, parts), seconds)
 
     def _settle(self) -> None:
         join_writer(self.comm)
@@ -244,8 +259,6 @@ class CheckpointHandle:
             seed=torch.initial_seed() if self.job.seed is None else self.job.seed,
             export=None,
             block_size=BLOCK_BYTES,
-            files=[],
-            parts={},
         )
 
 

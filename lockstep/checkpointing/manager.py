@@ -9,6 +9,7 @@ from lockstep.checkpointing.background import join_writer
 from lockstep.checkpointing.export import ExportOption, ExportOptions
 from lockstep.checkpointing.format import layout
 from lockstep.checkpointing.format.faults import DamagedCheckpointError, on_coordinator, together
+from lockstep.checkpointing.format.rereading import until_steady
 from lockstep.checkpointing.handle import CheckpointHandle, check_step
 from lockstep.checkpointing.series import Series
 from lockstep.checkpointing.signals import stop_signals
@@ -104,24 +105,38 @@ class CheckpointManager:
         """
         self._comm.roll_call("resume")
         self.handle.wait()
+        problems: list[str] = []
+        try:
+            return until_steady(
+                self._comm,
+                self._series.root,
+                self._series.view,
+                functools.partial(self._load_newest, problems),
+            )
+        except CheckpointNotFoundError:
+            return 0
+        finally:
+            for problem in problems:
+                warn(problem)
+
+    def _load_newest(self, problems: list[str], hold_seconds: float) -> int:
+        problems.clear()
         damage = []
         for step in on_coordinator(self._comm, "resume", self._steps_to_resume):
-            folder = self._series.folder(step)
             try:
-                return self.handle.load(folder)
+                return self.handle.load_holding(self._series.folder(step), hold_seconds)
             except CheckpointNotFoundError as error:
-                problem = f"Passing over the incomplete checkpoint of step {step}. {error}"
+                problems.append(f"Passing over the incomplete checkpoint of step {step}. {error}")
             except DamagedCheckpointError as error:
-                problem = f"Passing over the DAMAGED checkpoint of step {step}. {error}"
+                problems.append(f"Passing over the DAMAGED checkpoint of step {step}. {error}")
                 damage.append(str(error))
                 together(self._comm, "resume", functools.partial(self._series.note_damage, step))
-            warn(problem)
         if damage:
             raise CheckpointError(
                 f"There are checkpoints under {self._series.root}, but none is good. {' '.join(damage[:3])} "
                 "Restore one from a copy, or move them away to start from step 0."
             )
-        return 0
+        raise CheckpointNotFoundError
 
     def _steps_to_resume(self) -> list[int]:
         steps, root = self._series.steps(), self._series.root
@@ -130,12 +145,14 @@ class CheckpointManager:
                 f"{root} is one checkpoint, not the root of a series. Load it with handle.load(path), and "
                 "give the manager the folder that holds step-* folders, or a new one."
             )
+        if not steps:
+            root.require_reachable()
         return steps
 
     def latest(self) -> str | None:
         """The path of the newest complete checkpoint that is not known to be damaged, or None. Not collective."""
         join_writer(self._comm)
-        folder = self._series.latest()
+        folder = self._series.steadily(self._series.latest)
         return folder.location if folder else None
 
     def should_stop(self) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -10,10 +10,13 @@ from lockstep.checkpointing.export import Export, ExportOptions, ExportPlan, Ten
 from lockstep.checkpointing.format.faults import DamagedCheckpointError
 from lockstep.checkpointing.format.manifest import DTYPES
 from lockstep.checkpointing.format.reader import SHARED_DOCUMENT, Reader, rank_document, stat_files
+from lockstep.checkpointing.format.rereading import read_whole_save
 from lockstep.checkpointing.storage import Location, open_folder
 from lockstep.errors import CheckpointError
 from lockstep.randomness import CPU
 from lockstep.ranks.communicator import LocalCommunicator
+
+T = TypeVar("T")
 
 StorageOptions = Mapping[str, Any] | None
 # Told how many more bytes are done, and the total.
@@ -41,7 +44,15 @@ def read_state_dict(path: Location, name: str = "model", *, storage_options: Sto
         >>> read_state_dict("final")["weight"].shape
         torch.Size([2, 4])
     """
-    reader = Reader.open(open_folder(path, storage_options))
+    return _with_reader(path, storage_options, lambda reader: _read_part(reader, name))
+
+
+def _with_reader(path: Location, storage_options: StorageOptions, read: Callable[[Reader], T]) -> T:
+    folder = open_folder(path, storage_options)
+    return read_whole_save(LocalCommunicator(CPU), folder, lambda: read(Reader.open(folder)))
+
+
+def _read_part(reader: Reader, name: str) -> Any:
     reader.check_sizes()
     kind = reader.part(name).kind
     if kind == "per_rank":
@@ -76,8 +87,8 @@ def inspect_checkpoint(path: Location, *, storage_options: StorageOptions = None
         CheckpointNotFoundError: There is no checkpoint at `path`.
         CheckpointError: The manifest is damaged.
     """
-    reader = Reader.open(open_folder(path, storage_options))
-    manifest = reader.manifest
+    reader = _with_reader(path, storage_options, lambda reader: reader)
+    manifest, files = reader.manifest, reader.index.files()
     parts = {}
     for name, part in manifest.parts.items():
         tensors = reader.named_tensors(name)
@@ -96,8 +107,8 @@ def inspect_checkpoint(path: Location, *, storage_options: StorageOptions = None
         "created": manifest.created,
         "written_by": manifest.written_by,
         "world_size": manifest.world_size,
-        "files": len(manifest.files),
-        "bytes": sum(file.size for file in manifest.files),
+        "files": len(files),
+        "bytes": sum(file.size for file in files),
         "export": reader.folder.locate(manifest.export) if manifest.export else None,
         "parts": parts,
     }
@@ -117,8 +128,11 @@ def verify_checkpoint(
         CheckpointNotFoundError: There is no checkpoint at `path`.
         DamagedCheckpointError: A `CheckpointError` that names each damaged file.
     """
-    reader = Reader.open(open_folder(path, storage_options))
-    files = reader.manifest.files
+    return _with_reader(path, storage_options, lambda reader: _verify(reader, progress))
+
+
+def _verify(reader: Reader, progress: OnProgress) -> dict[str, Any]:
+    files = reader.index.files()
     total = sum(file.size for file in files)
     try:
         reader.check_sizes()
@@ -132,7 +146,7 @@ def verify_checkpoint(
                 reader.verify([file])
             except DamagedCheckpointError as error:
                 faults.append(str(error))
-        raise DamagedCheckpointError("\n".join(faults) or str(first)) from None
+        raise DamagedCheckpointError("\n".join(dict.fromkeys(faults)) or str(first)) from None
     return {"path": reader.folder.location, "step": reader.manifest.step, "files": len(files), "bytes": total}
 
 
@@ -165,7 +179,14 @@ def export_checkpoint(
     """
     options = ExportOptions.parse({"processor": processor, "dtype": dtype, "max_shard_size": max_shard_size})
     assert options is not None
-    reader = Reader.open(open_folder(path, storage_options))
+    return _with_reader(
+        path, storage_options, lambda reader: _export(reader, part, directory, options, progress)
+    )
+
+
+def _export(
+    reader: Reader, part: str, directory: Location, options: ExportOptions, progress: OnProgress
+) -> list[str]:
     reader.check_sizes()
     if reader.part(part).kind != "model":
         raise CheckpointError(

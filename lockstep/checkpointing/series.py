@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import re
+from collections.abc import Callable
+from typing import Any
 
 from lockstep.checkpointing.format import layout
 from lockstep.checkpointing.format.faults import (
@@ -11,7 +13,7 @@ from lockstep.checkpointing.format.faults import (
     on_coordinator,
     together,
 )
-from lockstep.checkpointing.format.manifest import MANIFEST, checksum
+from lockstep.checkpointing.format.manifest import MANIFEST, FileRecord, checksum
 from lockstep.checkpointing.format.reader import Reader, read_manifest
 from lockstep.checkpointing.restore import open_together
 from lockstep.checkpointing.storage import Folder
@@ -36,6 +38,19 @@ class Series:
         return sorted(
             (int(match[1]) for match in matches if match and match[0] == _name(int(match[1]))), reverse=True
         )
+
+    def view(self) -> tuple[Any, ...]:
+        """It changes with each save that another job commits here."""
+        steps = self.steps()
+        newest = next(filter(None, (layout.current_id(self.folder(step)) for step in steps)), None)
+        return steps, newest, steps if newest else self.steps()
+
+    def steadily(self, find: Callable[[], Folder | None]) -> Folder | None:
+        """What `find` returns. None counts only if no other job has saved and pruned meanwhile."""
+        before = None
+        while (found := find()) is None and before != (now := self.view()):
+            before = now
+        return found
 
     def latest(self, after: int = -1) -> Folder | None:
         for step in itertools.takewhile(lambda step: step > after, self.steps()):
@@ -66,22 +81,20 @@ class Series:
                 return
 
     def _remove_unfinished(self, saved: int, keep: int | None) -> list[int]:
-        """Returns the steps that remain."""
+        """Returns the steps that remain. Those before the last checkpoint were seen to when that was saved."""
         if keep is not None:
             self._verdicts[self._stamp(saved)] = True
-        remaining = []
-        for step in self.steps():
+        steps = self.steps()
+        for step in [step for step in steps if step < saved and not self.root.link_target(_name(step))]:
             folder = self.folder(step)
-            if step == saved or folder.exists(MANIFEST) or self.root.link_target(_name(step)):
-                remaining.append(step)
-            elif ids := layout.save_ids(folder):
-                if any(layout.was_committed(folder, save_id) for save_id in ids):
-                    remaining.append(step)
-                else:
-                    layout.remove_checkpoint(folder)
-            else:
+            if folder.exists(MANIFEST):
+                break
+            ids = layout.save_ids(folder)
+            if not any(layout.was_committed(folder, save_id) for save_id in ids):
+                layout.remove_saves(folder, ids)
                 folder.remove_if_empty()
-        return remaining
+                steps.remove(step)
+        return steps
 
     def _remove(self, steps: list[int]) -> None:
         for step in steps:
@@ -111,7 +124,7 @@ class Series:
         if verdict is None:
             try:
                 reader = open_together(comm, "save", self.folder(step))
-                together(comm, "save", lambda: reader.verify(reader.manifest.files[comm.rank :: comm.size]))
+                together(comm, "save", lambda: reader.verify(_share_of(reader.index.files(), comm)))
                 verdict = True
             except DamagedCheckpointError:
                 verdict = False
@@ -126,13 +139,21 @@ class Series:
 
 def checkpoint_or_newest(folder: Folder) -> Folder:
     """For a manager's root, its newest checkpoint that was ever complete. Any other folder as it is."""
-    if not folder.exists(MANIFEST):
-        series = Series(folder)
+    series = Series(folder)
+
+    def newest() -> Folder | None:
         for step in series.steps():
             with contextlib.suppress(CheckpointNotFoundError):
                 read_manifest(series.folder(step))
                 return series.folder(step)
-    return folder
+        return None
+
+    return folder if folder.exists(MANIFEST) else series.steadily(newest) or folder
+
+
+def _share_of(files: list[FileRecord], comm: Communicator) -> list[FileRecord]:
+    """Neighbours, which have their checksums in the same index."""
+    return files[len(files) * comm.rank // comm.size : len(files) * (comm.rank + 1) // comm.size]
 
 
 def _name(step: int) -> str:

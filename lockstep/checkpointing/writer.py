@@ -10,7 +10,13 @@ import torch
 
 from lockstep.checkpointing.export import Export
 from lockstep.checkpointing.format import layout
-from lockstep.checkpointing.format.faults import DamagedCheckpointError, raise_together, together
+from lockstep.checkpointing.format.faults import (
+    DamagedCheckpointError,
+    on_coordinator,
+    raise_together,
+    together,
+)
+from lockstep.checkpointing.format.index import Index, Written, encode_index
 from lockstep.checkpointing.format.manifest import (
     MANIFEST,
     FileRecord,
@@ -19,12 +25,12 @@ from lockstep.checkpointing.format.manifest import (
     encode_manifest,
     from_bytes,
     host_memory,
+    tensor_key,
 )
 from lockstep.checkpointing.format.planning import (
     Item,
     WriteItem,
     WriteResult,
-    Written,
     declare,
     merge_reports,
     plan_files,
@@ -90,10 +96,13 @@ class Save:
         self._header = header
         self._kinds = kinds
         self._files = plan_files(items)
-        self.report = WriteResult(declare(items, rank), [])
+        self.report = declare(items, rank, header.world_size)
         self._paths = [layout.data_file(header.id, rank, index) for index in range(len(self._files))]
+        self._index_path = layout.index_file(header.id, rank)
+        self._export_files: list[FileRecord] = []
         self._failure: Exception | None = None
         self._made_folder = False
+        self._predecessors: list[str] = []
 
     def stage(self, staging: Staging) -> None:
         """Detach this save from the live state."""
@@ -105,20 +114,22 @@ class Save:
 
     def _claim_folder(self) -> None:
         self._made_folder = not self.folder.exists()
-        ids = layout.save_ids(self.folder)
-        # What dead saves left goes first, since it may be what fills the disk.
+        self._predecessors = layout.save_ids(self.folder)
+        is_damaged = False
         try:
-            current = Reader.open(self.folder).manifest.id
-            layout.remove_saves(self.folder, [save_id for save_id in ids if save_id != current])
-        except CheckpointNotFoundError:
-            layout.remove_saves(self.folder, ids)
+            with contextlib.suppress(CheckpointNotFoundError):
+                Reader.open(self.folder)
         except DamagedCheckpointError:
-            if not ids:
-                raise CheckpointError(
-                    f"{self.folder.locate(MANIFEST)} is not Lockstep's, and saving here would replace it. "
-                    "Save to another folder."
-                ) from None
+            is_damaged = True
+        if is_damaged and not layout.save_ids(self.folder) and self.folder.exists(MANIFEST):
+            raise CheckpointError(
+                f"{self.folder.locate(MANIFEST)} is not Lockstep's, and saving here would replace it. "
+                "Save to another folder."
+            )
+        # What dead saves left goes first, since it may be what fills the disk. Another job's save ends here too.
+        layout.remove_saves(self.folder, [] if is_damaged else self._predecessors)
         self.folder.write(layout.marker_file(self._header.id), [])
+        self.folder.write(layout.claim_file(self._header.id), [])
 
     def write_export(self, comm: Communicator, export: Export) -> None:
         """Collective, and on the training thread: it gathers the live weights."""
@@ -126,7 +137,7 @@ class Save:
 
         def write(path: str, chunks: Sequence[Bytes]) -> None:
             self.folder.write(path, chunks)
-            self.report.files.append((describe_file(path, chunks), []))
+            self._export_files.append(describe_file(path, chunks))
 
         listing = f"{layout.data_folder(self._header.id)}/{layout.EXPORT_LIST}"
         try:
@@ -140,85 +151,112 @@ class Save:
     def write(self) -> None:
         """Write this rank's files. A failure is kept for `commit`, where all ranks learn of it."""
         try:
-            jobs = list(zip(self._paths, self._files, strict=True))
-            self.report.files += map_in_threads(
-                lambda job: self._write_file(*job), jobs, self.folder.concurrency
-            )
-            for parent in {file.path.rpartition("/")[0] for file, _ in self.report.files}:
+            written = map_in_threads(self._write_file, range(len(self._files)), self.folder.concurrency)
+            rows = [row for _, own in written for row in own]
+            index, self.report.record = encode_index([file for file, _ in written], self._export_files, rows)
+            self.report.files = [FileRecord(file.path, file.size) for file in self._export_files]
+            self.folder.write(self._index_path, [index])
+            paths = [self._index_path, *(file.path for file in self._export_files)]
+            for parent in {path.rpartition("/")[0] for path in paths}:
                 self.folder.flush(parent)
         except Exception as error:
             self._failure = error
         self._files = []
 
-    def _write_file(self, path: str, slices: list[WriteItem]) -> tuple[FileRecord, list[Written]]:
-        entries = [piece.entry() for piece in slices]
+    def _write_file(self, number: int) -> tuple[FileRecord, list[Written]]:
+        entries = [piece.entry() for piece in self._files[number]]
         chunks, offsets = lay_out(dict(entries))
-        record = describe_file(path, chunks)
-        self.folder.write(path, chunks)
+        record = describe_file(self._paths[number], chunks)
+        self.folder.write(record.path, chunks)
         return record, [
-            Written(piece.item.part, piece.item.name, piece.start * data.itemsize, offsets[name], data.nbytes)
-            for piece, (name, data) in zip(slices, entries, strict=True)
+            Written(tensor_key(piece.item.part, piece.item.name), number, offsets[name], data.nbytes)
+            for piece, (name, data) in zip(self._files[number], entries, strict=True)
         ]
 
     def commit(self, comm: Communicator) -> None:
         try:
             raise_together(comm, "save", self._failure)
             reports = _gather(comm, self.report)
-            manifest = together(
-                comm, "save", lambda: self._build_manifest(reports) if comm.rank == 0 else b""
-            )
+            manifest = together(comm, "save", lambda: self.build_manifest(reports) if comm.rank == 0 else b"")
         except CheckpointError as error:
-            self._abandon(comm)
+            problem = _overtaken(self.folder) if self._abandon(comm) else error
             raise CheckpointError(
-                f"The save to {self.folder} failed, and any earlier checkpoint is intact. {error}"
+                f"The save to {self.folder} failed, and any earlier checkpoint is intact. {problem}"
             ) from error
-        # From here on nothing is abandoned: a manifest whose write reported an error may have arrived.
-        together(comm, "save", lambda: self._publish(manifest) if comm.rank == 0 else None)
+        # A manifest whose write reported an error may have arrived, so after one nothing is abandoned.
+        if not on_coordinator(comm, "save", lambda: self._publish(manifest)):
+            self._abandon(comm)
+            raise _overtaken(self.folder)
 
-    def _build_manifest(self, reports: list[WriteResult]) -> bytes:
-        files, parts = merge_reports(reports, self._kinds)
+    def build_manifest(self, reports: list[WriteResult]) -> bytes:
+        manifest = msgspec.structs.replace(
+            self._header,
+            ranks=[report.record for report in reports],
+            files=reports[0].files,
+            parts=merge_reports(reports, self._kinds),
+        )
         try:
-            stat_files(self.folder, files)
+            stat_files(self.folder, Index(self.folder, manifest).files())
         except DamagedCheckpointError as error:
             raise CheckpointError(
                 f"The coordinator can't see every file that the ranks wrote: {error} Give all ranks one path "
                 "on a disk that they share, or a URL such as s3://bucket/run."
             ) from None
-        return encode_manifest(msgspec.structs.replace(self._header, files=files, parts=parts))
+        return encode_manifest(manifest)
 
-    def _publish(self, manifest: bytes) -> None:
+    def _publish(self, manifest: bytes) -> bool:
+        """False where another job has ended this save."""
+        # After a kill, a missing link is better than one to the wrong export.
         layout.remove_export_link(self.folder)
-        self.folder.replace(MANIFEST, [manifest])
-        if self._header.export:
-            self._link_export(self._header.export)
-        tidy_up(self._remove_predecessors)
-
-    def _link_export(self, target: str) -> None:
         try:
-            self.folder.link(layout.EXPORT_LINK, target)
+            layout.commit(self.folder, self._header.id, manifest)
+        except FileNotFoundError:
+            return False
+        finally:
+            tidy_up(self._link_export)
+        tidy_up(self._remove_predecessors)
+        return True
+
+    def _link_export(self) -> None:
+        try:
+            layout.update_export_link(self.folder)
         except FileExistsError:
             warn(
                 f"{self.folder.locate(layout.EXPORT_LINK)} is not Lockstep's link, so it was left as it is. "
-                f"This checkpoint's export is {self.folder.locate(target)}."
+                f"This checkpoint's export is {self.folder.locate(layout.export_folder(self._header.id))}."
             )
 
     def _remove_predecessors(self) -> None:
+        self.folder.remove(layout.claim_file(self._header.id))
         self.folder.remove(layout.marker_file(self._header.id))
-        layout.remove_saves(self.folder, set(layout.save_ids(self.folder)) - {self._header.id})
+        layout.remove_saves(self.folder, self._predecessors)
 
-    def _abandon(self, comm: Communicator) -> None:
-        """Give the space back, if the storage allows. What stays is marked, and a later save removes it."""
+    def _abandon(self, comm: Communicator) -> bool:
+        """Give the space back, if the storage allows. What stays is marked, and a later save removes it.
+
+        Returns whether another job had taken the claim away.
+        """
+        was_overtaken = False
         with contextlib.suppress(CheckpointError):
-            for path in self._paths:
+            was_overtaken = comm.rank == 0 and not self.folder.exists(layout.claim_file(self._header.id))
+            for path in [*self._paths, self._index_path]:
                 self.folder.remove(path)
             self.folder.remove_if_empty(layout.data_folder(self._header.id))
-        comm.roll_call("save")
+        was_overtaken = bool(comm.roll_call("save", [was_overtaken])[0][0])
         with contextlib.suppress(CheckpointError):
             if comm.rank == 0:
                 layout.remove_saves(self.folder, [self._header.id])
                 if self._made_folder:
                     self.folder.remove_if_empty()
         comm.roll_call("save")
+        return was_overtaken
+
+
+def _overtaken(folder: Folder) -> CheckpointError:
+    return CheckpointError(
+        f"Another job began to save to {folder}, so this save was dropped. End one of the jobs, such as an "
+        "earlier run that is still alive, or give each a folder of its own."
+    )
 
 
 def tidy_up(action: Callable[[], object]) -> None:

@@ -11,7 +11,7 @@ from rich.markup import escape
 from rich.table import Table
 
 from lockstep.config import load_config
-from lockstep.errors import ConfigError
+from lockstep.errors import ConfigError, printable
 
 if TYPE_CHECKING:
     from lockstep.check.compare import CheckReport, Differences
@@ -108,6 +108,8 @@ def _show(report: "CheckReport") -> None:
     for row in report.rows:
         if row.detail:
             what = "failed" if row.verdict == "failed" else "first parameter that diverges"
-            console.print(f"{row.backend} on {row.ranks}: {what}: {row.detail}", markup=False, soft_wrap=True)
+            console.print(
+                f"{row.backend} on {row.ranks}: {what}: {printable(row.detail)}", markup=False, soft_wrap=True
+            )
     for explanation in report.explanations:
         console.print(explanation, markup=False, soft_wrap=True)

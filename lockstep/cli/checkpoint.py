@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lockstep.errors import ConfigError, LockstepError, require_extra
+from lockstep.errors import ConfigError, LockstepError, printable, require_extra
 
 app = typer.Typer(
     help="Inspect, verify or export a checkpoint. Needs no GPU, no DeepSpeed and no model code.",
@@ -82,7 +82,7 @@ def verify(path: PathArgument, storage_options: StorageOption = None, as_json: J
         _print_json(result)
     else:
         typer.echo(
-            f"{result['path']} is intact: step {result['step']}, {_size(result['bytes'])} in "
+            f"{printable(result['path'])} is intact: step {result['step']}, {_size(result['bytes'])} in "
             f"{result['files']} files."
         )
 
@@ -123,8 +123,8 @@ def export(
     if as_json:
         _print_json({"path": source.location, "directory": target.location, "files": files})
     else:
-        typer.echo(f"Exported {part!r} of {source} to {target}:")
-        typer.echo("\n".join(f"  {name}" for name in files))
+        typer.echo(printable(f"Exported {part!r} of {source} to {target}:"))
+        typer.echo("\n".join(f"  {printable(name)}" for name in files))
 
 
 def _find(path: str, options: dict[str, Any] | None) -> Any:
@@ -191,6 +191,7 @@ def _print_json(result: dict[str, Any]) -> None:
 
 
 def _print_table(rows: list[tuple[str, ...]]) -> None:
+    rows = [tuple(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -11,6 +11,7 @@ import typer
 from lockstep.config import StrategyConfig, accelerate, deepspeed, load_config, names
 from lockstep.config.files import read_document
 from lockstep.config.options import OPTIONS
+from lockstep.errors import printable
 
 
 def show_config(
@@ -33,12 +34,12 @@ def show_config(
         everything = resolved | {"no_effect": sorted(config.notes), "launcher_keys": launcher_keys}
         typer.echo(json.dumps(everything, indent=2, sort_keys=True, default=str))
         return
-    rows = dict(_rows(resolved))
+    rows = {printable(name): printable(value) for name, value in _rows(resolved)}
     width = max(map(len, rows))
     for name, value in rows.items():
         typer.echo(f"{name:<{width}}  {value}")
     if config.notes:
-        typer.echo("\nNo effect:\n" + "\n".join(f"  {note}" for note in config.notes))
+        typer.echo("\nNo effect:\n" + "\n".join(f"  {printable(note)}" for note in config.notes))
     if launcher_keys:
         typer.echo(f"\nFor the launcher, and not acted on here: {', '.join(launcher_keys)}")
 

@@ -19,6 +19,7 @@ from lockstep.config.settings import DeepSpeedSettings, LossScaling
 from lockstep.config.statements import Statements, refuse
 from lockstep.errors import ConfigError
 
+MAX_STRAY_KEYS = 200
 FILE_KEYS = ("hf_ds_config", "deepspeed_config_file")
 OFFLOAD_KEYS = {"offload_optimizer_device": "offload_optimizer", "offload_param_device": "offload_param"}
 # In both vocabularies, with one meaning.
@@ -117,6 +118,11 @@ def _read_keywords(keywords: Mapping[str, Any], said: Statements) -> dict[str, s
 def _check_keys(json: Mapping[str, Any], said: Statements) -> dict[str, Any]:
     """Refuse and report top-level keys, and return the known ones."""
     choices = [*keys.TOP_LEVEL, *PLUGIN_KEYS]
+    if len(strays := json.keys() - choices) > MAX_STRAY_KEYS:
+        raise ConfigError(
+            f"{len(strays):,} keys are not DeepSpeed's, and at most {MAX_STRAY_KEYS} are passed over. Is this the "
+            "right file?"
+        )
     for key, value in json.items():
         if key in keys.REFUSED and is_on(value):
             raise refuse(key, keys.REFUSED[key])
@@ -134,7 +140,11 @@ def _check_keys(json: Mapping[str, Any], said: Statements) -> dict[str, Any]:
             raise ConfigError(f"{key!r} belongs inside the zero_optimization block. Move it there.")
         if key in OPTIONS or key in PLUGIN_KEYS:
             raise ConfigError(f"{key!r} is not a key of DeepSpeed's JSON. Give it beside that, not inside.")
-        if difflib.get_close_matches(key.lower(), choices, cutoff=0.7) or not set(json) & set(choices):
+        # "auto" asks for nothing, so there even a misspelling changes no result.
+        is_misspelled = not values.is_auto(value) and difflib.get_close_matches(
+            key[:80].lower(), choices, cutoff=0.7
+        )
+        if is_misspelled or len(strays) == len(json):
             raise values.unknown("DeepSpeed key", key, choices)
         # DeepSpeed skips such keys too, so training scripts keep settings of their own in its file.
         said.no_effect(key, "neither DeepSpeed nor Lockstep knows this key")

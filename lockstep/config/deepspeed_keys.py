@@ -122,6 +122,7 @@ NO_EFFECT = {
     "autotuning": "it is for DeepSpeed's autotuner",
     "data_parallel_size": "the launcher sets the number of ranks",
     "dataloader_drop_last": "it is for DeepSpeed's own loader; set drop_last on your DataLoader",
+    "micro_batch_size_per_gpu": "DeepSpeed ignores it too, and reads train_micro_batch_size_per_gpu",
     "seed": "it is not a key of DeepSpeed's; pass the option seed",
     "seq_parallel_communication_data_type": "it is for DeepSpeed's own sequence parallelism",
     "use_data_before_expert_parallelism": "it is for expert parallelism",
@@ -184,6 +185,7 @@ PARALLEL = {
     "expert_parallel": "expert parallelism",
     "pipeline": "pipeline parallelism",
 }
+# Reported when they do. They only change which ranks a parameter is all-gathered from.
 ZERO_PARALLEL = {"zero_hpz_partition_size": "hpZ (ZeRO++)", "mics_shard_size": "MiCS"}
 GROUP_SIZES = ("autotp_size", "tp_size", "autoep_size", "ep_size", "stages", "num_stages")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from lockstep.config import deepspeed_keys as keys
 from lockstep.config import values
-from lockstep.config.deepspeed_values import engine_value, is_concrete, is_on, refuse_groups, report_fixed
+from lockstep.config.deepspeed_values import engine_value, is_concrete, is_on, report_fixed
 from lockstep.config.files import plain_copy
 from lockstep.config.options import OPTIONS
 from lockstep.config.statements import Statements, refuse
@@ -37,7 +37,9 @@ def read_zero(
         if key in keys.ZERO_REFUSED and is_on(value):
             raise refuse(name, keys.ZERO_REFUSED[key])
         if key in keys.ZERO_PARALLEL:
-            refuse_groups(name, value, keys.ZERO_PARALLEL[key])
+            if is_on(value) and values.as_float(name, value) > 1:
+                reason = f"{keys.ZERO_PARALLEL[key]} changes no result, and ZeRO shards over all ranks"
+                said.no_effect(name, f"{reason}; to shard within machines, use fsdp with HYBRID_SHARD")
         elif key in keys.ZERO_NO_EFFECT and is_on(value):
             said.no_effect(name, keys.ZERO_NO_EFFECT[key])
         elif key in keys.ZERO_FIXED:

@@ -1,8 +1,10 @@
 """Reading a JSON or YAML file, however an editor saved it."""
 
+import itertools
 import json
 import os
 import re
+import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +17,11 @@ from lockstep.errors import ConfigError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
+MAX_NUMBER_LENGTH = 400
 MAX_VALUES = 20_000
+# Web pages indent with no-break spaces. A byte that is no UTF-8 is from a Windows code page, and mostly in a comment.
+PLAIN_CHARACTERS = {0xDC00 + byte: chr(byte) if byte > 0xA0 else "\ufffd" for byte in range(0x80, 0x100)}
+PLAIN_CHARACTERS |= {0xA0: " ", 0xDCA0: " "}
 
 JSON_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 JSON_COMMENT = re.compile(rf"({JSON_STRING})|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
@@ -66,11 +72,18 @@ def naming_file(path: Path | str | None) -> Iterator[None]:
 
 def plain_copy(value: Any, depth: int = 0) -> Any:
     """A deep copy in plain dicts and lists, whatever mapping type a framework handed over."""
-    if depth > MAX_DEPTH:
-        raise _too_deep()
-    if isinstance(value, Mapping):
-        return {key: plain_copy(item, depth + 1) for key, item in value.items()}
-    return [plain_copy(item, depth + 1) for item in value] if isinstance(value, list | tuple) else value
+    count = itertools.count(1)
+
+    def copy(node: Any, level: int) -> Any:
+        if level > MAX_DEPTH:
+            raise _too_deep()
+        if next(count) > MAX_VALUES:
+            raise ConfigError(f"the settings are too large: they have more than {MAX_VALUES} values.")
+        if isinstance(node, Mapping):
+            return {key: copy(item, level + 1) for key, item in node.items()}
+        return [copy(item, level + 1) for item in node] if isinstance(node, list | tuple) else node
+
+    return copy(value, depth)
 
 
 def _read_text(path: Path) -> str:
@@ -83,16 +96,12 @@ def _read_text(path: Path) -> str:
         raise ConfigError(
             f"the file is too large for a config file, which has at most {MAX_BYTES >> 20} MiB."
         )
-    encoding = json.detect_encoding(raw)
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(json.detect_encoding(raw), errors="surrogateescape")
     except UnicodeDecodeError as error:
-        if encoding != "utf-8":
-            raise ConfigError(f"the file is damaged: byte {error.start} is not valid {encoding}.") from None
-        # A Windows code page. Keys and values are ASCII, so only comments depend on which one.
-        text = raw.decode("cp1252", errors="replace")
-    # Web pages indent with no-break spaces, and DOS tools end a file with Ctrl-Z.
-    text = re.sub(r"\r\n?", "\n", text).replace("\xa0", " ").lstrip("\ufeff").rstrip("\x1a")
+        raise ConfigError(f"the file is damaged: byte {error.start} is not valid {error.encoding}.") from None
+    # DOS tools end a file with Ctrl-Z.
+    text = re.sub(r"\r\n?", "\n", text).translate(PLAIN_CHARACTERS).lstrip("\ufeff").rstrip("\x1a")
     if control := re.search(r"[\x00-\x08\x0e-\x1f]", text):
         line = text.count("\n", 0, control.start()) + 1
         raise ConfigError(f"line {line}: found the control character {control[0]!r}. Is this a text file?")
@@ -158,24 +167,45 @@ class _GuardedLoader(yaml.SafeLoader):
         super().__init__(text)
         self._depth = 0
         self._values = 0
-        self._sizes: dict[yaml.Node | None, int] = {}
+        self._characters = 0
+        # The values and the characters that an alias of each node stands for.
+        self._sizes: dict[yaml.Node | None, tuple[int, int]] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         line = self.peek_event().start_mark.line + 1
         if self._depth > MAX_DEPTH:
             raise _too_deep(f"line {line}: ")
-        is_alias, before = self.check_event(yaml.AliasEvent), self._values
+        is_alias, before = self.check_event(yaml.AliasEvent), (self._values, self._characters)
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
         # An alias of a node that is not finished refers to itself, and is endless.
-        self._values += self._sizes.get(node, MAX_VALUES) if is_alias else 1
-        self._sizes.setdefault(node, self._values - before)
+        own = 1, len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        values, characters = self._sizes.get(node, (MAX_VALUES, 0)) if is_alias else own
+        self._values, self._characters = self._values + values, self._characters + characters
+        self._sizes.setdefault(node, (self._values - before[0], self._characters - before[1]))
+        if self._characters > MAX_BYTES:
+            raise ConfigError(
+                f"line {line}: the file is too large: its aliases expand to over {MAX_BYTES >> 20} MiB."
+            )
         if self._values > MAX_VALUES:
             raise ConfigError(f"line {line}: the file is too large: it has more than {MAX_VALUES} values.")
         if isinstance(node, yaml.MappingNode) and not is_alias:
             _refuse_duplicates(node)
         return node
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        kind = node.tag.rpartition(":")[2]
+        try:
+            # YAML 1.1 reads 1:30:00 in base 60, in a time that grows with the square of its length.
+            if kind in ("int", "float") and len(node.value) > MAX_NUMBER_LENGTH:
+                raise ValueError
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError, TypeError, OverflowError):
+            shown = reprlib.repr(node.value) if isinstance(node, yaml.ScalarNode) else "this"
+            raise ConfigError(
+                f"line {node.start_mark.line + 1}: a value can't be read: {shown} is no {kind}."
+            ) from None
 
 
 # YAML 1.1 takes 5e8 for a string.

@@ -5,6 +5,8 @@ import os
 import re
 import zlib
 
+import psutil
+
 from lockstep.errors import ConfigError
 
 LOOPBACK = "127.0.0.1"
@@ -16,7 +18,14 @@ MPI_VARIABLES = (
     tuple(f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
 )
-MPI_JOB_VARIABLES = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMI_JOBID")
+# These launchers' tasks know their rank. PALS is the mpiexec of HPE Cray systems.
+UNSIZED_VARIABLES = {
+    "PALS": ("PALS_RANKID", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
+    "a PMIx launcher": ("PMIX_RANK", "", ""),
+}
+OWN_RANK_VARIABLES = ("SLURM_PROCID", "FLUX_TASK_RANK", "PALS_RANKID")
+SHELLS = frozenset({"ash", "bash", "csh", "dash", "fish", "ksh", "sh", "tcsh", "zsh"})
+MPI_JOB_VARIABLES = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMI_JOBID", "PALS_APID", "FLUX_JOB_ID")
 # Slurm numbers its own steps (the batch script, the shell of salloc) from here up.
 SLURM_FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
@@ -38,6 +47,8 @@ class Launcher:
 def detect_launcher() -> Launcher:
     """The innermost launcher counts: `srun torchrun ...` is torchrun, and mpirun in a Slurm job is mpirun."""
     launcher = _torch_variables() or _mpirun() or _srun()
+    if launcher is None and _number("SLURM_PROCID") is None:
+        launcher = _unsized_task("a PMIx launcher")
     declared = _number("WORLD_SIZE")
     if declared is not None and declared != (launcher.size if launcher else 1):
         started = f"{launcher.name} started {launcher.size}" if launcher else "RANK is not set"
@@ -72,15 +83,46 @@ def _torch_variables() -> Launcher | None:
 def _mpirun() -> Launcher | None:
     for variables in MPI_VARIABLES:
         rank, size, local_rank, local_size = map(_number, variables)
-        # srun sets PMI_RANK too, and tells more in its own variables.
-        if rank is None or (local_rank is None and rank == _number("SLURM_PROCID")):
+        # Other launchers set PMI_RANK too, and tell more in their own variables.
+        if rank is None or (local_rank is None and rank in map(_number, OWN_RANK_VARIABLES)):
             continue
         if size is None:
             raise ConfigError(f"{variables[0]} is set, but {variables[1]} is not. Set both, or neither.")
-        job = _text(*MPI_JOB_VARIABLES)
-        port = _port_of_job(job) if job else DEFAULT_PORT
-        return _place("mpirun", " and ".join(variables[:2]), rank, size, local_rank, local_size, port=port)
-    return None
+        return _place(
+            "mpirun", " and ".join(variables[:2]), rank, size, local_rank, local_size, port=_mpi_port()
+        )
+    return _flux() or _unsized_task("PALS")
+
+
+def _mpi_port() -> int:
+    job = _text(*MPI_JOB_VARIABLES)
+    return _port_of_job(job) if job else DEFAULT_PORT
+
+
+def _flux() -> Launcher | None:
+    rank, size = _number("FLUX_TASK_RANK"), _number("FLUX_JOB_SIZE")
+    if rank is None:
+        return None
+    if size is None:
+        raise ConfigError(
+            "FLUX_TASK_RANK is set, but FLUX_JOB_SIZE is not. Pass Flux's variables on unchanged."
+        )
+    local = _number("FLUX_TASK_LOCAL_ID"), size if _number("FLUX_JOB_NNODES") == 1 else None
+    return _place("Flux", "FLUX_TASK_RANK and FLUX_JOB_SIZE", rank, size, *local, port=_mpi_port())
+
+
+def _unsized_task(name: str) -> Launcher | None:
+    """The launcher may not tell how many ranks it started, and each would then train alone."""
+    rank, local_rank, local_size = map(_number, UNSIZED_VARIABLES[name])
+    if rank is None:
+        return None
+    variable = UNSIZED_VARIABLES[name][0]
+    if (size := _number("PMI_SIZE", "WORLD_SIZE")) is None:
+        raise ConfigError(
+            f"This is rank {rank} under {name} ({variable}), which doesn't say how many ranks there are. Export "
+            "WORLD_SIZE, also for one rank, and on several machines MASTER_ADDR too."
+        )
+    return _place(name, f"{variable} and WORLD_SIZE", rank, size, local_rank, local_size, port=_mpi_port())
 
 
 def _srun() -> Launcher | None:
@@ -106,6 +148,8 @@ def _srun() -> Launcher | None:
 
 def _is_srun_task(rank: int) -> bool:
     """A batch script also has SLURM_PROCID and the whole job's SLURM_NTASKS, but it runs alone."""
+    if rank == 0 and _text("SLURM_PTY_PORT") and _is_under_an_interactive_shell():
+        return False
     step = _text("SLURM_STEP_ID", "SLURM_STEPID")
     if step:
         return step.isdigit() and int(step) < SLURM_FIRST_SPECIAL_STEP
@@ -113,6 +157,17 @@ def _is_srun_task(rank: int) -> bool:
         return True
     # A container may be handed only a few of the variables, and a place to meet.
     return bool(_text("MASTER_ADDR")) and _text("ENVIRONMENT") != "BATCH"
+
+
+def _is_under_an_interactive_shell() -> bool:
+    """As in `srun --pty bash`, whose other tasks never see what is typed, unlike in `srun --pty python train.py`."""
+    try:
+        command, *arguments = psutil.Process(_number("SLURM_TASK_PID") or -1).cmdline()
+    except (psutil.Error, ValueError):
+        # A terminal is far more often asked for with a shell than with a job of several ranks.
+        return True
+    is_shell = os.path.basename(command).lstrip("-") in SHELLS
+    return is_shell and all(argument.startswith("-") for argument in arguments)
 
 
 def _slurm_tasks_on_this_node() -> int | None:

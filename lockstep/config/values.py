@@ -51,7 +51,9 @@ def is_off(value: Any) -> bool:
 
 def is_comment(key: object) -> bool:
     """JSON has no comments, so people write keys for them."""
-    return bool(re.match(r"(_|#|//|\$schema|(.*[_$])?(comment|note|description)s?([_\d].*)?$)", word(key)))
+    return bool(
+        re.match(r"(_|#|//|\$schema|(.*[_$])?(comment|note|description)s?([_\d].*)?$)", word(key)[:200])
+    )
 
 
 def as_bool(name: str, value: Any) -> bool:

@@ -10,10 +10,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
 from lockstep.data.context import DataContext
 from lockstep.data.passes import NOTHING, HostWindow, OwnStreamPass, Pass, Peekable, SharedStreamPass
+from lockstep.data.shuffling import CompactRandomSampler, UnshardedSampler
+from lockstep.data.workers import starting_workers
 from lockstep.randomness import ForkedRng, derive_seed, seed_rngs
 
 
@@ -57,7 +59,8 @@ class StreamSource(BatchSource):
         self._generator.manual_seed(seed)
         for part in (self._reader.dataset, self._reader.sampler, self._reader.batch_sampler):
             _announce_epoch(part, epoch)
-        stream = Peekable(self._reader, ForkedRng(seed))
+        with starting_workers(self._reader):
+            stream = Peekable(self._reader, ForkedRng(seed))
         if not self.is_own:
             return SharedStreamPass(stream, window_size, self.context, skipped=stream.skip(position[0]))
         skipped = stream.skip(position[self.context.rank])
@@ -97,7 +100,10 @@ class IndexedSource(BatchSource):
     def _unsharded(self, sampler: Any) -> Any:
         """A sampler that gives one process's order, and draws from this source's generator."""
         if type(sampler) is DistributedSampler:
-            return DistributedSampler(sampler.dataset, 1, 0, shuffle=sampler.shuffle, seed=sampler.seed)
+            return UnshardedSampler(sampler)
+        if type(sampler) is RandomSampler and not sampler.replacement:
+            sampler = copy.copy(sampler)
+            sampler.__class__ = CompactRandomSampler
         inner = getattr(sampler, "sampler", None)
         replacement = inner if inner is None else self._unsharded(inner)
         if replacement is not inner:
@@ -134,7 +140,8 @@ class IndexedSource(BatchSource):
         plans, ahead = itertools.tee(self._plan(order, window_size, position[0], mine[-1:]))
         self._requests.items = (self._request(seed, *load) for _, loads in ahead for load in loads)
         self._reader.generator.manual_seed(derive_seed(seed, self.context.rank))
-        return IndexedPass(plans, iter(self._reader), self._bookmark(before))
+        with starting_workers(self._reader):
+            return IndexedPass(plans, iter(self._reader), self._bookmark(before))
 
     def _batches_around(self, cut: int) -> Iterator[list[Any]]:
         samples = iter(self._sampler.sampler)

@@ -7,11 +7,13 @@ import itertools
 import logging
 import os
 import shutil
-import time
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
+import psutil
 import torch
 from torch.utils import cpp_extension
 
@@ -22,8 +24,6 @@ logger = logging.getLogger("lockstep")
 
 # Far above the numbers that DeepSpeed's own optimizers take.
 _identifiers = itertools.count(2**24)
-# A build takes about a minute. An older lock was left by a killed process, and would block all others for ever.
-STALE_LOCK_SECONDS = 900
 WAY_ROUND = "Install one (g++), or build the optimizer with fused=True to use PyTorch's kernel."
 
 
@@ -43,18 +43,35 @@ def load_kernel() -> Any:
         logger.warning(
             "Compiling DeepSpeed's CPU Adam kernel. This takes about a minute, and only happens once."
         )
-    with contextlib.suppress(FileNotFoundError):
-        if time.time() - (folder / "lock").stat().st_mtime > STALE_LOCK_SECONDS:
-            (folder / "lock").unlink()
     search_path = os.pathsep.join([os.environ.get("PATH", ""), ninja.BIN_DIR])
     try:
-        with changed_environment({"PATH": search_path}), contextlib.redirect_stdout(io.StringIO()):
+        with (
+            _sole_builder(folder),
+            changed_environment({"PATH": search_path}),
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
             return builder.load(verbose=False)
     except Exception as error:
         raise ConfigError(
             f"DeepSpeed's CPU Adam kernel did not compile with {compiler!r} ({str(error)[-300:]}). It needs a "
             f"working C++ compiler. {WAY_ROUND}"
         ) from error
+
+
+@contextlib.contextmanager
+def _sole_builder(folder: Path) -> Iterator[None]:
+    """PyTorch's lock is a file that outlives a killed process. The kernel releases this one."""
+    with filelock.FileLock(folder / "lockstep.lock"):
+        lock = folder.resolve() / "lock"
+        if lock.exists() and not _is_open_in_some_process(lock):
+            lock.unlink(missing_ok=True)
+        yield
+
+
+def _is_open_in_some_process(path: Path) -> bool:
+    """As while plain DeepSpeed is building."""
+    processes = psutil.process_iter(["open_files"], ad_value=[])
+    return any(file.path == str(path) for process in processes for file in process.info["open_files"])
 
 
 class CpuAdam:

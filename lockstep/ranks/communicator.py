@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -94,15 +95,24 @@ class Communicator(abc.ABC):
         Raises:
             RankMismatchError: On every rank, where they don't.
         """
-        everyone = self.exchange(call, dict(facts))
-        keys = dict.fromkeys(key for theirs in everyone for key in theirs)
-        columns = {key: [theirs.get(key, "absent") for theirs in everyone] for key in keys}
-        found = [f"{key} ({describe_by_rank(seen)})" for key, seen in columns.items() if len(set(seen)) > 1]
-        if found:
-            raise RankMismatchError(
-                f"The ranks were given different {subject} in {call}: {abridge(found, 4)}. "
-                f"Give every rank the same {subject}."
-            )
+        digest = hashlib.blake2b(ascii(sorted(facts.items())).encode(), digest_size=6).digest()
+        digests = [theirs for (theirs,) in self.roll_call(call, [int.from_bytes(digest)])]
+        if len(set(digests)) == 1:
+            return
+        # One rank speaks for all that agree with it, since each may hold thousands of facts.
+        kinds = list(dict.fromkeys(digests))[:4]
+        told = {kind: self.broadcast_object(dict(facts), digests.index(kind)) for kind in kinds}
+        keys = dict.fromkeys(key for theirs in told.values() for key in theirs)
+        odd = [key for key in keys if len({theirs.get(key) for theirs in told.values()}) > 1]
+
+        def describe(key: str) -> str:
+            seen = {rank: told[kind].get(key, "absent") for rank, kind in enumerate(digests) if kind in told}
+            return f"{key} ({describe_by_rank(seen)})"
+
+        raise RankMismatchError(
+            f"The ranks were given different {subject} in {call}: "
+            f"{abridge([*map(describe, odd[:4]), *odd[4:]], 4)}. Give every rank the same {subject}."
+        )
 
     def broadcast_object(self, value: T, src: int = 0) -> T:
         """The picklable `value` of the rank `src`. Collective."""
@@ -131,6 +141,8 @@ class Communicator(abc.ABC):
 
     def assemble(self, shard: Shard) -> torch.Tensor | None:
         """Gather each `shard`'s first replica into a new CPU tensor on rank 0. Others get None. Collective."""
+        if shard.box:
+            raise NotImplementedError("Only a checkpoint can join the boxes of a tensor.")
         if shard.replicas == self.size:
             return shard.data.detach().to("cpu", copy=True).reshape(shard.shape) if self.rank == 0 else None
         run = shard.data.detach().reshape(-1) if shard.replica == 0 else shard.data.new_empty(0)

@@ -101,7 +101,12 @@ class ParallelMesh:
         shape = tuple(tensor.shape) if shape is None else shape
         return Shard(shape=shape, data=tensor, replica=self.gradient.rank, replicas=self.gradient.size)
 
-    def sharded(self, data: torch.Tensor, shape: tuple[int, ...], start: int) -> Shard:
-        """Describe this rank's part of a tensor that is split along `shard`, and copied along `replicate`."""
+    def sharded(self, data: torch.Tensor, shape: tuple[int, ...], start: int, chunk: int = 0) -> Shard:
+        """Describe this rank's part of a tensor that is split along `shard`, and copied along `replicate`.
+
+        `chunk` is the length of all parts but the last, where they are equal.
+        """
         copies = self.replicate
-        return Shard(shape=shape, data=data, start=start, replica=copies.rank, replicas=copies.size)
+        return Shard(
+            shape=shape, data=data, start=start, chunk=chunk, replica=copies.rank, replicas=copies.size
+        )

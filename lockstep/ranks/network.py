@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import psutil
 import torch.distributed as dist
 
-from lockstep.config.launcher import Launcher
+from lockstep.config.launcher import LOOPBACK, Launcher
 from lockstep.errors import ConfigError
 
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
@@ -33,8 +33,8 @@ def choose_interface(store: dist.Store, place: Launcher) -> str | None:
     """Call this after the ranks have met. None leaves the choice to gloo."""
     if INTERFACE_VARIABLE in os.environ:
         return None
-    if place.size == 1:
-        # Gloo would listen on the network even for one rank.
+    if place.size == 1 or (place.local_size == place.size and _host_of(store) == LOOPBACK):
+        # Gloo would listen on the network even so.
         return LOOPBACK_INTERFACE
     if place.local_size == place.size or _address_towards(socket.gethostname()):
         return None

@@ -48,6 +48,7 @@ class ProcessGroupCommunicator(Communicator):
         self._timeout = timeout
         self._cleanup = contextlib.ExitStack()
         self._background: Communicator | None = None
+        self._foreground: ProcessGroupCommunicator | None = None
         self.watchdog: Watchdog | None = None
         self.group: Any = None
         self._host_group: Any = None
@@ -135,6 +136,8 @@ class ProcessGroupCommunicator(Communicator):
         return subset
 
     def inside(self, call: str) -> contextlib.AbstractContextManager[None]:
+        if self._foreground and self._foreground.watchdog:
+            return self._foreground.watchdog.explaining(call)
         return self.watchdog.inside(call) if self.watchdog else contextlib.nullcontext()
 
     def pass_milestone(self, number: int) -> None:
@@ -241,7 +244,7 @@ class ProcessGroupCommunicator(Communicator):
             background = ProcessGroupCommunicator(self._place, torch.device("cpu"), "gloo", self._timeout)
             self.roll_call("opening background connections")
             background.group = background._host_group = self.new_group(transport="gloo")
-            self._background = background
+            self._background, background._foreground = background, self
         return self._background
 
     def abort(self) -> None:

@@ -26,6 +26,7 @@ ADVICE = (
     "only slow."
 )
 LEFT = "left the job, by shutdown or exit"
+STORE_IS_LOST = "rank 0, or the launcher that holds the job's store: gone, frozen or cut off"
 # Gloo raises plain RuntimeErrors, which only their text tells from a model's own.
 TRANSPORT_WORDS = ("gloo", "nccl", "connection closed", "connection reset", "timed out")
 
@@ -46,6 +47,9 @@ class Watchdog:
         # The last one that this rank has passed.
         self.milestone = 0
         self._has_store = True
+        # When the watching thread began the requests that it is in. They last for `timeout` if the store is frozen.
+        self._asking_since: float | None = None
+        self._is_store_lost = False
         self._verdict: str | None = None
         self._stopped = threading.Event()
         self._post()
@@ -58,10 +62,8 @@ class Watchdog:
         try:
             yield
         except RuntimeError as error:
-            if not is_transport_failure(error):
-                raise
-            reported = str(error).strip().partition("\n")[0]
-            raise RankMismatchError(f"{self.explain(call)} The collective failed with: {reported}") from error
+            self._raise_explained(call, error)
+            raise
         finally:
             self._position = (
                 place if was_inside else f"in its own code, after {call}",
@@ -69,33 +71,58 @@ class Watchdog:
                 was_inside,
             )
 
+    @contextlib.contextmanager
+    def explaining(self, call: str) -> Iterator[None]:
+        """`inside` for a background thread, whose position is not the rank's."""
+        try:
+            yield
+        except RuntimeError as error:
+            self._raise_explained(f"{call}, in the background", error)
+            raise
+
+    def _raise_explained(self, call: str, error: RuntimeError) -> None:
+        if is_transport_failure(error):
+            reported = str(error).strip().partition("\n")[0]
+            raise RankMismatchError(f"{self.explain(call)} The collective failed with: {reported}") from error
+
     def explain(self, call: str) -> str:
         """Why a collective in `call` may have failed. It is passed on to ranks that are stuck."""
-        try:
-            if self._verdict is None and self._has_store:
-                verdict = f"The ranks did not all reach {call} ({self._survey()}). {ADVICE}"
+        with self._asking_store():
+            if self._verdict is None and self._can_ask_store():
+                verdict = f"The ranks did not all reach {call} ({self._shared_survey('failure')}). {ADVICE}"
                 self._verdict = self._store.compare_set("verdict", "", verdict).decode()
                 # The store may die with this process: leave the others time to read it.
                 time.sleep(2 * self._interval)
-        except RuntimeError:
-            pass
-        other = (
-            "rank 0, or the launcher that held the job's store: gone"
-            if self._has_store
-            else f"rank 0: {LEFT}"
-        )
+        other = STORE_IS_LOST if self._has_store else f"rank 0: {LEFT}"
         return (
             self._verdict
             or f"The ranks did not all reach {call} ({other}; rank {self._rank}: in {call}). {ADVICE}"
         )
 
+    def _can_ask_store(self) -> bool:
+        since = self._asking_since
+        if since is not None and time.monotonic() - since > self._timeout / 4 and not self._is_store_lost:
+            # It may be this process that has just been woken.
+            time.sleep(3 * self._interval)
+            self._is_store_lost |= self._asking_since == since
+        return self._has_store and not self._is_store_lost
+
+    @contextlib.contextmanager
+    def _asking_store(self) -> Iterator[None]:
+        """After one failure, each further request could take the whole timeout again."""
+        try:
+            yield
+        except RuntimeError:
+            self._is_store_lost = True
+
     def meet_before_milestone(self, number: int, complaint: str) -> None:
         """Through the store, since a rank that has gone on waits in some other collective."""
         deadline = time.monotonic() + self._timeout
         arrived = self._store.add(f"meeting/{number}", 1)
+        is_first = arrived == 1
         while arrived < self._size:
-            time.sleep(self._interval / 50)
-            has_gone_on = any(passed >= number for *_, passed in self._read_positions().values())
+            time.sleep(self._interval * min(1.0, max(self._size, 20) / 1000))
+            has_gone_on = is_first and any(passed >= number for *_, passed in self._read_positions().values())
             if has_gone_on or self._verdict or time.monotonic() > deadline:
                 self._verdict = self._store.compare_set("verdict", "", complaint).decode()
                 # As in `explain`.
@@ -107,13 +134,14 @@ class Watchdog:
         if self._stopped.is_set():
             return
         self._stopped.set()
-        self._thread.join(timeout=5)
+        if self._can_ask_store():
+            self._thread.join(timeout=min(5, self._timeout))
         self._position = (LEFT, time.monotonic(), False)
-        with contextlib.suppress(RuntimeError):
-            if self._has_store:
+        with self._asking_store():
+            if self._can_ask_store():
                 self._post(final=True)
                 self._let_go_of_store()
-            if self._rank == 0:
+            if self._rank == 0 and not self._is_store_lost:
                 self._see_others_off()
 
     def _let_go_of_store(self) -> None:
@@ -134,9 +162,21 @@ class Watchdog:
 
     def _read_positions(self) -> dict[int, tuple[str, int, bool, int]]:
         keys = {rank: f"position/{rank}" for rank in range(self._size)}
-        return {
-            rank: json.loads(self._store.get(key)) for rank, key in keys.items() if self._store.check([key])
-        }
+        if not self._store.check(list(keys.values())):
+            keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
+        return dict(zip(keys, map(json.loads, self._store.multi_get(list(keys.values()))), strict=True))
+
+    def _shared_survey(self, occasion: str) -> str:
+        """One rank makes it for all. If each did, the store's work would grow with the square of their number."""
+        key, turn = f"survey/{occasion}", self._store.add(f"surveyors/{occasion}", 1) - 1
+        # The next in turn takes over from one that has died.
+        deadline = time.monotonic() + min(turn * 10 * self._interval, self._timeout)
+        while not self._store.check([key]):
+            if time.monotonic() >= deadline:
+                self._store.set(key, self._survey())
+            else:
+                time.sleep(self._interval / 4)
+        return self._store.get(key).decode()
 
     def _survey(self) -> str:
         # Two readings tell the living from the dead without comparing the clocks of different hosts.
@@ -152,8 +192,9 @@ class Watchdog:
     def _watch(self) -> None:
         reported = None
         # Without the store there is nobody left to tell.
-        with contextlib.suppress(RuntimeError):
+        with self._asking_store():
             while not self._stopped.wait(self._interval):
+                self._asking_since = time.monotonic()
                 self._post()
                 position = place, since, is_inside = self._position
                 if self._verdict is None and self._store.check(["verdict"]):
@@ -162,14 +203,16 @@ class Watchdog:
                 if self._store.check(["closing"]):
                     self._let_go_of_store()
                     return
+                self._asking_since = None
                 stalled = is_inside and time.monotonic() - since > STALL_FRACTION * self._timeout
                 if stalled and position != reported:
                     reported = position
                     threading.Thread(target=self._report_stall, args=(place,), daemon=True).start()
 
     def _report_stall(self, place: str) -> None:
-        with contextlib.suppress(RuntimeError):
+        with self._asking_store():
+            survey = self._shared_survey(f"stall {time.time() // (self._timeout / 4)}")
             logger.error(
                 "Rank %d has waited %s for most of its timeout of %g s (%s). %s",
-                *(self._rank, place, self._timeout, self._survey(), ADVICE),
+                *(self._rank, place, self._timeout, survey, ADVICE),
             )

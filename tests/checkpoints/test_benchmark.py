@@ -18,3 +18,12 @@ def test_the_benchmark_reports_a_ratio_for_each_target_and_leaves_no_files(tmp_p
     assert len(result["ratios"]) == 6
     assert all(f"| {name} |" in ending.stdout for name in result["ratios"])
     assert [path.name for path in tmp_path.iterdir()] == ["out.json"]
+
+
+@pytest.mark.full
+def test_the_benchmark_of_scale_measures_each_contender():
+    words = [sys.executable, SCRIPT.with_name("scale.py"), "--jobs", "8x20"]
+    ending = subprocess.run(words, capture_output=True, text=True)
+    assert ending.returncode == 0, ending.stderr
+    assert ending.stdout.count(" s, ") == 10
+    assert "bytes a sample" in ending.stdout

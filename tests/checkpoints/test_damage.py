@@ -1,7 +1,9 @@
 """Damage is detected and named, and a failed load changes nothing."""
 
+import json
 import re
 import shutil
+import tracemalloc
 
 import pytest
 import torch
@@ -40,7 +42,7 @@ def test_any_harm_to_any_file_raises_on_every_rank_and_changes_nothing(tmp_path)
         job.handle.save(tmp_path, job.advance())
         job.advance()
         files = files_in(tmp_path)
-        assert len(files) == 7
+        assert len(files) == 9
         for path, harm in [(path, harm) for path in files for harm in HARMS.values()]:
             original = path.read_bytes()
             strategy.barrier()
@@ -101,14 +103,24 @@ def test_verify_names_all_damaged_files(job, tmp_path):
     "path", ["../outside", "/outside", "a/../../outside", "..\\outside", "memory://x", ""]
 )
 def test_a_manifest_cannot_point_outside_its_folder(job, tmp_path, path):
-    rewrite_manifest(tmp_path, lambda manifest: manifest["files"][0].update(path=path))
+    rewrite_manifest(tmp_path, lambda manifest: manifest["files"].append({"path": path, "size": 0}))
     with pytest.raises(CheckpointError, match="outside the checkpoint's folder"):
         job.handle.load(tmp_path)
 
 
 @pytest.mark.parametrize(
     "change",
-    [{"shape": [2**40]}, {"dtype": "object"}, {"pieces": [[99, 0, 100]]}, {"pieces": [[0, -1, 100]]}],
+    [
+        {"shape": [2**40]},
+        {"shape": [2**40], "pieces": [[[], 0, 1, 2**40, 0, 1]]},
+        {"dtype": "object"},
+        {"dtype": "float64"},
+        {"pieces": [[[], 0, 24, 1, 0, 0]]},
+        {"pieces": [[[], 0, -1, 1, 0, 0]]},
+        {"pieces": [[[], 0, 5, 5, 0, 1]]},
+        {"pieces": [[[[0, 5], [0, 4]], 0, 20, 1, 0, 0]]},
+    ],
+    ids=str,
 )
 def test_a_manifest_whose_tensors_do_not_fit_its_files_is_refused(job, tmp_path, change):
     rewrite_manifest(
@@ -119,22 +131,36 @@ def test_a_manifest_whose_tensors_do_not_fit_its_files_is_refused(job, tmp_path,
 
 
 def test_a_newer_format_is_refused_and_never_saved_over(job, tmp_path):
-    rewrite_manifest(tmp_path, lambda manifest: manifest.update(version=2, files="something new"))
+    rewrite_manifest(tmp_path, lambda manifest: manifest.update(version=3, files="something new"))
     before = files_in(tmp_path)
     for call in [job.handle.load, job.handle.save, lockstep.read_state_dict]:
-        with pytest.raises(CheckpointError, match=r"version 2.*Upgrade Lockstep"):
+        with pytest.raises(CheckpointError, match=r"version 3.*Upgrade Lockstep"):
             call(tmp_path)
     assert files_in(tmp_path) == before
 
 
 def test_a_manifest_beyond_the_limits_is_refused(job, tmp_path):
-    (tmp_path / "manifest.json").write_bytes(b"[" * 1_000_000)
+    rewrite_manifest(tmp_path, lambda manifest: manifest.update(more=json.loads("[" * 20 + "]" * 20)))
     with pytest.raises(CheckpointError, match="limit of 16 levels"):
         job.handle.load(tmp_path)
     with (tmp_path / "manifest.json").open("wb") as file:
         file.truncate(2**28 + 1)
     with pytest.raises(CheckpointError, match="limit of 268,435,456"):
         job.handle.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "start", [b"", b'{"format":"lockstep-checkpoint","version":2,"checksum":"0123456789abcdef"']
+)
+def test_a_junk_manifest_is_refused_in_little_more_memory_than_its_size(tmp_path, start):
+    (tmp_path / "manifest.json").write_bytes(start + b'[""' * 2**24)
+    tracemalloc.start()
+    try:
+        with pytest.raises(DamagedCheckpointError, match="is damaged, or is not Lockstep's"):
+            lockstep.read_state_dict(tmp_path)
+        assert tracemalloc.get_traced_memory()[1] < (2**26 if start else 2**20)
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_missing_checkpoint_is_told_from_a_damaged_one(job, tmp_path):

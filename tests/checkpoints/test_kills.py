@@ -119,7 +119,12 @@ def test_every_moment_of_a_save_shows_a_whole_checkpoint_that_the_next_save_tidi
             assert (exported["vector"] == -single * (single + 1) / 2).all()
             resumed = lockstep.CheckpointManager(job.handle, moment / "series").resume()
             job.assert_at(resumed)
+            job.handle.load(moment / "single")
+            assert (
+                load_file(moment / "single/export/model.safetensors")["vector"] == exported["vector"]
+            ).all()
             seen.append((resumed, single))
+            job.handle.load(moment / "series" / f"step-{resumed:08d}")
             save_both(moment, 3)
             assert names_in(moment / "series") == ["step-00000003"]
             assert len(list(moment.rglob("*"))) == len(list(root.rglob("*")))
@@ -142,6 +147,6 @@ def test_all_data_is_flushed_before_the_commit_and_the_commit_after_it(strategy,
     job.handle.save(folder, job.advance(), export=True)
     commit = events.index("commit")
     data = [path for path in files_in(folder) if path.name != "manifest.json"]
-    needed = {*data, *(path.parent for path in data), folder, folder.parent, folder / "manifest.json.partial"}
+    needed = {*data, *(path.parent for path in data), folder, folder.parent, data[0].with_name("claim")}
     assert set(map(str, needed)) <= set(events[:commit])
     assert events[commit + 1] == str(folder)

@@ -79,7 +79,7 @@ def test_resume_does_not_fall_back_from_a_newer_format_or_another_model(job, str
     CheckpointManager(wider.handle, tmp_path).save(4, wait=True)
     with pytest.raises(CheckpointError, match="Misshapen keys: matrix"):
         CheckpointManager(job.handle, tmp_path).resume()
-    rewrite_manifest(at(tmp_path, 4), lambda manifest: manifest.update(version=2))
+    rewrite_manifest(at(tmp_path, 4), lambda manifest: manifest.update(version=3))
     with pytest.raises(CheckpointError, match="Upgrade Lockstep"):
         CheckpointManager(job.handle, tmp_path).resume()
     job.assert_at(3)
@@ -128,7 +128,7 @@ def test_keep_removes_no_file_that_lockstep_did_not_write(job, tmp_path):
 def test_keep_spares_a_linked_checkpoint_and_one_of_a_newer_format(job, tmp_path, tmp_path_factory):
     best = shutil.move(at(tmp_path, 1), tmp_path_factory.mktemp("best"))
     at(tmp_path, 1).symlink_to(best)
-    rewrite_manifest(at(tmp_path, 2), lambda manifest: manifest.update(version=2))
+    rewrite_manifest(at(tmp_path, 2), lambda manifest: manifest.update(version=3))
     CheckpointManager(job.handle, tmp_path, keep=1).save(job.advance(), wait=True)
     assert steps(tmp_path) == [1, 2, 4]
     assert counted_step(best) == 1

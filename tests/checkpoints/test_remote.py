@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import lockstep
 from lockstep import CheckpointError, CheckpointManager, LockstepWarning
-from lockstep.checkpointing import inspect_checkpoint
+from lockstep.checkpointing import inspect_checkpoint, open_folder
 from lockstep.checkpointing.storage import remote
 from lockstep.cli.checkpoint import app
 from tests.checkpoints.jobs import Counting, counted_step
@@ -103,8 +103,8 @@ def test_a_server_that_goes_away_in_mid_save_costs_only_that_save(server, root, 
 
         job = Counting(strategy)
         job.handle.save(root, job.advance(), storage_options=options)
-        # A save uploads a marker, three files for each rank, and the manifest.
-        for writes in [0, 1, 4, 7]:
+        # A save uploads a marker, a claim, four files for each rank, a hold, and the manifest.
+        for writes in [0, 1, 2, 6, 10, 11]:
             set_faults(writes_before_outage=writes)
             job.handle.save(root, job.advance(), wait=False, storage_options=options)
             with pytest.raises(CheckpointError, match=f"Can't write {root}"):
@@ -116,7 +116,7 @@ def test_a_server_that_goes_away_in_mid_save_costs_only_that_save(server, root, 
 
     on_ranks("fsdp", 2, run)
     assert counted_step(root, storage_options=options) == 2
-    assert len(server.filesystem().find(root)) == 7
+    assert len(server.filesystem().find(root)) == 9
 
 
 def test_resume_never_takes_a_failure_for_an_empty_folder(strategy, server, root, options):
@@ -163,6 +163,54 @@ def test_the_commands_take_urls_and_storage_options(strategy, server, root, opti
         assert json.loads(result.stdout)["path"] == f"{root}/step-00000001"
     exported = server.filesystem().cat(f"{root}/out/model.safetensors")
     assert exported == (tmp_path / "model.safetensors").read_bytes()
+
+
+def test_a_saves_requests_do_not_grow_with_the_history(strategy, server, root, options):
+    job, counts = Counting(strategy), []
+    for _ in range(8):
+        CheckpointManager(job.handle, root, storage_options=options).save(job.advance(), wait=True)
+        counts.append(len(server.set_faults()))
+    assert len(set(counts[1:])) == 1, counts
+
+
+def test_an_upload_that_fails_after_a_long_time_is_retried(strategy, server, root, options, monkeypatch):
+    monkeypatch.setattr(remote, "RETRY_WINDOW_SECONDS", 0.5)
+    server.set_faults(busy_once=True, seconds=1)
+    open_folder(root, options).write("file", [b"content"])
+    server.set_faults()
+    assert server.filesystem().cat(f"{root}/file") == b"content"
+
+
+@pytest.mark.parametrize("max_shard_size", ["4GB", "30MB"])
+def test_a_failed_export_leaves_the_old_one(strategy, server, root, options, monkeypatch, max_shard_size):
+    monkeypatch.setattr(remote, "SINGLE_UPLOAD_BYTES", 2**20)
+    folder = open_folder(root, options | {"default_block_size": 5 * 2**20})
+    model = strategy.prepare_eval(torch.nn.Sequential(*(torch.nn.Embedding(2**12, 2**10) for _ in range(2))))
+    store = server.filesystem()
+    strategy.export(model, folder, max_shard_size=max_shard_size)
+    before = store.cat(store.find(root))
+    with strategy.edit(model):
+        model[0].weight.zero_()
+    server.set_faults(refused_part=2)
+    with pytest.raises(CheckpointError, match="Can't write"):
+        strategy.export(model, folder, max_shard_size=max_shard_size)
+    server.set_faults()
+    assert store.cat(store.find(root)) == before
+    strategy.export(model, folder, max_shard_size=max_shard_size)
+    after = store.cat(store.find(root))
+    assert after.keys() == before.keys()
+    assert not load(after[min(after)])["0.weight"].any()
+
+
+@pytest.mark.parametrize("prefix", ["{root}", "file://{tmp_path}", "{tmp_path}"])
+def test_a_name_may_contain_two_colons(strategy, server, root, prefix, tmp_path):
+    job, path = Counting(strategy), prefix.format(root=root, tmp_path=tmp_path) + "/lr::3e-4"
+    checkpoints = CheckpointManager(job.handle, path)
+    checkpoints.save(job.advance())
+    assert counted_step(checkpoints.latest()) == 1
+    assert checkpoints.latest().endswith("/lr::3e-4/step-00000001")
+    names = server.filesystem().ls(root) if path.startswith("s3") else map(str, tmp_path.iterdir())
+    assert [name.rpartition("/")[2] for name in names] == ["lr::3e-4"]
 
 
 @pytest.mark.full

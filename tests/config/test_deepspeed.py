@@ -199,7 +199,6 @@ def test_what_is_switched_off_or_holds_anyway_is_not_reported():
         (zero(offload_optimizer={"device": "nvme"}), "NVMe"),
         (zero(3, offload_optimizer={"device": "cpu", "ratio": 0.3}), "partial offload"),
         (zero(3, zero_quantized_weights=True), "zero_quantized_weights"),
-        (zero(3, zero_hpz_partition_size=8), "zero_hpz_partition_size"),
         ({"gradient_cliping": 1}, "Did you mean 'gradient_clipping'"),
         (zero(overlap_com=True), "Did you mean 'overlap_comm'"),
         (zero(offload_optimizer={"devcie": "cpu"}), "Did you mean 'device'"),

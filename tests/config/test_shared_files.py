@@ -51,6 +51,11 @@ def test_a_real_file_that_asks_for_too_much_is_refused_by_name(row):
         load_config(FOLDER / row["file"])
 
 
+@pytest.mark.parametrize("path", sorted(FOLDER.parent.glob("more-configs/*-*")), ids=lambda path: path.name)
+def test_a_real_file_with_stray_keys_or_other_ways_to_communicate_loads(path):
+    assert load_config(path).backend in ("ddp", "fsdp", "deepspeed")
+
+
 def job_for(config):
     batch = config.global_batch_size or 2 * 2 * config.gradient_accumulation_steps
     return Job(

@@ -271,3 +271,21 @@ def test_seed_gives_each_rank_its_own_stream_and_rank_0_that_of_one_process():
 )
 def test_count_tokens_counts_what_a_causal_loss_is_taken_over(batch, count):
     assert lockstep.count_tokens(batch) == count
+
+
+@pytest.mark.parametrize("count", [1, 40_000])
+def test_a_compact_shuffle_has_the_order_of_torchs_samplers(count):
+    from lockstep.data.shuffling import CompactRandomSampler, UnshardedSampler
+
+    def order(kind, **options):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(3)
+            return list(kind(range(count), **options))
+
+    for options in [{}, {"num_samples": 2 * count + 7}, {"num_samples": count // 2 + 1}]:
+        assert order(CompactRandomSampler, **options) == order(torch.utils.data.RandomSampler, **options)
+    for shuffle in (True, False):
+        theirs = torch.utils.data.DistributedSampler(range(count), 1, 0, shuffle=shuffle, seed=4)
+        ours = UnshardedSampler(theirs)
+        theirs.epoch = ours.epoch = 2
+        assert list(ours) == list(theirs)

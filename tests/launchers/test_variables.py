@@ -2,7 +2,10 @@
 
 import os
 import socket
+import subprocess
+import time
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -32,6 +35,8 @@ SRUN = {
     "SLURM_STEP_TASKS_PER_NODE": "4(x2)",
     "SLURM_STEP_NODELIST": "gpu[07-08]",
 }
+PALS = {"PALS_RANKID": 5, "PALS_LOCAL_RANKID": 1, "PALS_LOCAL_SIZE": 4, "PMIX_RANK": 5}
+FLUX = {"FLUX_TASK_RANK": 5, "FLUX_JOB_SIZE": 8, "FLUX_TASK_LOCAL_ID": 1, "FLUX_JOB_NNODES": 2}
 
 
 def exported(variables):
@@ -56,7 +61,11 @@ def place_of(launcher):
         ("mpirun", OPEN_MPI),
         ("mpirun", {name.replace("OMPI", "MV2"): value for name, value in OPEN_MPI.items()}),
         ("mpirun", {"PMI_RANK": 5, "PMI_SIZE": 8, "MPI_LOCALRANKID": 1, "MPI_LOCALNRANKS": 4}),
+        ("PALS", PALS | {"WORLD_SIZE": 8}),
+        ("PALS", PALS | {"PMI_RANK": 5, "PMI_SIZE": 8}),
+        ("mpirun", FLUX | {"FLUX_TASK_RANK": 0, "PMIX_RANK": 5} | OPEN_MPI),
         ("srun", SRUN),
+        ("srun", SRUN | {"PMIX_RANK": 5}),
         ("srun", SRUN | {"PMI_RANK": 5, "PMI_SIZE": 8}),
         ("srun", SRUN | {"RANK": 5, "WORLD_SIZE": 8}),
         ("srun", SRUN | {"WORLD_SIZE": 8}),
@@ -82,6 +91,41 @@ def test_the_innermost_launcher_gives_the_place(name, variables):
 def test_a_process_that_no_launcher_started_is_alone(variables):
     launcher = detected(variables)
     assert (launcher.name, place_of(launcher)) == ("python", (0, 1, 0, 1))
+
+
+@pytest.mark.parametrize(
+    ("task", "size"),
+    [(["bash", "-i"], 1), (["bash", "-c", "read line; :"], 8), (["sleep", "600"], 8)],
+    ids=str,
+)
+def test_python_in_the_shell_of_srun_pty_is_alone_and_a_script_is_not(task, size):
+    with subprocess.Popen(
+        task, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
+    ) as process:
+        try:
+            while psutil.Process(process.pid).cmdline() != task:
+                time.sleep(0.01)
+            first = {"SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_NODEID": 0, "SLURM_PTY_PORT": 40000}
+            assert detected(SRUN | first | {"SLURM_TASK_PID": process.pid}).size == size
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("launcher", ["PALS", "Flux"])
+def test_the_ranks_of_pals_and_flux_train_together(launcher):
+    def run():
+        rank, *_ = forget("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        pals = {"PALS_RANKID": rank, "PALS_LOCAL_RANKID": rank, "WORLD_SIZE": 2}
+        flux = FLUX | {
+            "FLUX_TASK_RANK": rank,
+            "FLUX_TASK_LOCAL_ID": rank,
+            "FLUX_JOB_SIZE": 2,
+            "PMI_RANK": rank,
+        }
+        with exported(pals if launcher == "PALS" else flux), lockstep.create_strategy("ddp", timeout=60) as s:
+            return s.allgather_object((s.rank(), s.local_rank(), s.local_size()))
+
+    assert lockstep.launch(run, 2) == [[(0, 0, 2), (1, 1, 2)]] * 2
 
 
 @pytest.mark.parametrize(("node", "expected"), [(0, 3), (1, 3), (2, 2)])
@@ -116,6 +160,9 @@ def test_a_slurm_step_has_one_port_of_its_own_unless_the_user_gives_one():
         (TORCH | {"MASTER_PORT": 70000}, "MASTER_PORT is 70000"),
         (SRUN | {"WORLD_SIZE": 4}, "WORLD_SIZE is 4, but srun started 8"),
         (SRUN | {"SLURM_STEP_TASKS_PER_NODE": "8"}, "no count for node 1"),
+        (PALS, "rank 5 under PALS.*Export WORLD_SIZE"),
+        ({"PMIX_RANK": 0}, "Export WORLD_SIZE, also for one rank"),
+        ({"FLUX_TASK_RANK": 0}, "FLUX_JOB_SIZE is not"),
         ({"OMPI_COMM_WORLD_RANK": 1}, "OMPI_COMM_WORLD_SIZE is not"),
     ],
 )

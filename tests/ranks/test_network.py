@@ -1,16 +1,17 @@
 """The gloo group that every job needs, on machines whose own names resolve to loopback."""
 
 import contextlib
+import ipaddress
 import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 import lockstep
-from tests.support import gpus
+from tests.support import gpus, machines
 
-ADDRESSES = ["10.213.0.1", "10.213.0.2"]
 SCRIPT = """
 import socket, sys, torch, lockstep
 socket.sethostname("localhost")
@@ -32,24 +33,7 @@ def test_a_gloo_failure_is_shown_with_the_variable_that_mends_it():
 
 @pytest.fixture
 def two_machines():
-    """Network namespaces with one cable between them, and no way out."""
-    names = [f"lockstep-{os.getpid()}-{index}" for index in range(2)]
-
-    def ip(*arguments):
-        subprocess.run(["ip", *arguments], check=True, capture_output=True)
-
-    with contextlib.ExitStack() as cleanup:
-        try:
-            for name in names:
-                ip("netns", "add", name)
-                cleanup.callback(ip, "netns", "delete", name)
-        except (FileNotFoundError, subprocess.CalledProcessError):
-            pytest.skip("It needs iproute2, and the right to make network namespaces.")
-        ip("link", "add", "cable", "netns", names[0], "type", "veth", "peer", "cable", "netns", names[1])
-        for name, address in zip(names, ADDRESSES, strict=True):
-            ip("-n", name, "address", "add", f"{address}/24", "dev", "cable")
-            for link in ("lo", "cable"):
-                ip("-n", name, "link", "set", link, "up")
+    with machines.two() as names:
         yield names
 
 
@@ -61,7 +45,7 @@ def test_machines_whose_names_resolve_to_loopback_find_each_other(transport, two
     del variables["GLOO_SOCKET_IFNAME"]
     variables |= {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "MASTER_PORT": "29500"}
     # To the first machine, its own name is a loopback address.
-    masters = ["127.0.1.1", ADDRESSES[0]]
+    masters = ["127.0.1.1", machines.ADDRESSES[0]]
     with contextlib.ExitStack() as cleanup:
         ranks = []
         for rank, (name, master) in enumerate(zip(two_machines, masters, strict=True)):
@@ -70,3 +54,16 @@ def test_machines_whose_names_resolve_to_loopback_find_each_other(transport, two
             ranks.append(subprocess.Popen(command, env=variables | place, stdout=subprocess.PIPE, text=True))
             cleanup.callback(ranks[-1].kill)
         assert [rank.communicate(timeout=200)[0] for rank in ranks] == [f"{transport} [0, 1]\n"] * 2
+
+
+@pytest.mark.parametrize("address", ["localhost", "127.0.0.1", "::1"])
+def test_a_job_on_one_machine_listens_on_loopback_only(address):
+    def run():
+        os.environ["MASTER_ADDR"] = address
+        del os.environ["GLOO_SOCKET_IFNAME"]
+        with lockstep.create_strategy("ddp", timeout=60):
+            return [each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"]
+
+    first, second = lockstep.launch(run, 2)
+    assert len(first) > len(second) > 0
+    assert all(ipaddress.ip_address(each).is_loopback for each in first + second)

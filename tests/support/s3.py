@@ -22,7 +22,7 @@ REGION = "us-east-1"
 
 # moto behind a front that can be told to fail. It ends when its input closes, and never outlives the tests.
 SERVER = """
-import json, logging, os, socket, sys, threading
+import json, logging, os, socket, sys, threading, time
 from moto.moto_server.werkzeug_app import create_backend_app
 from werkzeug.serving import make_server
 
@@ -37,6 +37,8 @@ def front(environ, start_response):
             faults["writes_before_outage"] -= 1
         is_away = faults.get("writes_before_outage", 0) < 0
         is_busy = faults.get("busy_once") and requests.count(requests[-1]) == 1
+        is_busy = is_busy or f"partNumber={faults.get('refused_part')}" in environ["QUERY_STRING"]
+    time.sleep(faults.get("seconds", 0))
     if is_away:
         environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
         raise ConnectionError
@@ -69,7 +71,8 @@ class S3Server:
         """Behave like this from now on, and return [method, path, range] of each request since the last call.
 
         `writes_before_outage=n` drops every connection after n uploads (-1: at once), `busy_once=True`
-        answers 503 the first time that it sees each request, and `denied=True` answers 403.
+        answers 503 the first time that it sees each request, and `denied=True` answers 403. `refused_part=n`
+        answers 503 to that part of each upload, and `seconds` delays each answer.
         """
         self.process.stdin.write(json.dumps(faults).encode() + b"\n")
         self.process.stdin.flush()

@@ -1,25 +1,39 @@
-"""The names within a checkpoint's folder, and removing files by those names and no others."""
+"""The names within a checkpoint's folder, and removing files by those names and no others.
+
+Jobs that share a folder take no lock. A save commits only through its claim, so one whose claim is gone and that the
+manifest doesn't name can never become the checkpoint, and only such a save's files are removed.
+"""
 
 import contextlib
 import json
 import posixpath
 import re
-from collections.abc import Iterable
+import secrets
+import time
+from collections.abc import Iterable, Iterator
 
-from lockstep.checkpointing.format.manifest import MANIFEST, is_inside
+from lockstep.checkpointing.format.manifest import HEAD_BYTES, MANIFEST, id_in, is_inside
 from lockstep.checkpointing.storage import PARTIAL_SUFFIX, Folder
 from lockstep.checkpointing.storage.folder import map_in_threads
+from lockstep.errors import CheckpointError
 
 EXPORT_LINK = "export"
-# There from before a save's first byte until after its commit. Data with neither this nor a manifest
-# was once a whole checkpoint.
+# There from before a save's first byte until after its commit, and again while it is removed. Data with neither
+# this nor a manifest is a damaged checkpoint.
 UNFINISHED = "unfinished"
+CLAIM = "claim"
+# The longest that a job may be frozen in the middle of a commit to a store with no rename.
+COMMIT_SECONDS = 3600
 # Lists the export's files before they are written, as their names follow no pattern.
 EXPORT_LIST = "export-files.json"
 
 _DATA_FOLDER = re.compile(r"data-([0-9a-f]{16})")
 _EXPORT_FOLDER = re.compile(r"export-[0-9a-f]{16}")
-_DATA_FILE = re.compile(r"rank\d{5,}-\d{4,}\.safetensors")
+_DATA_FILE = re.compile(r"rank\d{5,}(-\d{4,}\.safetensors|\.index)")
+_HOLD = re.compile(r"hold-(\d{1,12})-[0-9a-f]{8}")
+
+# Holds of this process that have ended, though an outage kept their files.
+_ended_holds: set[str] = set()
 
 
 def data_folder(save_id: str) -> str:
@@ -32,6 +46,14 @@ def export_folder(save_id: str) -> str:
 
 def data_file(save_id: str, rank: int, index: int) -> str:
     return f"{data_folder(save_id)}/rank{rank:05d}-{index:04d}.safetensors"
+
+
+def index_file(save_id: str, rank: int) -> str:
+    return f"{data_folder(save_id)}/rank{rank:05d}.index"
+
+
+def claim_file(save_id: str) -> str:
+    return f"{data_folder(save_id)}/{CLAIM}"
 
 
 def marker_file(save_id: str) -> str:
@@ -50,14 +72,56 @@ def was_committed(folder: Folder, save_id: str) -> bool:
     return UNFINISHED not in names and any(map(_DATA_FILE.fullmatch, names))
 
 
+def current_id(folder: Folder) -> str | None:
+    """The save that the manifest names."""
+    try:
+        return id_in(bytes(folder.read(MANIFEST, 0, HEAD_BYTES)))
+    except FileNotFoundError:
+        return None
+
+
+@contextlib.contextmanager
+def holding(folder: Folder, save_id: str, seconds: float) -> Iterator[None]:
+    """Keep a save's files from being removed. It blocks no other save, and ends by itself after `seconds`."""
+    data, name = (
+        folder.child(data_folder(save_id)),
+        f"hold-{int(time.time() + seconds)}-{secrets.token_hex(4)}",
+    )
+    try:
+        data.write(name, [])
+        yield
+    finally:
+        _ended_holds.add(name)
+        with contextlib.suppress(CheckpointError):
+            data.remove(name)
+            _ended_holds.remove(name)
+
+
+def commit(folder: Folder, save_id: str, manifest: bytes) -> None:
+    """Raises `FileNotFoundError` where another job has taken the claim away."""
+    if folder.has_atomic_rename:
+        folder.replace_through(claim_file(save_id), MANIFEST, [manifest])
+        return
+    # The other job removes the claim and then looks for a hold, so at least one of the two sees the other.
+    with holding(folder, save_id, COMMIT_SECONDS):
+        folder.stat(claim_file(save_id))
+        folder.replace(MANIFEST, [manifest])
+
+
 def remove_saves(folder: Folder, ids: Iterable[str]) -> None:
+    """Remove those that are neither held nor the checkpoint. One that is being written can no longer commit."""
     for save_id in ids:
         data = folder.child(data_folder(save_id))
+        data.remove(CLAIM)
         names = data.entries()
+        holds = {name: int(match[1]) for name in names if (match := _HOLD.fullmatch(name))}
+        is_held = any(end > time.time() and name not in _ended_holds for name, end in holds.items())
+        if is_held or current_id(folder) == save_id:
+            continue
         if EXPORT_LIST in names:
             _remove_export(folder, save_id, names[EXPORT_LIST].size or 0)
             data.remove(EXPORT_LIST)
-        map_in_threads(data.remove, [name for name in names if _DATA_FILE.fullmatch(name)], data.concurrency)
+        map_in_threads(data.remove, [*filter(_DATA_FILE.fullmatch, names), *holds], data.concurrency)
         data.remove(UNFINISHED)
         data.remove_if_empty()
 
@@ -82,9 +146,33 @@ def remove_export_link(folder: Folder) -> None:
         folder.remove(EXPORT_LINK)
 
 
+def update_export_link(folder: Folder) -> None:
+    """Point it at the checkpoint's export, if any. Raises `FileExistsError` where the name is someone else's."""
+    linked = None
+    # Another job may commit meanwhile.
+    while folder.has_links and (save_id := current_id(folder)) and save_id != linked:
+        linked, target = save_id, export_folder(save_id)
+        if folder.link_target(EXPORT_LINK) != target:
+            remove_export_link(folder)
+            if folder.exists(target):
+                folder.link(EXPORT_LINK, target)
+
+
+def repair_export_link(folder: Folder) -> None:
+    """After a save that was killed around its commit. A folder that can't be written to is left as it is."""
+    with contextlib.suppress(CheckpointError, FileExistsError):
+        ids = save_ids(folder) if folder.has_links else []
+        if any(folder.exists(marker_file(save_id)) for save_id in ids):
+            update_export_link(folder)
+
+
 def remove_checkpoint(folder: Folder) -> None:
-    """The manifest goes first, so that a kill leaves nothing that claims to be whole."""
+    """The manifest goes before the data, so that a kill leaves nothing that claims to be whole."""
     ids = save_ids(folder)
+    # A full disk must not stop what makes room on it.
+    with contextlib.suppress(CheckpointError):
+        for save_id in ids:
+            folder.write(marker_file(save_id), [])
     remove_export_link(folder)
     folder.remove(MANIFEST)
     folder.remove(MANIFEST + PARTIAL_SUFFIX)

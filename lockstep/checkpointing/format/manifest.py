@@ -1,12 +1,16 @@
 """The manifest: what a checkpoint holds and where. Writing it is the commit.
 
-docs/checkpoint-format.md describes it. Version 1 is frozen: a change that an existing reader would
+docs/checkpoint-format.md describes it. A released version is frozen: a change that an existing reader would
 misread needs a new version, and every version stays readable.
 """
 
+import contextlib
+import functools
+import itertools
 import json
 import math
 import re
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal
 
 import msgspec
@@ -16,6 +20,7 @@ import xxhash
 
 from lockstep.checkpointing.format.faults import DamagedCheckpointError, NewerFormatError
 from lockstep.errors import CheckpointError
+from lockstep.shards import Box, box_shape
 from lockstep.transfers import as_bytes
 
 # By the name in the manifest: the name in a safetensors header. complex128 has none, and goes as bytes.
@@ -44,6 +49,7 @@ SAFETENSORS_NAMES: dict[str, str | None] = {
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in SAFETENSORS_NAMES}
 
 
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -60,16 +66,19 @@ def from_bytes(data: bytes | bytearray) -> torch.Tensor:
 
 MANIFEST = "manifest.json"
 FORMAT = "lockstep-checkpoint"
-VERSION = 1
+VERSION = 2
 BLOCK_BYTES = 4 * 2**20
 MAX_BLOCK_BYTES = 8 * 2**20
-# A piece takes about 25 bytes, so this has room for 3,500 tensors on each of 2,048 ranks.
+# A tensor takes about 130 bytes, so this has room for two million.
 MAX_MANIFEST_BYTES = 256 * 2**20
 MAX_MANIFEST_NESTING = 16
+# The fields up to the id lie within this many bytes.
+HEAD_BYTES = 128
 
 _BLANK_CHECKSUM = "0" * 16
 _CHECKSUM_FIELD = re.compile(rb'"checksum":"([0-9a-f]{16})"')
 _HEAD = re.compile(rb'\{"format":"lockstep-checkpoint","version":(\d{1,9}),')
+_ID_FIELD = re.compile(rb'"id":"([0-9a-f]{16})"')
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
@@ -78,24 +87,37 @@ Positive = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
 PartKind = Literal["model", "optimizer", "object", "per_rank"]
 
 
-class FileRecord(msgspec.Struct, gc=False):
+Digits = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
+Shape = Annotated[tuple[Count, ...], msgspec.Meta(max_length=64)]
+
+
+class FileRecord(msgspec.Struct, gc=False, omit_defaults=True):
     path: str
     size: Count
-    checksums: list[str]
+    # One for each block. A manifest leaves them to the ranks' indexes.
+    checksums: list[str] = []
 
 
-class Piece(msgspec.Struct, array_like=True, gc=False):
-    """The next `length` bytes of a tensor lie at `offset` in file number `file`."""
+class Piece(msgspec.Struct, array_like=True, gc=False, frozen=True, order=True):
+    """`count` runs of `length` elements of a box, from `start` on. The box's end may cut the last one short.
 
-    file: Count
-    offset: Count
+    Run number `n` is in the files of the rank `(rank + n * stride) % world_size`.
+    """
+
+    box: tuple[tuple[Count, Positive], ...]
+    start: Count
     length: Positive
+    count: Positive
+    rank: Count
+    stride: Count
 
 
-class TensorRecord(msgspec.Struct, gc=False):
+class TensorRecord(msgspec.Struct, gc=False, omit_defaults=True):
     dtype: str
-    shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=64)]
+    shape: Shape
     pieces: list[Piece]
+    # Its `tensor_key`, which is worked out on reading and never stored.
+    key: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -107,11 +129,21 @@ class PartRecord(msgspec.Struct):
     tensors: dict[str, TensorRecord]
 
 
-class Manifest(msgspec.Struct, kw_only=True):
+class RankRecord(msgspec.Struct, array_like=True, gc=False):
+    """The sizes of one rank's data files, and the size and checksum of its index."""
+
+    sizes: list[Count]
+    index_size: Count
+    index_checksum: Digits
+
+
+class Header(msgspec.Struct, kw_only=True):
+    """The fields that all versions have."""
+
     format: str = FORMAT
     version: int = VERSION
     checksum: str = _BLANK_CHECKSUM
-    id: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
+    id: Digits
     step: Count
     created: str
     written_by: str
@@ -120,13 +152,18 @@ class Manifest(msgspec.Struct, kw_only=True):
     seed: int
     export: str | None
     block_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_BLOCK_BYTES)]
-    files: list[FileRecord]
-    parts: dict[str, PartRecord]
 
 
-class _Heading(msgspec.Struct):
-    format: str
-    version: int
+class Manifest(Header, kw_only=True):
+    ranks: list[RankRecord] = []
+    # Those that hold no tensors of a part, as an export's.
+    files: list[FileRecord] = []
+    parts: dict[str, PartRecord] = {}
+
+
+def tensor_key(part: str, name: str) -> int:
+    """What a rank's index knows a tensor by."""
+    return xxhash.xxh3_64_intdigest(f"{part}/{name}".encode())
 
 
 def checksum(*pieces: bytes | memoryview) -> str:
@@ -160,43 +197,58 @@ def check_manifest_size(size: int, where: str) -> None:
         )
 
 
-def decode_manifest(raw: bytes, where: str) -> Manifest:
-    """Parse and check a manifest that was read from `where`."""
-    if head := _HEAD.match(raw):
-        if int(head[1]) > VERSION and _has_damaged_version(raw, head):
-            raise DamagedCheckpointError(
-                f"{where} is damaged: its checksum is that of another version number."
-            )
-        _check_version(int(head[1]), where)
-    if nesting(raw) > MAX_MANIFEST_NESTING:
-        raise DamagedCheckpointError(
-            f"{where} is nested deeper than the limit of {MAX_MANIFEST_NESTING} levels."
-        )
+def id_in(head: bytes) -> str | None:
+    found = _ID_FIELD.search(head, 0, HEAD_BYTES)
+    return found[1].decode() if found else None
+
+
+@contextlib.contextmanager
+def parsing(where: str) -> Iterator[None]:
     try:
-        heading = msgspec.json.decode(raw, type=_Heading)
-        if heading.format != FORMAT:
-            raise ValueError(f"its format is {heading.format!r}")
-        _check_version(heading.version, where)
-        if not _matches_checksum(raw):
-            raise ValueError("its checksum does not match")
-        manifest = msgspec.json.decode(raw, type=Manifest)
-        _check_references(manifest)
+        yield
     except (ValueError, msgspec.DecodeError) as error:
         raise DamagedCheckpointError(f"{where} is damaged, or is not Lockstep's: {error}.") from error
+
+
+def stated_version(head: bytes, where: str) -> int:
+    with parsing(where):
+        if not (found := _HEAD.match(head)):
+            raise ValueError("it doesn't begin with its format and version")
+    return int(found[1])
+
+
+def checked_version(raw: bytes, where: str) -> int:
+    """The version of a manifest that is intact. Junk is refused before any of it is parsed."""
+    version = stated_version(raw, where)
+    # One flipped bit turns a 2 into a 3, and that must not pass for a newer format.
+    if version > VERSION and any(_matches_checksum(raw, known) for known in range(1, VERSION + 1)):
+        raise DamagedCheckpointError(f"{where} is damaged: its checksum is that of another version number.")
+    _check_version(version, where)
+    with parsing(where):
+        if not version or not _matches_checksum(raw, version):
+            raise ValueError("its checksum does not match")
+        if nesting(raw) > MAX_MANIFEST_NESTING:
+            raise ValueError(f"it is nested deeper than the limit of {MAX_MANIFEST_NESTING} levels")
+    return version
+
+
+def decode_manifest(raw: bytes, where: str) -> Manifest:
+    """Parse and check a manifest of the current version that was read from `where`."""
+    checked_version(raw, where)
+    with parsing(where):
+        manifest = msgspec.json.decode(raw, type=Manifest)
+        if len(manifest.ranks) != manifest.world_size:
+            raise ValueError("it doesn't list each rank's files")
+        check_contents(manifest)
     return manifest
 
 
-def _matches_checksum(raw: bytes) -> bool:
-    stated = _CHECKSUM_FIELD.search(raw, 0, 128)
-    return stated is not None and stated[1].decode() == checksum(
-        raw[: stated.start(1)] + _BLANK_CHECKSUM.encode() + raw[stated.end(1) :]
-    )
-
-
-def _has_damaged_version(raw: bytes, head: re.Match[bytes]) -> bool:
-    """One flipped bit turns a 1 into a 3, and that must not pass for a newer format."""
-    before, after = raw[: head.start(1)], raw[head.end(1) :]
-    return any(_matches_checksum(b"%b%d%b" % (before, known, after)) for known in range(1, VERSION + 1))
+def _matches_checksum(raw: bytes, version: int) -> bool:
+    head, stated = _HEAD.match(raw), _CHECKSUM_FIELD.search(raw, 0, HEAD_BYTES)
+    if not head or not stated or head[1].startswith(b"0"):
+        return False
+    front = b"%b%d%b" % (raw[: head.start(1)], version, raw[head.end(1) : stated.start(1)])
+    return stated[1].decode() == checksum(front, _BLANK_CHECKSUM.encode(), memoryview(raw)[stated.end(1) :])
 
 
 def _check_version(version: int, where: str) -> None:
@@ -213,26 +265,44 @@ def is_inside(path: str) -> bool:
     return all(word not in ("", ".", "..") for word in path.split("/")) and not re.search(r"[\\:\x00]", path)
 
 
-def _check_references(manifest: Manifest) -> None:
-    if manifest.version < 1:
-        raise ValueError(f"there is no version {manifest.version}")
-    paths = [file.path for file in manifest.files] + ([manifest.export] if manifest.export else [])
-    for path in paths:
+def check_contents(manifest: Manifest) -> None:
+    """Raises `ValueError`. It also gives each tensor its key."""
+    for path in [file.path for file in manifest.files] + ([manifest.export] if manifest.export else []):
         if not is_inside(path):
             raise ValueError(f"the path {json.dumps(path)} points outside the checkpoint's folder")
-    for file in manifest.files:
-        if len(file.checksums) != -(-file.size // manifest.block_size):
-            raise ValueError(f"not every block of {file.path} has a checksum")
-    sizes = [file.size for file in manifest.files]
-    total = 0
+    total, is_tiled = 0, functools.cache(makes_up_a_tensor)
     for part_name, part in manifest.parts.items():
         for name, tensor in part.tensors.items():
             if tensor.dtype not in DTYPES:
                 raise ValueError(f"{name!r} in {part_name!r} has the unknown type {tensor.dtype!r}")
-            within = all(p.file < len(sizes) and p.offset + p.length <= sizes[p.file] for p in tensor.pieces)
-            if not within or sum(piece.length for piece in tensor.pieces) != tensor.nbytes:
-                raise ValueError(f"the pieces of {name!r} in {part_name!r} don't fit its shape and the files")
+            if not is_tiled(tensor.shape, tuple(tensor.pieces)):
+                raise ValueError(f"the pieces of {name!r} in {part_name!r} don't fit its shape")
+            tensor.key = tensor_key(part_name, name)
             total += tensor.nbytes
     # Otherwise a small folder could make a reader allocate any amount of memory.
-    if total > sum(sizes):
+    if total > sum(sum(rank.sizes) for rank in manifest.ranks) + sum(file.size for file in manifest.files):
         raise ValueError("its tensors are larger than its files")
+
+
+def makes_up_a_tensor(shape: tuple[int, ...], pieces: tuple[Piece, ...]) -> bool:
+    """Whether the boxes form a grid over `shape`, and the runs of each, in order, cover it once."""
+    ends: dict[Box, int] = {}
+    for piece in pieces:
+        size = math.prod(box_shape(shape, piece.box))
+        last = piece.start + (piece.count - 1) * piece.length
+        if piece.start != ends.get(piece.box, 0) or last >= size:
+            return False
+        ends[piece.box] = last + piece.length
+    if any(end < math.prod(box_shape(shape, box)) for box, end in ends.items()):
+        return False
+    if not ends or list(ends) == [()]:
+        return bool(ends) or 0 in shape
+    if any(len(box) != len(shape) for box in ends):
+        return False
+    cuts = [sorted(set(column)) for column in zip(*ends, strict=True)]
+    return math.prod(map(len, cuts)) == len(ends) and all(map(_covers, cuts, shape))
+
+
+def _covers(intervals: Iterable[tuple[int, int]], size: int) -> bool:
+    offsets, sizes = zip(*intervals, strict=True)
+    return list(itertools.accumulate(sizes, initial=0)) == [*offsets, size]

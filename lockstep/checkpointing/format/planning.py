@@ -1,8 +1,10 @@
 """Which rank writes which elements into which file, and how the ranks' reports become one index.
 
-A rank plans from its own shards alone, with no communication, so the work grows with their number.
+A rank plans from its own shards alone, with no communication. Only the first rank of a regular split reports it, so
+the coordinator's work grows with tensors plus ranks.
 """
 
+import functools
 import math
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,20 +14,26 @@ import msgspec
 import torch
 
 from lockstep.checkpointing.format.manifest import (
+    DTYPES,
     FileRecord,
     PartKind,
     PartRecord,
     Piece,
+    RankRecord,
     TensorRecord,
     dtype_name,
+    makes_up_a_tensor,
+    tensor_key,
 )
 from lockstep.errors import CheckpointError
-from lockstep.shards import Shard
+from lockstep.shards import Shard, box_shape
 
 # Small enough to upload in one request and to retry cheaply. A power of two, as pinned allocations are.
 FILE_BYTES = 64 * 2**20
 # Replicas don't share out a run in slices smaller than this.
 SLICE_BYTES = 2**20
+
+_DTYPE_NUMBERS = {name: number for number, name in enumerate(DTYPES)}
 
 
 class Item(NamedTuple):
@@ -50,6 +58,8 @@ class WriteItem(NamedTuple):
         name, shape = f"{self.item.part}/{self.item.name}", self.item.shard.shape
         if self.data.numel() == math.prod(shape):
             return name, self.data.reshape(shape)
+        if box := self.item.shard.box:
+            name += f"[{','.join(f'{offset}:{offset + size}' for offset, size in box)}]"
         return f"{name}[{self.start}:{self.start + self.data.numel()}]", self.data
 
 
@@ -57,12 +67,33 @@ def own_range(item: Item) -> range:
     """The elements of the shard's data that this replica writes."""
     shard = item.shard
     count = shard.data.numel()
-    if shard.replicas == 1:
+    if shard.replicas == 1 or not count:
         return range(count)
-    slices = max(1, min(shard.replicas, shard.data.nbytes // SLICE_BYTES))
+    length, turn = _slicing(item)
+    return range(min(count, turn * length), min(count, (turn + 1) * length))
+
+
+def _slicing(item: Item) -> tuple[int, int]:
+    """The length of the slices that replicas share out, and the number of this one's."""
+    shard = item.shard
+    slices = 1 if shard.chunk else max(1, min(shard.replicas, shard.data.nbytes // SLICE_BYTES))
     # The name picks the first writer, so that small tensors are spread over the replicas too.
-    turn = (shard.replica - zlib.crc32(item.name.encode())) % shard.replicas
-    return range(count * turn // slices, count * (turn + 1) // slices) if turn < slices else range(0)
+    return -(-shard.data.numel() // slices), (shard.replica - zlib.crc32(item.name.encode())) % shard.replicas
+
+
+def piece_of(item: Item, rank: int, size: int) -> tuple[Piece, int] | None:
+    """The piece in which this rank writes a run, and that run's number."""
+    shard, mine = item.shard, own_range(item)
+    if not mine:
+        return None
+    total, start = math.prod(box_shape(shard.shape, shard.box)), shard.start + mine.start
+    length, stride = shard.chunk, shard.rank_stride
+    if not length and (shard.replica, shard.replicas, shard.data.numel()) == (rank, size, total):
+        length, stride = _slicing(item)[0], 1
+    if not length or start % length or len(mine) != min(length, total - start):
+        return Piece(shard.box, start, len(mine), 1, rank, 0), 0
+    number = start // length
+    return Piece(shard.box, 0, length, -(-total // length), (rank - number * stride) % size, stride), number
 
 
 def plan_files(items: Iterable[Item]) -> list[list[WriteItem]]:
@@ -93,64 +124,62 @@ def plan_files(items: Iterable[Item]) -> list[list[WriteItem]]:
     return files
 
 
-class Written(msgspec.Struct, array_like=True, gc=False):
-    """Where one slice went. `start` counts bytes within its tensor."""
-
-    part: str
-    name: str
-    start: int
-    offset: int
-    length: int
-
-
 class WriteResult(msgspec.Struct, array_like=True):
     """What one rank tells the coordinator."""
 
     tensors: list[tuple[str, str, TensorRecord]]
-    files: list[tuple[FileRecord, list[Written]]]
-
-
-def declare(items: Iterable[Item], rank: int) -> list[tuple[str, str, TensorRecord]]:
-    """The tensors whose type and shape this rank reports. Rank 0 reports all that it knows, in order."""
-    return [
-        (item.part, item.name, TensorRecord(dtype_name(item.shard.data.dtype), tuple(item.shard.shape), []))
-        for item in items
-        if rank == 0 or 0 in item.shard.shape or (item.shard.start == 0 and 0 in own_range(item))
-    ]
-
-
-def merge_reports(
-    reports: Sequence[WriteResult], kinds: Mapping[str, PartKind]
-) -> tuple[list[FileRecord], dict[str, PartRecord]]:
-    parts = {name: PartRecord(kind, {}) for name, kind in kinds.items()}
+    # The sum of the hashes of all pieces in which it writes a run.
+    digest: int
+    record: RankRecord | None = None
+    # Those that hold no tensors of a part.
     files: list[FileRecord] = []
-    found: dict[tuple[str, str], list[tuple[int, Piece]]] = {}
+
+
+def declare(items: Iterable[Item], rank: int, size: int) -> WriteResult:
+    """A rank reports the pieces that it begins. Rank 0 also names all tensors that it knows, for their order."""
+    tensors, digest = [], 0
+    for item in items:
+        shard, found = item.shard, piece_of(item, rank, size)
+        record = TensorRecord(dtype_name(shard.data.dtype), tuple(shard.shape), [])
+        if found:
+            digest += _hash(tensor_key(item.part, item.name), record, found[0])
+            record.pieces += [found[0]] if found[1] == 0 else []
+        if record.pieces or rank == 0 or (0 in shard.shape and shard.replica == 0):
+            tensors.append((item.part, item.name, record))
+    return WriteResult(tensors, digest % 2**64)
+
+
+def _hash(key: int, tensor: TensorRecord, piece: Piece) -> int:
+    """Python hashes tuples of integers alike in every process."""
+    return hash((key, _DTYPE_NUMBERS[tensor.dtype], tensor.shape, msgspec.structs.astuple(piece)))
+
+
+def merge_reports(reports: Sequence[WriteResult], kinds: Mapping[str, PartKind]) -> dict[str, PartRecord]:
+    parts = {name: PartRecord(kind, {}) for name, kind in kinds.items()}
     for report in reports:
         for part, name, record in report.tensors:
-            if parts[part].tensors.setdefault(name, record) != record:
-                raise _disagreement(part, name)
-        for file, slices in report.files:
-            for written in slices:
-                piece = Piece(len(files), written.offset, written.length)
-                found.setdefault((written.part, written.name), []).append((written.start, piece))
-            files.append(file)
+            known = parts[part].tensors.setdefault(name, record)
+            if (known.dtype, known.shape) != (record.dtype, record.shape):
+                raise _disagreement(f"{name!r} in {part!r}")
+            known.pieces += record.pieces if known is not record else []
+    expected, keys, is_tiled = 0, set(), functools.cache(makes_up_a_tensor)
     for part, holder in parts.items():
         for name, record in holder.tensors.items():
-            end = 0
-            for start, piece in sorted(found.pop((part, name), []), key=lambda pair: pair[0]):
-                if start != end:
-                    raise _disagreement(part, name)
-                record.pieces.append(piece)
-                end += piece.length
-            if end != record.nbytes:
-                raise _disagreement(part, name)
-    if found:
-        raise _disagreement(*next(iter(found)))
-    return files, parts
+            record.pieces.sort()
+            if (key := tensor_key(part, name)) in keys:
+                raise CheckpointError(f"The name of {name!r} in {part!r} has another's hash. Rename it.")
+            if not is_tiled(record.shape, tuple(record.pieces)):
+                raise _disagreement(f"{name!r} in {part!r}")
+            keys.add(key)
+            expected += sum(piece.count * _hash(key, record, piece) for piece in record.pieces)
+    # Only so did every rank of each regular split write its run.
+    if (expected - sum(report.digest for report in reports)) % 2**64:
+        raise _disagreement("some weight or state")
+    return parts
 
 
-def _disagreement(part: str, name: str) -> CheckpointError:
+def _disagreement(subject: str) -> CheckpointError:
     return CheckpointError(
-        f"The ranks' shards of {name!r} in {part!r} don't make up one tensor, so nothing was committed. "
+        f"The ranks' shards of {subject} don't make up one tensor, so nothing was committed. "
         "Every rank must hold the same model and optimizer."
     )

@@ -82,11 +82,13 @@ class Span:
 def spans_for(file: FileRecord, targets: Iterable[Target], block_size: int, read_size: int) -> list[Span]:
     wanted: dict[int, list[Target]] = {}
     for offset, target in targets:
-        for index in range(offset // block_size, (offset + len(target) - 1) // block_size + 1):
+        indices = range(offset // block_size, (offset + target.numel() - 1) // block_size + 1)
+        for index in indices:
             begin = max(offset, index * block_size)
-            wanted.setdefault(index, []).append(
-                (begin, target[begin - offset : (index + 1) * block_size - offset])
+            inside = (
+                target if len(indices) == 1 else target[begin - offset : (index + 1) * block_size - offset]
             )
+            wanted.setdefault(index, []).append((begin, inside))
     return _join(file, wanted, block_size, read_size)
 
 

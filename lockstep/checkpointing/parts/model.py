@@ -68,7 +68,7 @@ class ModelPart(Part):
             self.model.load_extra_state(state["extra_state"])
 
         return Restoration(
-            apply, [Request(saved[key], copies[key], shard.start) for key, shard in shards.items()]
+            apply, [Request(saved[key], copies[key], shard.start, shard.box) for key, shard in shards.items()]
         )
 
     def _check(

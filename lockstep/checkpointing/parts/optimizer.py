@@ -54,7 +54,7 @@ class OptimizerPart(Part):
                 )
             # Memory that keeps a parameter's strides, as under channels_last, is filled through a copy.
             out = shard.data if shard.data.is_contiguous() else torch.empty_like(shard.data).contiguous()
-            requests.append((shard, Request(tensor, out.detach(), shard.start)))
+            requests.append((shard, Request(tensor, out.detach(), shard.start, shard.box)))
 
         def apply() -> None:
             for shard, request in requests:

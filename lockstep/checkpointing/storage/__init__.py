@@ -1,6 +1,7 @@
 """Folders on a local disk or behind fsspec."""
 
 import os
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import fsspec
 
 from lockstep.checkpointing.storage.folder import PARTIAL_SUFFIX, Bytes, FileInfo, Folder
 from lockstep.checkpointing.storage.local import LocalFolder
-from lockstep.checkpointing.storage.remote import RemoteFolder, protocols
+from lockstep.checkpointing.storage.remote import RemoteFolder, chain_links, protocols
 from lockstep.errors import CheckpointError, ConfigError, require_extra
 
 __all__ = ["PARTIAL_SUFFIX", "Bytes", "FileInfo", "Folder", "Location", "open_folder"]
@@ -50,12 +51,23 @@ def open_folder(
         if location.startswith(("s3://", "s3a://")):
             require_extra("s3fs", "s3", "An s3:// path")
         try:
-            filesystem, inner = fsspec.core.url_to_fs(location, **(storage_options or {}))
+            filesystem, inner = _open_url(location, storage_options or {})
         except Exception as error:
             raise CheckpointError(f"Can't open {location}: {type(error).__name__}: {error}") from error
     if protocols(filesystem) & {"file", "local"}:
         return LocalFolder(inner)
     return RemoteFolder(filesystem, inner, location.rstrip("/"))
+
+
+def _open_url(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]:
+    """fsspec would take every "::" for the end of a link in a chain."""
+    links = chain_links(url)
+    if len(links) > 1 and any("::" in link for link in links):
+        raise ValueError('in a chained URL, no name may contain "::"')
+    stand_in = secrets.token_hex(8)
+    plain = "::".join(link.replace("::", stand_in) for link in links)
+    filesystem, inner = fsspec.core.url_to_fs(plain, **storage_options)
+    return filesystem, inner.replace(stand_in, "::")
 
 
 def _open_ray_checkpoint(checkpoint: Any) -> Folder:

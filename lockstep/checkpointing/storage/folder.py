@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import posixpath
+import secrets
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,6 +14,11 @@ from lockstep.errors import CheckpointError
 Bytes = bytes | memoryview
 
 PARTIAL_SUFFIX = ".partial"
+
+
+def partial_name(name: str) -> str:
+    """For a file until it is whole. Two jobs may be writing the same one."""
+    return f"{name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
 
 
 class FileInfo(NamedTuple):
@@ -32,6 +38,7 @@ class Folder(abc.ABC):
     # The most bytes to ask for in one read, and how many reads or writes to keep in flight.
     read_size: int
     concurrency: int
+    has_links = has_atomic_rename = False
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -65,6 +72,18 @@ class Folder(abc.ABC):
     def replace(self, name: str, chunks: Sequence[Bytes]) -> None:
         """Write a file durably, so that a reader sees all of the old one or all of the new one."""
 
+    def move(self, source: str, name: str) -> None:
+        """Give a file another name, in place of any file that has it."""
+        self.replace(name, [self.read(source, 0, self.stat(source).size or 0)])
+        self.remove(source)
+
+    def replace_through(self, claim: str, name: str, chunks: Sequence[Bytes]) -> None:
+        """Like `replace`, by filling and renaming the file `claim`, which fails once that has been removed."""
+        raise NotImplementedError
+
+    def require_reachable(self) -> None:  # noqa: B027
+        """Raise where an empty listing is that of a misspelled bucket."""
+
     @abc.abstractmethod
     def remove(self, name: str) -> None:
         """Remove a file, if it is there."""
@@ -94,7 +113,7 @@ class Folder(abc.ABC):
         return None
 
     def link(self, name: str, target: str) -> None:  # noqa: B027
-        """Make a symbolic link, where there are such things. A name in use raises `FileExistsError`."""
+        """Make a symbolic link, where there are such things. A name in other use raises `FileExistsError`."""
 
     def _failure(self, verb: str, name: str, error: Exception) -> CheckpointError:
         return CheckpointError(f"Can't {verb} {self.locate(name)}: {type(error).__name__}: {error}")

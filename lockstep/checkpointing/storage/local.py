@@ -6,7 +6,7 @@ import os
 import posixpath
 from collections.abc import Iterator, Sequence
 
-from lockstep.checkpointing.storage.folder import PARTIAL_SUFFIX, Bytes, FileInfo, Folder
+from lockstep.checkpointing.storage.folder import Bytes, FileInfo, Folder, partial_name
 from lockstep.errors import CheckpointError
 
 
@@ -15,6 +15,7 @@ class LocalFolder(Folder):
 
     read_size = 4 * 2**20
     concurrency = 4
+    has_links = has_atomic_rename = True
 
     def __init__(self, path: str) -> None:
         # A background save must not follow a later change of working directory.
@@ -52,23 +53,29 @@ class LocalFolder(Folder):
     def write(self, name: str, chunks: Sequence[Bytes]) -> None:
         try:
             _make_folder(os.path.dirname(self.locate(name)))
-            with open(self.locate(name), "wb") as file:
-                file.writelines(chunks)
-                file.flush()
-                os.fsync(file.fileno())
+            _write_durably(self.locate(name), "wb", chunks)
         except OSError as error:
             raise self._failure("write", name, error) from error
 
     def replace(self, name: str, chunks: Sequence[Bytes]) -> None:
+        partial = partial_name(name)
         try:
-            self.write(name + PARTIAL_SUFFIX, chunks)
-            with self._explained("write", name):
-                os.replace(self.locate(name + PARTIAL_SUFFIX), self.locate(name))
+            self.write(partial, chunks)
+            self.move(partial, name)
         except CheckpointError:
             with contextlib.suppress(CheckpointError):
-                self.remove(name + PARTIAL_SUFFIX)
+                self.remove(partial)
             raise
+
+    def move(self, source: str, name: str) -> None:
+        with self._explained("write", name):
+            os.replace(self.locate(source), self.locate(name))
         self.flush(posixpath.dirname(name))
+
+    def replace_through(self, claim: str, name: str, chunks: Sequence[Bytes]) -> None:
+        with self._explained("write", name):
+            _write_durably(self.locate(claim), "r+b", chunks)
+        self.move(claim, name)
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError), self._explained("remove", name):
@@ -86,10 +93,11 @@ class LocalFolder(Folder):
         return os.readlink(self.locate(name)) if os.path.islink(self.locate(name)) else None
 
     def link(self, name: str, target: str) -> None:
-        if os.path.lexists(self.locate(name)):
-            raise FileExistsError(self.locate(name))
+        # Some disks have no links, and another job may have made this one a moment ago.
         with contextlib.suppress(OSError):
             os.symlink(target, self.locate(name))
+        if os.path.lexists(self.locate(name)) and self.link_target(name) != target:
+            raise FileExistsError(self.locate(name))
 
     @contextlib.contextmanager
     def _explained(self, verb: str, name: str) -> Iterator[None]:
@@ -99,6 +107,13 @@ class LocalFolder(Folder):
             raise
         except OSError as error:
             raise self._failure(verb, name, error) from error
+
+
+def _write_durably(path: str, mode: str, chunks: Sequence[Bytes]) -> None:
+    with open(path, mode) as file:
+        file.writelines(chunks)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _require_no_dead_link(path: str) -> None:

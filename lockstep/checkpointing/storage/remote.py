@@ -1,12 +1,17 @@
 """A folder behind fsspec."""
 
 import contextlib
+import errno
 import posixpath
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from lockstep.checkpointing.storage.folder import PARTIAL_SUFFIX, Bytes, FileInfo, Folder
+import fsspec
+
+from lockstep.checkpointing.storage.folder import Bytes, FileInfo, Folder, partial_name
+from lockstep.errors import CheckpointError
 
 T = TypeVar("T")
 
@@ -15,7 +20,7 @@ OBJECT_STORES = frozenset({"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss
 # Up to this size a file goes up in one request, which leaves no orphaned parts if the writer dies.
 SINGLE_UPLOAD_BYTES = 96 * 2**20
 RETRY_PAUSES = (0.2, 1.0, 3.0)
-# Clients retry too. A failure that took this long was no blip.
+# Counted from the first failure. Clients retry too, so one that lasts this long is no blip.
 RETRY_WINDOW_SECONDS = 20.0
 PERMANENT_ERRORS = (PermissionError, NotADirectoryError, IsADirectoryError, NotImplementedError, TypeError)
 
@@ -32,8 +37,8 @@ class RemoteFolder(Folder):
 
     def locate(self, name: str) -> str:
         # In a chained URL such as zip://a::s3://b, the path is in the first link.
-        first, separator, rest = self.location.partition("::")
-        return (posixpath.join(first, name) if name else first) + separator + rest
+        first, *rest = chain_links(self.location)
+        return "::".join([posixpath.join(first, name) if name else first, *rest])
 
     def child(self, name: str) -> Folder:
         return RemoteFolder(self._filesystem, self._path(name), self.locate(name))
@@ -68,24 +73,57 @@ class RemoteFolder(Folder):
                 self._filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
             if sum(map(len, chunks)) <= SINGLE_UPLOAD_BYTES:
                 self._filesystem.pipe_file(path, b"".join(chunks))
-                return
-            with self._filesystem.open(path, "wb") as file:
-                for chunk in chunks:
-                    for start in range(0, len(chunk), self.read_size):
-                        file.write(chunk[start : start + self.read_size])
+            else:
+                self._upload_in_parts(path, chunks)
 
         try:
             self._retry("write", name, upload)
         except FileNotFoundError as error:
             raise self._failure("write", name, error) from error
 
+    def _upload_in_parts(self, path: str, chunks: Sequence[Bytes]) -> None:
+        file = self._filesystem.open(path, "wb")
+        try:
+            for chunk in chunks:
+                for start in range(0, len(chunk), self.read_size):
+                    file.write(chunk[start : start + self.read_size])
+            file.close()
+        except BaseException:
+            # Closing it would put the parts that have arrived in place of the old file.
+            with contextlib.suppress(Exception):
+                file.discard()
+            with contextlib.suppress(AttributeError):
+                file.closed = True
+            raise
+
     def replace(self, name: str, chunks: Sequence[Bytes]) -> None:
         if self._is_object_store:
             self.write(name, chunks)
         else:
-            partial = name + PARTIAL_SUFFIX
+            partial = partial_name(name)
             self.write(partial, chunks)
-            self._retry("write", name, lambda: self._filesystem.mv(self._path(partial), self._path(name)))
+            self.move(partial, name)
+
+    def move(self, source: str, name: str) -> None:
+        # `mv` would take a name with brackets for a pattern, and on an object store it only copies and removes.
+        how = self._filesystem.cp_file if self._is_object_store else self._filesystem.mv
+        self._retry("write", name, lambda: how(self._path(source), self._path(name)))
+        self.remove(source)
+
+    def require_reachable(self) -> None:
+        """Only S3 tells a missing bucket from a missing folder."""
+        bucket = self._root.lstrip("/").partition("/")[0]
+        if not self._is_object_store or "memory" in protocols(self._filesystem):
+            return
+        try:
+            self._fresh("find", "", lambda: self._filesystem.info(bucket))
+        except FileNotFoundError:
+            raise CheckpointError(
+                f"Can't find the bucket or container {bucket!r} of {self}. Check its spelling, or create it."
+            ) from None
+        except CheckpointError:
+            # Credentials may reach no further than the folder, whose listing did work.
+            return
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -106,7 +144,7 @@ class RemoteFolder(Folder):
         return self._retry(verb, name, action)
 
     def _retry(self, verb: str, name: str, action: Callable[[], T]) -> T:
-        deadline = time.monotonic() + RETRY_WINDOW_SECONDS
+        deadline = None
         pauses = list(RETRY_PAUSES)
         while True:
             try:
@@ -115,8 +153,9 @@ class RemoteFolder(Folder):
                 # A misspelled bucket is not a run that has yet to save.
                 if "NoSuchBucket" in str(error.__cause__) or "bucket does not exist" in str(error):
                     raise self._failure(verb, name, error) from error
-                raise
+                raise FileNotFoundError(errno.ENOENT, "No such file", self.locate(name)) from error
             except Exception as error:
+                deadline = deadline or time.monotonic() + RETRY_WINDOW_SECONDS
                 if isinstance(error, PERMANENT_ERRORS) or not pauses or time.monotonic() > deadline:
                     raise self._failure(verb, name, error) from error
                 time.sleep(pauses.pop(0))
@@ -125,6 +164,18 @@ class RemoteFolder(Folder):
 def _entry(item: Mapping[str, Any]) -> FileInfo:
     stamp = [item.get(key) for key in ("ETag", "etag", "generation", "mtime", "created")]
     return FileInfo(item["type"] == "directory", item.get("size"), str(stamp))
+
+
+def chain_links(url: str) -> list[str]:
+    """The links of a chained URL such as simplecache::s3://bucket/run. Any other "::" belongs to a name."""
+    links: list[str] = []
+    for text in url.split("::"):
+        starts_link = not links or re.match(r"[\w+-]+://", text) or links[-1] in fsspec.available_protocols()
+        if starts_link:
+            links.append(text)
+        else:
+            links[-1] += f"::{text}"
+    return links
 
 
 def protocols(filesystem: Any) -> set[str]:

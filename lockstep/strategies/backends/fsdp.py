@@ -171,7 +171,8 @@ class FsdpEngine(ShardedEngine):
         rows = math.ceil(info.shape[0] / self.mesh.shard.size)
         first_row = min(rows * self.mesh.shard.rank, info.shape[0])
         data = internals.local_tensor(self._sharded[info]).view(-1)
-        return self.mesh.sharded(data, info.shape, first_row * math.prod(info.shape[1:]))
+        width = math.prod(info.shape[1:])
+        return self.mesh.sharded(data, info.shape, first_row * width, chunk=rows * width)
 
     def _hook_gradients(self, units: list[FsdpUnit]) -> None:
         wholes = {info: whole for unit in units for info, whole in unit.wholes.items()}

@@ -168,7 +168,7 @@ class Zero3Engine(ShardedEngine):
             return info.as_replica(self.mesh)
         padded = (self._partition.master_of if info.is_trained else internals.shard_of)(info.parameter)
         start = min(self.mesh.shard.rank * len(padded), info.numel)
-        return self.mesh.sharded(padded[: info.numel - start], info.shape, start)
+        return self.mesh.sharded(padded[: info.numel - start], info.shape, start, chunk=len(padded))
 
     def _choose_residents(self, zero: dict[str, Any]) -> None:
         """The last blocks stay unsharded as far as there is room, as the backward pass needs them first."""

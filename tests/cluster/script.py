@@ -1,0 +1,33 @@
+"""A job that resumes, saves each step, and leaves notes for the test that started it.
+
+    python -m tests.cluster.script FOLDER LAST_STEP [TIMEOUT]
+
+After each save it writes `<step>-of-<size>-by-<rank>` with its process id, and waits while `pause-at-<step>` exists.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import lockstep
+from tests.checkpoints.jobs import Counting
+
+
+def main(folder, last, timeout=60):
+    folder = Path(folder)
+    with lockstep.create_strategy("fsdp", device="cpu", timeout=float(timeout)) as strategy:
+        job = Counting(strategy)
+        checkpoints = lockstep.CheckpointManager(job.handle, folder / "run", keep=2)
+        job.assert_at(step := checkpoints.resume())
+        while step < int(last):
+            checkpoints.save(step := job.advance(), wait=True)
+            note = folder / f"{step}-of-{strategy.size()}-by-{strategy.rank()}"
+            note.with_suffix(".new").write_text(str(os.getpid()))
+            note.with_suffix(".new").rename(note)
+            while (folder / f"pause-at-{step}").exists():
+                time.sleep(0.05)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
