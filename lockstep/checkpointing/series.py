@@ -109,6 +109,7 @@ class Series:
             except (CheckpointNotFoundError, DamagedCheckpointError):
                 # With no data of ours beside it, a manifest that we can't read is someone else's.
                 if not layout.save_ids(folder):
+                    folder.remove_if_empty()
                     continue
             layout.remove_checkpoint(folder)
 

@@ -144,8 +144,9 @@ class Save:
             names = json.dumps(export.file_names()).encode()
             together(comm, "save", lambda: write(listing, [names]) if comm.rank == 0 else None)
             export.write(comm, lambda name, chunks: write(f"{inner}/{name}", chunks))
-        except CheckpointError:
-            self._abandon(comm)
+        except CheckpointError as error:
+            if self._abandon(comm):
+                raise _overtaken(self.folder) from error
             raise
 
     def write(self) -> None:
@@ -239,9 +240,12 @@ class Save:
         was_overtaken = False
         with contextlib.suppress(CheckpointError):
             was_overtaken = comm.rank == 0 and not self.folder.exists(layout.claim_file(self._header.id))
-            for path in [*self._paths, self._index_path]:
+            # By name, since another job may have removed the list of the export's files.
+            paths = [*self._paths, self._index_path, *(file.path for file in self._export_files)]
+            for path in paths:
                 self.folder.remove(path)
-            self.folder.remove_if_empty(layout.data_folder(self._header.id))
+            for parent in sorted({path.rpartition("/")[0] for path in paths}, reverse=True):
+                self.folder.remove_if_empty(parent)
         was_overtaken = bool(comm.roll_call("save", [was_overtaken])[0][0])
         with contextlib.suppress(CheckpointError):
             if comm.rank == 0:

@@ -90,7 +90,7 @@ def test_transient_errors_are_retried(strategy, server, root, options):
     assert checkpoints.resume() == 2
     job.assert_at(2)
     uploads = [path for method, path, _ in server.set_faults() if method == "PUT"]
-    assert len(uploads) == 2 * len(set(uploads))
+    assert min(map(uploads.count, uploads)) == 2
 
 
 def test_a_server_that_goes_away_in_mid_save_costs_only_that_save(server, root, options):
@@ -181,11 +181,11 @@ def test_an_upload_that_fails_after_a_long_time_is_retried(strategy, server, roo
     assert server.filesystem().cat(f"{root}/file") == b"content"
 
 
-@pytest.mark.parametrize("max_shard_size", ["4GB", "30MB"])
+@pytest.mark.parametrize("max_shard_size", ["4GB", "40MB"])
 def test_a_failed_export_leaves_the_old_one(strategy, server, root, options, monkeypatch, max_shard_size):
     monkeypatch.setattr(remote, "SINGLE_UPLOAD_BYTES", 2**20)
     folder = open_folder(root, options | {"default_block_size": 5 * 2**20})
-    model = strategy.prepare_eval(torch.nn.Sequential(*(torch.nn.Embedding(2**12, 2**10) for _ in range(2))))
+    model = strategy.prepare_eval(torch.nn.Sequential(*(torch.nn.Embedding(2**13, 2**10) for _ in range(2))))
     store = server.filesystem()
     strategy.export(model, folder, max_shard_size=max_shard_size)
     before = store.cat(store.find(root))

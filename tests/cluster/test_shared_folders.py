@@ -153,6 +153,7 @@ def test_another_job_may_begin_and_finish_at_any_moment_of_a_save(scheme, tmp_pa
             left, state["countdown"] = state["countdown"], 0
             assert counted_step(state["path"]) in ((1, 2) if outcomes[-1] == "saved" else (2,))
             second.handle.save(state["path"], 2)
-            assert len(layout.save_ids(open_folder(state["path"]))) == 1
+            folder = open_folder(state["path"])
+            assert set(folder.entries()) == {"manifest.json", layout.data_folder(layout.current_id(folder))}
             state["countdown"] = left
     assert set(outcomes) == {"saved", "refused"}

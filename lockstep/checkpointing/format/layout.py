@@ -116,7 +116,8 @@ def remove_saves(folder: Folder, ids: Iterable[str]) -> None:
         names = data.entries()
         holds = {name: int(match[1]) for name in names if (match := _HOLD.fullmatch(name))}
         is_held = any(end > time.time() and name not in _ended_holds for name, end in holds.items())
-        if is_held or current_id(folder) == save_id:
+        # A claim that is there now belongs to a save that had only just begun.
+        if is_held or CLAIM in names or current_id(folder) == save_id:
             continue
         if EXPORT_LIST in names:
             _remove_export(folder, save_id, names[EXPORT_LIST].size or 0)
@@ -130,8 +131,8 @@ def _remove_export(folder: Folder, save_id: str, list_size: int) -> None:
     export = folder.child(export_folder(save_id))
     if folder.link_target(export_folder(save_id)):
         return
-    # A list that was cut short is from a save that never began its export.
-    with contextlib.suppress(ValueError, TypeError):
+    # A list that was cut short is from a save that never began its export. One that is gone, another job has seen to.
+    with contextlib.suppress(ValueError, TypeError, FileNotFoundError):
         listed = json.loads(bytes(folder.read(f"{data_folder(save_id)}/{EXPORT_LIST}", 0, list_size)))
         names = [name for name in listed if isinstance(name, str) and is_inside(name)]
         for name in names:

@@ -51,11 +51,15 @@ class LocalFolder(Folder):
             return sum(file.readinto(buffer) for buffer in buffers)
 
     def write(self, name: str, chunks: Sequence[Bytes]) -> None:
-        try:
-            _make_folder(os.path.dirname(self.locate(name)))
-            _write_durably(self.locate(name), "wb", chunks)
-        except OSError as error:
-            raise self._failure("write", name, error) from error
+        for tries_left in reversed(range(3)):
+            try:
+                _make_folder(os.path.dirname(self.locate(name)))
+                _write_durably(self.locate(name), "wb", chunks)
+                return
+            except OSError as error:
+                # Another job may have removed the new folder while it was empty.
+                if not (tries_left and isinstance(error, FileNotFoundError)):
+                    raise self._failure("write", name, error) from error
 
     def replace(self, name: str, chunks: Sequence[Bytes]) -> None:
         partial = partial_name(name)
