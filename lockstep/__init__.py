@@ -15,7 +15,13 @@ from lockstep.errors import (
 from lockstep.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from lockstep.checkpointing import CheckpointHandle, CheckpointManager, per_rank, read_state_dict
+    from lockstep.checkpointing import (
+        CheckpointHandle,
+        CheckpointManager,
+        per_rank,
+        read_state_dict,
+        trained_only,
+    )
     from lockstep.config import StrategyConfig, load_config
     from lockstep.data.batches import count_labels, count_tokens
     from lockstep.ranks.communicator import Communicator
@@ -56,6 +62,7 @@ __all__ = [
     "per_rank",
     "read_state_dict",
     "register_strategy",
+    "trained_only",
 ]
 
 

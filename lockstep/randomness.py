@@ -53,17 +53,17 @@ class ForkedRng:
     def __init__(self, seed: int, device: torch.device = CPU) -> None:
         self._seed = seed
         self._device = device
-        self._state: dict[str, Any] | None = None
+        self.state: dict[str, Any] | None = None
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         outer = capture_rng_state(self._device)
-        if self._state is None:
+        if self.state is None:
             seed_rngs(self._seed, self._device)
         else:
-            restore_rng_state(self._state, self._device)
+            restore_rng_state(self.state, self._device)
         try:
             yield
         finally:
-            self._state = capture_rng_state(self._device)
+            self.state = capture_rng_state(self._device)
             restore_rng_state(outer, self._device)

@@ -47,7 +47,11 @@ BY_MODULE = {
         "DeepSpeedZeroOptimizer_Stage3._partition_dtypes",
     ],
     "transformers.core_model_loading": ["revert_weight_conversion"],
-    "transformers.modeling_utils": ["safe_open", "PreTrainedModel._keys_to_ignore_on_save"],
+    "transformers.modeling_utils": [
+        "safe_open",
+        "convert_and_load_state_dict_in_model",
+        "PreTrainedModel._keys_to_ignore_on_save",
+    ],
     "transformers.loss.loss_utils": ["LOSS_MAPPING", "ForCausalLMLoss"],
 }
 

@@ -9,7 +9,7 @@ from lockstep.checkpointing.offline import (
     read_state_dict,
     verify_checkpoint,
 )
-from lockstep.checkpointing.parts import per_rank
+from lockstep.checkpointing.parts import per_rank, trained_only
 from lockstep.checkpointing.parts.weights import full_state_dict, load_full_state_dict
 from lockstep.checkpointing.storage import open_folder
 
@@ -24,5 +24,6 @@ __all__ = [
     "open_folder",
     "per_rank",
     "read_state_dict",
+    "trained_only",
     "verify_checkpoint",
 ]

@@ -5,9 +5,10 @@ import dataclasses
 import itertools
 import json
 import math
+import posixpath
 import re
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +17,18 @@ from lockstep.checkpointing.format.faults import on_coordinator, together
 from lockstep.checkpointing.format.manifest import DTYPES, dtype_name, is_inside
 from lockstep.checkpointing.format.tensor_files import lay_out
 from lockstep.checkpointing.parts.conversions import Conversion, Source, keys_behind
-from lockstep.checkpointing.parts.export_recipe import ExportMetadata, export_metadata, read_tree
+from lockstep.checkpointing.parts.export_recipe import (
+    ExportMetadata,
+    export_metadata,
+    merged_metadata,
+    read_tree,
+)
 from lockstep.checkpointing.parts.live import LiveModel
+from lockstep.checkpointing.parts.merging import MergedModel
 from lockstep.checkpointing.parts.weights import state_dict_keys, warn_of_own_state_dicts
 from lockstep.checkpointing.storage import Bytes, Folder, Location, open_folder
 from lockstep.checkpointing.storage.folder import partial_name
+from lockstep.config.values import as_bool
 from lockstep.errors import CheckpointError, ConfigError, abridge, suggest, warn
 from lockstep.host_memory import give_back_free_pages
 from lockstep.ranks.communicator import Communicator
@@ -39,6 +47,8 @@ _SHARDABLE_STEMS = ("model", "diffusion_pytorch_model")
 _WEIGHT_FILE = re.compile(
     rf"({'|'.join(_SHARDABLE_STEMS)})(-\d{{5}}-of-\d{{5}})?\.safetensors(\.index\.json)?"
 )
+# Those of a 4-bit weight.
+_SCALES = re.compile(r"\.weight\.(nested_)?(absmax|quant_map)$")
 _PARTIAL = re.compile(r"\.[0-9a-f]{8}\.partial$")
 _INDEX = ".safetensors.index.json"
 
@@ -49,6 +59,7 @@ class ExportOptions:
     dtype: torch.dtype | None
     max_shard_size: int
     part: str
+    merge_adapters: bool = False
 
     @classmethod
     def parse(cls, option: ExportOption) -> "ExportOptions | None":
@@ -74,6 +85,7 @@ class ExportOptions:
             dtype=_parse_dtype(given.get("dtype")),
             max_shard_size=_parse_size(given.get("max_shard_size", "4GB")),
             part=given.get("part", "model"),
+            merge_adapters=as_bool("merge_adapters", given.get("merge_adapters", False)),
         )
 
 
@@ -150,7 +162,8 @@ class ExportPlan:
             by_keys: dict[tuple[str, ...], list[Output]] = {}
             for name in (name for name in names if name not in left_out):
                 dtype = sources[keys[name][0]].dtype
-                dtype = options.dtype if options.dtype and dtype.is_floating_point else dtype
+                is_weight = dtype.is_floating_point and not _SCALES.search(name)
+                dtype = options.dtype if options.dtype and is_weight else dtype
                 size = shapes.compute(names[name]).numel() * dtype.itemsize
                 by_keys.setdefault(keys[name], []).append(Output(name, names[name], keys[name], dtype, size))
             outputs = [output for alike in by_keys.values() for output in alike]
@@ -212,9 +225,35 @@ class Export:
 
     @classmethod
     def of_live_model(
-        cls, comm: Communicator, call: str, model: LiveModel, options: ExportOptions
+        cls,
+        comm: Communicator,
+        call: str,
+        model: LiveModel,
+        options: ExportOptions,
+        *,
+        on_all_ranks: bool = False,
     ) -> "Export":
+        """With `on_all_ranks`, every rank gets what is fetched, on its device."""
         shards, extras = model.shards(), tensor_extras(model.extra_state())
+
+        def fetch(key: str) -> torch.Tensor | None:
+            if key in extras:
+                return extras[key].to(comm.device, copy=True) if on_all_ranks else extras[key]
+            shard = shards[key := model.aliases.get(key, key)]
+            if on_all_ranks and shard.replicas == comm.size and key not in model.buffer_names:
+                return shard.data.detach().to(comm.device, copy=True).reshape(shard.shape)
+            return comm.replicate(shard) if on_all_ranks else comm.assemble(shard)
+
+        if options.merge_adapters:
+            merged = together(comm, call, lambda: MergedModel(model, fetch))
+            specs = {
+                key: TensorSpec(shard.shape, merged.arrival_dtypes[key])
+                for key, shard in merged.shards.items()
+            }
+            plan = on_coordinator(
+                comm, call, lambda: ExportPlan.make(merged_metadata(merged), specs, options)
+            )
+            return cls(plan, merged.fetch, call)
         sources = {
             key: TensorSpec(tuple(shard.shape), model.arrival_dtypes[key]) for key, shard in shards.items()
         }
@@ -224,10 +263,6 @@ class Export:
         plan = on_coordinator(
             comm, call, lambda: ExportPlan.make(export_metadata(model, shards, keys), sources, options)
         )
-
-        def fetch(key: str) -> torch.Tensor | None:
-            return extras[key] if key in extras else comm.assemble(shards[model.aliases.get(key, key)])
-
         return cls(plan, fetch, call)
 
     def file_names(self) -> list[str]:
@@ -244,15 +279,18 @@ class Export:
         for name, content in self.plan.texts.items():
             write_file(name, [content])
 
-    def _write_weights(
-        self, comm: Communicator, write_file: WriteFile, name: str, outputs: list[Output]
-    ) -> None:
-        tensors = {}
+    def compute(self, outputs: list[Output], *, is_wanted: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
+        """Collective, also on a rank that wants none of them."""
         for keys, alike in itertools.groupby(outputs, lambda output: output.keys):
             wholes: Any = {key: self.fetch(key) for key in keys}
             conversion = Conversion(self.plan.steps, lambda key, wholes=wholes: wholes[key].contiguous())  # type: ignore[misc]
-            for output in alike if comm.rank == 0 else ():
-                tensors[output.name] = conversion.compute(output.source).to(output.dtype).contiguous()
+            for output in alike if is_wanted else ():
+                yield output.name, conversion.compute(output.source).to(output.dtype).contiguous()
+
+    def _write_weights(
+        self, comm: Communicator, write_file: WriteFile, name: str, outputs: list[Output]
+    ) -> None:
+        tensors = dict(self.compute(outputs, is_wanted=comm.rank == 0))
         metadata = self.plan.metadata.get(name)
         on_coordinator(comm, self.call, lambda: write_file(name, lay_out(tensors, metadata)[0]))
 
@@ -300,3 +338,23 @@ def export_model(comm: Communicator, model: LiveModel, directory: Location, **gi
     assert options is not None
     warn_of_own_state_dicts(model)
     Export.of_live_model(comm, "export", model, options).write_to(comm, folder)
+
+
+def iter_full_weights(
+    comm: Communicator, model: LiveModel, **given: Any
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """What `strategy.iter_full_weights` calls, with its options as `given`. Collective over `comm`.
+
+    Raises:
+        CheckpointError: `model` can't be exported.
+    """
+    together(comm, "iter_full_weights", model.require_current_masters)
+    options = together(comm, "iter_full_weights", lambda: ExportOptions.parse(given))
+    assert options is not None
+    export = Export.of_live_model(comm, "iter_full_weights", model, options, on_all_ranks=True)
+    # Adapters beside the default one have a folder of their own.
+    return (
+        (posixpath.join(posixpath.dirname(file), name), tensor)
+        for file, outputs in export.plan.weights.items()
+        for name, tensor in export.compute(outputs)
+    )

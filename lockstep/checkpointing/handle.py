@@ -15,7 +15,7 @@ from lockstep.checkpointing.export import Export, ExportOption, ExportOptions
 from lockstep.checkpointing.format.faults import together
 from lockstep.checkpointing.format.manifest import BLOCK_BYTES, Manifest
 from lockstep.checkpointing.format.rereading import read_whole_save
-from lockstep.checkpointing.parts import ModelPart, ObjectPart, Part, RngStatePart, classify
+from lockstep.checkpointing.parts import AveragePart, ModelPart, ObjectPart, Part, RngStatePart, classify
 from lockstep.checkpointing.parts.live import LiveJob
 from lockstep.checkpointing.restore import restore
 from lockstep.checkpointing.storage import Location, open_folder
@@ -113,6 +113,8 @@ class CheckpointHandle:
             lambda: (open_folder(path, storage_options), check_step(step), ExportOptions.parse(export)),
         )
         parts = self._all_parts()
+        for part in parts:
+            part.survey()
         captures = together(comm, "save", lambda: {part.name: part.capture() for part in parts})
         save_id = self._agree(
             {"step": step, "wait": bool(wait), "export": options is not None, "parts": sorted(self._parts)},
@@ -194,6 +196,8 @@ class CheckpointHandle:
             self.comm, "load", lambda: (open_folder(path, storage_options), self._select(only))
         )
         self.comm.require_equal("load", "parts", {"parts": str([part.name for part in parts])})
+        for part in parts:
+            part.survey()
         return read_whole_save(self.comm, folder, lambda: restore(self.job, folder, parts), seconds)
 
     def _settle(self) -> None:
@@ -221,7 +225,7 @@ class CheckpointHandle:
 
     def _model_to_export(self, options: ExportOptions) -> Any:
         part = self._parts.get(options.part)
-        if not isinstance(part, ModelPart):
+        if not isinstance(part, ModelPart) or isinstance(part, AveragePart):
             raise ConfigError(
                 f"export= needs a prepared model, and this handle has none named {options.part!r}. "
                 "Name one with export={'part': NAME}."

@@ -11,6 +11,7 @@ from lockstep.checkpointing.format.faults import DamagedCheckpointError
 from lockstep.checkpointing.format.manifest import DTYPES
 from lockstep.checkpointing.format.reader import SHARED_DOCUMENT, Reader, rank_document, stat_files
 from lockstep.checkpointing.format.rereading import read_whole_save
+from lockstep.checkpointing.parts.optimizer import read_owned_state
 from lockstep.checkpointing.storage import Location, open_folder
 from lockstep.errors import CheckpointError
 from lockstep.randomness import CPU
@@ -66,6 +67,7 @@ def _read_part(reader: Reader, name: str) -> Any:
         tensors |= {alias: tensors[key] for alias, key in document["aliases"].items()}
         tensors |= document["extra_state"]
         return {key: tensors[key] for key in document["keys"]}
+    document["state"] |= read_owned_state(reader, name, document, lambda _: True)
     for label, tensor in tensors.items():
         parameter, _, key = label.rpartition("/")
         document["state"].setdefault(parameter, {})[key] = tensor

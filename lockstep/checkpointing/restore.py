@@ -6,7 +6,7 @@ import torch
 
 from lockstep.checkpointing.format.faults import on_coordinator, together
 from lockstep.checkpointing.format.reader import Reader, read_manifest
-from lockstep.checkpointing.parts import ModelPart, ObjectPart, Part, Restoration
+from lockstep.checkpointing.parts import AveragePart, ModelPart, ObjectPart, Part, Restoration
 from lockstep.checkpointing.parts.live import LiveJob
 from lockstep.checkpointing.storage import Folder
 from lockstep.errors import CheckpointError, ConfigError
@@ -52,7 +52,7 @@ def restore(job: LiveJob, folder: Folder, parts: Sequence[Part]) -> int:
         raise _partly_loaded(folder, error) from error
     finally:
         for part in parts:
-            if isinstance(part, ModelPart):
+            if isinstance(part, ModelPart) and not isinstance(part, AveragePart):
                 part.model.publish()
     return reader.manifest.step
 

@@ -1,5 +1,6 @@
 """The options: their defaults, the values they take, and the combinations that are refused."""
 
+import enum
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -35,6 +36,25 @@ def _backend_settings(name: str, value: Any) -> Any:
     return value
 
 
+def _trackers(name: str, value: Any) -> tuple[Any, ...] | None:
+    given = value if isinstance(value, list | tuple) else [value]
+    # Accelerate's LoggerType is an enum of the names.
+    trackers = [each.value if isinstance(each, enum.Enum) else each for each in given]
+    if not all(
+        isinstance(each, str) or (hasattr(each, "log") and not isinstance(each, type)) for each in trackers
+    ):
+        raise values.invalid(
+            name, value, "a name such as 'tensorboard', one of Accelerate's trackers, or a list"
+        )
+    return tuple(each.lower() if isinstance(each, str) else each for each in trackers) or None
+
+
+def _folder(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise values.invalid(name, value, "a path")
+    return str(value)
+
+
 OPTIONS = {
     "backend": Option("ddp", partial(values.as_choice, choices=BACKENDS)),
     "zero_stage": Option(None, partial(values.as_int, minimum=0, maximum=3)),
@@ -56,6 +76,8 @@ OPTIONS = {
     "unused_parameters": Option("skip", partial(values.as_choice, choices=["skip", "zero"])),
     "dynamic_graph": Option(False, values.as_bool),
     "timeout": Option(1800.0, values.as_seconds),
+    "log_with": Option(None, _trackers),
+    "log_dir": Option(None, _folder),
 }
 
 # What other libraries call the same options: too far from ours for a spelling suggestion.
@@ -73,6 +95,9 @@ OTHER_NAMES = {
     "zero_optimization": "deepspeed_config",
     "cpu": "device",
     "accelerator": "device",
+    "report_to": "log_with",
+    "project_dir": "log_dir",
+    "logging_dir": "log_dir",
 }
 
 
@@ -100,6 +125,10 @@ def check_combination(options: Mapping[str, Any]) -> None:
         raise ConfigError(
             f"sequence_parallel_size={options['sequence_parallel_size']} needs several ranks, and 'local' is "
             "one process. Use 'ddp', 'fsdp' or a ZeRO stage."
+        )
+    if options["log_dir"] and not options["log_with"]:
+        raise ConfigError(
+            'log_dir is where trackers write, and there is none. Pass log_with="tensorboard" too.'
         )
     if options["process_group_backend"] == "nccl" and options["device"] == "cpu":
         raise ConfigError("process_group_backend='nccl' conflicts with device='cpu'. On CPUs, use 'gloo'.")

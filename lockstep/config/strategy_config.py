@@ -46,6 +46,8 @@ class StrategyConfig:
         unused_parameters: "skip" leaves a parameter that no rank used alone, and "zero" gives it a zero gradient.
         dynamic_graph: Under FSDP and ZeRO-3, the ranks agree on each block of every pass, and never replay one.
         timeout: The seconds that a rank waits for the others.
+        log_with: Accelerate's trackers for `log`: a name, an object, or a list of them.
+        log_dir: Where they write.
 
     Raises:
         ConfigError: A file can't be read, or an option is malformed or conflicting.
@@ -78,6 +80,8 @@ class StrategyConfig:
     unused_parameters: str = NOT_GIVEN
     dynamic_graph: bool = NOT_GIVEN
     timeout: float = NOT_GIVEN
+    log_with: Any = NOT_GIVEN
+    log_dir: str | None = NOT_GIVEN
 
     # The name given to `register_strategy`.
     type: str | None = None
@@ -160,8 +164,9 @@ class StrategyConfig:
 
     def fingerprint(self) -> dict[str, str]:
         """The settings that must be equal on all ranks, as text. Not collective."""
-        own = {"fsdp_config", "deepspeed_config", "device", "timeout"}
+        own = {"fsdp_config", "deepspeed_config", "device", "timeout", "log_with", "log_dir"}
         fingerprint = {name: repr(getattr(self, name)) for name in [*OPTIONS, "type"] if name not in own}
+        fingerprint["log_with"] = "given" if self.log_with else "None"
         fingerprint["device"] = repr(self.device.partition(":")[0])
         for name in ("fsdp", "deepspeed", "loss_scaling"):
             if settings := getattr(self, name):

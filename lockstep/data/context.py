@@ -28,6 +28,8 @@ class MicroBatchInfo:
     # In a window: its weight over that of the window on all ranks, and whether it ends the window.
     share: float | None = None
     is_last: bool = True
+    # Its samples or tokens, where they are known.
+    weight: float | None = None
 
 
 class DataContext:
@@ -77,12 +79,20 @@ class DataContext:
     def is_filler(self) -> bool:
         return bool(self._current) and self._current[-1].is_filler
 
+    def _batch_of_window(self) -> MicroBatchInfo | None:
+        info = next((info for info in reversed(self._current) if info.share is not None), None)
+        return (
+            self.open_window[0] if info is None and self.open_window and len(self.open_window) == 1 else info
+        )
+
+    def current_batch(self) -> tuple[MicroBatchInfo | None, float]:
+        """The batch that a loss now belongs to, if that is known, and its weight."""
+        info = self._batch_of_window() or (self._current[-1] if self._current else None)
+        return info, info.weight if info and info.weight is not None else self.micro_batch_size or 1
+
     def share_of_update(self, share: float | None) -> tuple[float, bool]:
         """The current loss's fraction of the update on all ranks, and whether its batch ends the window."""
-        info = next((info for info in reversed(self._current) if info.share is not None), None)
-        window = self.open_window
-        if info is None and window is not None and len(window) == 1:
-            info = window[0]
+        info, window = self._batch_of_window(), self.open_window
         if info is not None:
             fraction = (info.share or 0.0) if share is None else share
             return (0.0 if info.is_filler else fraction), info.is_last

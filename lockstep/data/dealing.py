@@ -63,11 +63,15 @@ def deal_window(
             "The `weight` function of accumulate returned a negative or non-finite number on some rank "
             f"(here: {weights}). It must return a batch's count of samples or tokens."
         )
-    shares = [mine / total if total else 0.0 for mine in weights[: len(dealt.infos)]]
-    shares += [0.0] * (len(dealt.infos) - len(shares))
+    weights += [0.0] * (len(dealt.infos) - len(weights))
     dealt.infos = [
-        MicroBatchInfo(is_filler=info.is_filler, share=share, is_last=info is dealt.infos[-1])
-        for info, share in zip(dealt.infos, shares, strict=True)
+        MicroBatchInfo(
+            is_filler=info.is_filler,
+            share=mine / total if total else 0.0,
+            is_last=info is dealt.infos[-1],
+            weight=mine,
+        )
+        for info, mine in zip(dealt.infos, weights, strict=False)
     ]
     return dealt
 
@@ -116,10 +120,14 @@ def _agree(
 def _pad(
     host: HostWindow, rounds: int, advance: list[int], is_last: bool, context: DataContext
 ) -> DeviceWindow:
+    counts = dict(enumerate(host.sample_counts or ()))
     fillers = [map_tensors(_copy, host.spare) for _ in range(rounds - len(host.batches))]
     return DeviceWindow(
         batches=[to_device(batch, context.comm.device) for batch in host.batches + fillers],
-        infos=[MicroBatchInfo(is_filler=index >= len(host.batches)) for index in range(rounds)],
+        infos=[
+            MicroBatchInfo(is_filler=index >= len(host.batches), weight=counts.get(index))
+            for index in range(rounds)
+        ],
         advance=advance,
         is_last=is_last,
     )

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from lockstep.data import webdatasets
 from lockstep.data.context import DIFFERENT_DATA, DataContext
 from lockstep.data.datasets import require_same_dataset
 from lockstep.data.dealing import DeviceWindow, deal_round
 from lockstep.data.passes import HostWindow, Pass
 from lockstep.data.slices import slice_batch
 from lockstep.data.sources import BatchSource, IndexedSource, StreamSource, sampler_chain
+from lockstep.data.streams import StreamState
 from lockstep.errors import CheckpointError, ConfigError, warn
 from lockstep.randomness import derive_seed
 
@@ -27,13 +29,24 @@ class PreparedLoader:
     # The pass that has come up to the position, and its window size.
     _paused: tuple[int, Pass] | None
     _replay: bool
+    _stream: StreamState | None
 
     def __init__(self, loader: DataLoader, context: DataContext, *, sharded: bool | None):
+        plain, is_batched_as_inside = loader, True
+        if (inner := webdatasets.inner_loader(loader)) is not None:
+            is_batched_as_inside = len(loader.pipeline) == 1  # type: ignore[attr-defined]
+            plain, loader = inner, webdatasets.as_data_loader(loader)
         self._source = _choose_source(loader, context, sharded)
         self.context = context
-        self.dataset = loader.dataset
-        self.sampler = loader.sampler
-        self.batch_size: int | None = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        self.dataset = plain.dataset
+        self.sampler = plain.sampler
+        self.batch_sampler = plain.batch_sampler
+        self.collate_fn = plain.collate_fn
+        self.drop_last = plain.drop_last
+        self.num_workers = plain.num_workers
+        self.pin_memory = plain.pin_memory
+        size = plain.batch_size or getattr(plain.batch_sampler, "batch_size", None)
+        self.batch_size: int | None = size if is_batched_as_inside else None
         length = None
         with contextlib.suppress(TypeError):
             length = len(self._source)
@@ -111,11 +124,12 @@ class PreparedLoader:
         `drop_last` says that it will leave out a window that is not full.
         """
         self._was_just_loaded = False
-        epoch, position = self._epoch, self._position
+        epoch, position, stream = self._epoch, self._position, self._stream
         current: tuple[int, Pass] | None = self._paused
         while True:
             # A pass is kept across a `break`: starting anew would restart workers and replay a stream.
             if current is None or current is not self._paused or current[0] != window_size:
+                self._source.saved = stream
                 started = self._source.start(
                     seed=self._seed,
                     epoch=epoch,
@@ -139,6 +153,7 @@ class PreparedLoader:
             else:
                 self._epoch, self._position, self._paused = epoch, position, current
                 self._bookmark = host.bookmark
+                self._stream = stream = self._source.stream_state(current[1])
             loads = self._loads
             if dealt.batches:
                 yield dealt
@@ -146,7 +161,7 @@ class PreparedLoader:
                 # A checkpoint was loaded inside the loop, as when a run rolls back.
                 if self._epoch != epoch:
                     return
-                position, self._was_just_loaded = self._position, False
+                position, stream, self._was_just_loaded = self._position, self._stream, False
             elif dealt.is_last:
                 return
 
@@ -160,7 +175,17 @@ class PreparedLoader:
             "seed": self._seed,
             "ranks": self.context.size,
             "samples": self._count_samples(),
+            "stream": self.stream_state() if len(self._position) == 1 else None,
         }
+
+    def stream_state(self) -> dict[str, Any] | None:
+        """Where this rank is in a stream. `load_state_dict` takes it as "stream". Not collective."""
+        return dict(vars(self._stream)) if self._stream else None
+
+    def stream_holder(self, world_size: int | None = None) -> int:
+        """The first rank that reads this rank's stream, here or at another `world_size`. Not collective."""
+        sharing = (world_size or self.context.comm.size) // self.context.size
+        return self.context.rank * sharing if self._source.is_own else 0
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from `state`, which any world size may have saved. Not collective.
@@ -183,6 +208,7 @@ class PreparedLoader:
         self._move_to(state["epoch"])
         if is_mid_epoch:
             self._position = list(state["position"])
+            self._stream = StreamState(**state["stream"]) if state.get("stream") else None
             self._bookmark = state["bookmark"] if state["samples"] == self._count_samples() else None
         self._seed = state["seed"]
         self._replay = state["ranks"] == self.context.size
@@ -193,7 +219,7 @@ class PreparedLoader:
         self._epoch = epoch
         self._position = [0] * len(self._lengths)
         self._paused = None
-        self._bookmark = None
+        self._bookmark = self._stream = None
         self._replay = True
         self._was_just_loaded = False
 
@@ -206,7 +232,7 @@ class PreparedLoader:
         return sum(position) // window_size >= self.count_windows(window_size, drop_last=True)
 
     def _warn_of_another_order(self, started: Pass) -> None:
-        if self._bookmark is not None and self._bookmark != started.bookmark:
+        if None not in (self._bookmark, started.bookmark) and self._bookmark != started.bookmark:
             warn(
                 "The loader continues in the middle of an epoch, but its order is not the one it had, so the "
                 "rest of this epoch may repeat or miss samples. A sampler or stream with a random generator "
@@ -237,7 +263,7 @@ def is_already_sharded(loader: DataLoader) -> bool:
 def _choose_source(loader: DataLoader, context: DataContext, sharded: bool | None) -> BatchSource:
     if not isinstance(loader, DataLoader):
         raise ConfigError(
-            f"prepare_loader takes a torch DataLoader, not a {type(loader).__name__}. Call it as "
+            f"prepare_loader takes a torch DataLoader or a WebLoader, not a {type(loader).__name__}. Call it as "
             "prepare_loader(DataLoader(dataset, batch_size=...)), or pass this rank's own iterable to "
             "accumulate."
         )

@@ -89,10 +89,11 @@ class SharedStreamPass(Pass):
     stream: Peekable
     window_size: int
     context: DataContext
-    skipped: dataclasses.InitVar[list[Any]]
+    # None where they were not read.
+    skipped: dataclasses.InitVar[list[Any] | None]
 
-    def __post_init__(self, skipped: list[Any]) -> None:
-        self.bookmark = _digest(skipped[-1:])
+    def __post_init__(self, skipped: list[Any] | None) -> None:
+        self.bookmark = None if skipped is None else _digest(skipped[-1:])
 
     def next_window(self) -> HostWindow:
         window = self.stream.take(self.window_size)

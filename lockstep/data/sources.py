@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
+from lockstep.data import webdatasets
 from lockstep.data.context import DataContext
 from lockstep.data.passes import NOTHING, HostWindow, OwnStreamPass, Pass, Peekable, SharedStreamPass
 from lockstep.data.shuffling import CompactRandomSampler, UnshardedSampler
+from lockstep.data.streams import Stream, StreamState, keeper_of_state
 from lockstep.data.workers import starting_workers
 from lockstep.randomness import ForkedRng, derive_seed, seed_rngs
 
@@ -24,10 +26,16 @@ class BatchSource(abc.ABC):
     unit: str
     # Whether the ranks have to ask each other how much data is left.
     is_own = False
+    # What the next pass of a stream is to start from, if that is known.
+    saved: StreamState | None = None
 
     def __init__(self, loader: DataLoader, context: DataContext) -> None:
         self.loader = loader
         self.context = context
+
+    def stream_state(self, current: Pass) -> StreamState | None:
+        """As of the last window of `current`."""
+        return None
 
     @abc.abstractmethod
     def start(self, *, seed: int, epoch: int, position: list[int], window_size: int, replay: bool) -> Pass:
@@ -43,7 +51,7 @@ class BatchSource(abc.ABC):
 
 
 class StreamSource(BatchSource):
-    """Data that can only be read from its start."""
+    """Data that can only be read in order."""
 
     def __init__(self, loader: DataLoader, context: DataContext, *, is_own: bool) -> None:
         super().__init__(loader, context)
@@ -52,18 +60,31 @@ class StreamSource(BatchSource):
         if is_own:
             self.unit += f" in each of {context.size} separate streams"
         self._generator = torch.Generator()
-        self._reader = _with_generator(loader, self._generator)
+        self._reader, self._keeper = keeper_of_state(_with_generator(loader, self._generator))
+        if webdatasets.is_pipeline(loader.dataset):
+            # Workers that persisted would keep the first epoch's seed.
+            vars(self._reader).update(
+                dataset=webdatasets.SeededPipeline(loader.dataset), persistent_workers=False
+            )
+
+    def stream_state(self, current: Any) -> StreamState:
+        return current.stream.state()
 
     def start(self, *, seed: int, epoch: int, position: list[int], window_size: int, replay: bool) -> Pass:
         seed = derive_seed(seed, epoch, self.context.rank if self.is_own else "all")
         self._generator.manual_seed(seed)
-        for part in (self._reader.dataset, self._reader.sampler, self._reader.batch_sampler):
+        for part in (self.loader.dataset, self._reader.sampler, self._reader.batch_sampler):
             _announce_epoch(part, epoch)
+        if isinstance(self._reader.dataset, webdatasets.SeededPipeline):
+            self._reader.dataset.set_seed(seed, epoch)
         with starting_workers(self._reader):
-            stream = Peekable(self._reader, ForkedRng(seed))
+            stream = Stream(self._reader, self._keeper, seed, self.saved)
+        skipped = stream.seek(position[self.context.rank if self.is_own else 0])
         if not self.is_own:
-            return SharedStreamPass(stream, window_size, self.context, skipped=stream.skip(position[0]))
-        skipped = stream.skip(position[self.context.rank])
+            # With a saved state, the stream has checked its order itself.
+            return SharedStreamPass(
+                stream, window_size, self.context, skipped=None if self.saved else skipped
+            )
         spare = skipped[0] if skipped else NOTHING
         return OwnStreamPass(
             stream, window_size, self.context, looks_ahead=True, taken=sum(position), spare=spare

@@ -5,7 +5,7 @@ import contextvars
 import functools
 import importlib.util
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import torch
@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from lockstep.deferred.tensor import Deferred
 from lockstep.errors import LockstepError
-from lockstep.internals.transformers import opening_weights_with
+from lockstep.internals.transformers import before_quantizing, opening_weights_with
 from lockstep.randomness import CPU
 
 _is_suspended = contextvars.ContextVar("is_suspended", default=False)
@@ -27,6 +27,7 @@ def deferring(*, new_parameters: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if importlib.util.find_spec("transformers"):
             stack.enter_context(opening_weights_with(DeferredFile))
+            stack.enter_context(before_quantizing(_stop_deferring))
         if new_parameters:
             stack.enter_context(register_module_parameter_registration_hook(_defer_parameter))
         yield
@@ -86,9 +87,18 @@ class _LazySlice:
     def __init__(self, piece: Any, tensor: torch.Tensor) -> None:
         self.get_shape, self.get_dtype = piece.get_shape, piece.get_dtype
         self._tensor = tensor
+        self.defers = True
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        return self._tensor if index is ... else self._tensor[index]
+        tensor = self._tensor if index is ... else self._tensor[index]
+        return tensor.compute() if isinstance(tensor, Deferred) and not self.defers else tensor
+
+
+def _stop_deferring(slices: Iterable[Any]) -> None:
+    """A quantizer needs values. It reads one tensor at a time, and keeps only the packed form."""
+    for piece in slices:
+        if isinstance(piece, _LazySlice):
+            piece.defers = False
 
 
 def _stamp(path: str) -> tuple[int, int] | None:

@@ -31,14 +31,14 @@ def _own_state(
             singleton._shared_state.clear()
         PartialState._shared_state.update(
             _cpu=False,
-            backend=dist.get_backend(group),
+            backend=group and dist.get_backend(group),
             debug=False,
             device=device,
             distributed_type=kind,
             fork_launched=False,
             local_process_index=device.index or 0,
-            num_processes=group.size(),
-            process_index=group.rank(),
+            num_processes=group.size() if group else 1,
+            process_index=group.rank() if group else 0,
         )
         with changed_environment(dict.fromkeys(inherited) | variables):
             yield
@@ -46,6 +46,11 @@ def _own_state(
         for singleton, state in zip(SINGLETONS, before, strict=True):
             singleton._shared_state.clear()
             singleton._shared_state.update(state)
+
+
+def as_main_process() -> contextlib.AbstractContextManager[None]:
+    """For trackers, which would otherwise have Accelerate set up a state and a process group to ask for the rank."""
+    return _own_state(None, torch.device("cpu"), DistributedType.NO)
 
 
 class _DdpArguments:

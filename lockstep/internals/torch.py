@@ -32,6 +32,11 @@ def plain_name(name: str) -> str:
     return ".".join(word for word in name.split(".") if word and word not in WRAPPER_ATTRIBUTES)
 
 
+def plain_prefix(path: str) -> str:
+    """What the plain keys of the module at `path` begin with."""
+    return f"{plain_name(path)}.".removeprefix(".")
+
+
 def put_parameter(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
     """Unlike `setattr`, this takes a tensor that is no `Parameter`."""
     module._parameters[name] = tensor  # type: ignore[assignment]
@@ -130,6 +135,10 @@ def forward_pre_hooks(module: nn.Module) -> list[Any]:
 def scale_all(tensors: list[torch.Tensor], factor: float) -> None:
     if tensors:
         torch._foreach_mul_(tensors, factor)
+
+
+def lerp_all(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
+    torch._foreach_lerp_(tensors, ends, weight)
 
 
 def zero_all(tensors: list[torch.Tensor]) -> None:

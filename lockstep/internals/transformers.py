@@ -1,7 +1,7 @@
 """transformers' private names, other than those of its attention functions."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +18,20 @@ def opening_weights_with(opener: Callable[..., Any]) -> Iterator[None]:
     no_skipping = changed_environment({"FSDP_CPU_RAM_EFFICIENT_LOADING": None})
     with patched(modeling_utils, "safe_open", opener), no_skipping:
         yield
+
+
+def before_quantizing(prepare: Callable[[Iterable[Any]], None]) -> contextlib.AbstractContextManager[None]:
+    """Have `from_pretrained` pass its files' slices to `prepare`, where a quantizer is about to read them."""
+    from transformers import modeling_utils
+
+    load = modeling_utils.convert_and_load_state_dict_in_model
+
+    def prepared_load(*, state_dict: Any, load_config: Any, **rest: Any) -> Any:
+        if load_config.hf_quantizer is not None:
+            prepare(state_dict.values())
+        return load(state_dict=state_dict, load_config=load_config, **rest)
+
+    return patched(modeling_utils, "convert_and_load_state_dict_in_model", prepared_load)
 
 
 def uses_the_standard_loss(model: Any) -> bool:

@@ -11,6 +11,7 @@ import torch
 
 from lockstep.errors import RankMismatchError, abridge
 from lockstep.shards import Shard
+from lockstep.transfers import as_bytes
 
 T = TypeVar("T")
 
@@ -68,7 +69,7 @@ class Communicator(abc.ABC):
         """Every rank's picklable `value`, in rank order. Collective."""
 
     def roll_call(self, call: str, values: Sequence[float] = ()) -> list[list[float]]:
-        """Wait until all ranks are in `call`, and return each one's `values` (at most seven numbers). Collective.
+        """Wait until all ranks are in `call`, and return each one's `values` (at most eight numbers). Collective.
 
         This is one small all-gather on the host, cheap enough for every training step.
 
@@ -133,6 +134,26 @@ class Communicator(abc.ABC):
         """Overwrite `tensor` with that of the rank `src`. Collective."""
         sent = tensor.detach().to("cpu", copy=True) if self.rank == src else tensor.new_empty(0)
         tensor.detach().copy_(self.broadcast_object(sent, src))
+
+    def all_to_all(self, sent: torch.Tensor, sent_lengths: list[int], lengths: list[int]) -> torch.Tensor:
+        """Send each rank its part of the flat `sent`, and return the parts of `lengths` from all, joined. Collective.
+
+        `sent_lengths` are the lengths of the parts to send.
+        """
+        parts = [part.to("cpu", copy=True) for part in sent.split_with_sizes(sent_lengths)]
+        return torch.cat([theirs[self.rank] for theirs in self.allgather_object(parts)]).to(sent.device)
+
+    def replicate(self, shard: Shard) -> torch.Tensor:
+        """All-gather each `shard`'s first replica into a new, whole tensor on the device. Collective."""
+        if shard.box:
+            raise NotImplementedError("Only a checkpoint can join the boxes of a tensor.")
+        whole = torch.zeros(shard.shape, dtype=shard.data.dtype, device=self.device)
+        if shard.replica == 0:
+            whole.view(-1)[shard.start : shard.stop] = shard.data.detach().reshape(-1)
+        # A sum of bytes is exact, and needs neither padding nor word of how the others' shards lie.
+        if self.size > 1 and whole.numel():
+            self.allreduce_(as_bytes(whole))
+        return whole
 
     @property
     def bulk_device(self) -> torch.device:

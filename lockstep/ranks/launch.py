@@ -29,7 +29,7 @@ GRACE_SECONDS = 2.0
 rank_finalizers: list[Callable[[], None]] = []
 
 
-def launch(fn: Callable[..., T], nprocs: int, *args: Any) -> list[T]:
+def launch(fn: Callable[..., T], nprocs: int, *args: Any, **kwargs: Any) -> list[T]:
     """Run a function on several ranks of this machine, and return their results in rank order. Not collective.
 
     Each rank computes on one CPU thread, as under `torchrun`. On a machine with GPUs, and off Linux, ranks are
@@ -39,6 +39,7 @@ def launch(fn: Callable[..., T], nprocs: int, *args: Any) -> list[T]:
         fn: What each rank runs. Its result must be picklable.
         nprocs: The world size.
         *args: The arguments of `fn`.
+        **kwargs: Its keyword arguments.
 
     Raises:
         Exception: That of a rank that failed. The other ranks are stopped.
@@ -57,7 +58,7 @@ def launch(fn: Callable[..., T], nprocs: int, *args: Any) -> list[T]:
     # A child can use neither its parent's CUDA context nor its process group.
     forks = sys.platform == "linux" and torch.cuda.device_count() == 0 and not dist.is_initialized()
     context: Any = multiprocessing.get_context("fork" if forks else "spawn")
-    job = (fn, args) if forks else cloudpickle.dumps((fn, args))
+    job = (fn, args, kwargs) if forks else cloudpickle.dumps((fn, args, kwargs))
     processes, pipes = [], []
     with socket.socket() as reservation:
         # Bound but not listening, it keeps the port from other jobs and lets rank 0 take it.
@@ -136,8 +137,8 @@ def _run_rank(job: Any, rank: int, size: int, port: int, pipe: Connection) -> No
     # The parent's OpenMP threads did not survive the fork; asking for them would hang.
     torch.set_num_threads(1)
     try:
-        fn, args = cloudpickle.loads(job) if isinstance(job, bytes) else job
-        report = cloudpickle.dumps((True, fn(*args)))
+        fn, args, kwargs = cloudpickle.loads(job) if isinstance(job, bytes) else job
+        report = cloudpickle.dumps((True, fn(*args, **kwargs)))
         while rank_finalizers:
             rank_finalizers[-1]()
     except BaseException as error:

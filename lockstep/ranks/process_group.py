@@ -26,7 +26,7 @@ from lockstep.transfers import as_bytes
 
 T = TypeVar("T")
 
-ROLL_CALL_WIDTH = 8
+ROLL_CALL_WIDTH = 9
 REDUCE_OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 
 
@@ -206,6 +206,14 @@ class ProcessGroupCommunicator(Communicator):
             # NCCL and gloo each refuse some dtypes, and both take bytes.
             with self._contiguous(tensor, "broadcast") as dense:
                 dist.broadcast(as_bytes(dense), group_src=src, group=self.group_for(dense))
+
+    def all_to_all(self, sent: torch.Tensor, sent_lengths: list[int], lengths: list[int]) -> torch.Tensor:
+        if self.size == 1:
+            return sent
+        received = sent.new_empty(sum(lengths))
+        with self.inside("all-to-all"):
+            dist.all_to_all_single(received, sent, lengths, sent_lengths, group=self.group_for(sent))
+        return received
 
     def collect_runs(self, run: torch.Tensor, start: int, whole: torch.Tensor) -> None:
         spans = self.roll_call("gathering a tensor", [start, len(run)])

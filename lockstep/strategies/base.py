@@ -22,7 +22,9 @@ from torch.utils.data import DataLoader
 
 from lockstep import checkpointing
 from lockstep.checkpointing import CheckpointHandle
-from lockstep.config import StrategyConfig, load_config
+from lockstep.checkpointing.export import iter_full_weights
+from lockstep.checkpointing.parts import TrainedOnly, without_mark
+from lockstep.config import StrategyConfig, load_config, values
 from lockstep.data import gathering
 from lockstep.data.batches import count_tokens, to_device
 from lockstep.data.context import DataContext
@@ -42,10 +44,12 @@ from lockstep.strategies.backends.replicated import ReplicatedBackend
 from lockstep.strategies.current import also_on_class
 from lockstep.strategies.models.language_models import has_unshifted_labels
 from lockstep.strategies.optimizers import recipes, schedules
+from lockstep.strategies.tracking import Trackers
 from lockstep.strategies.training import editing, sync
+from lockstep.strategies.training.average import Decay, ExponentialAverage
 from lockstep.strategies.training.joined_rows import join_rows
 from lockstep.strategies.training.router import FORWARD_PREFIX
-from lockstep.strategies.training.state import Models, TrainingState
+from lockstep.strategies.training.state import Models, Optimizers, TrainingState
 from lockstep.strategies.training.update import StepResult
 
 M = TypeVar("M", bound=nn.Module)
@@ -96,6 +100,8 @@ class DistributedStrategy(abc.ABC):
             cleanup.callback(backend.close)
             self._training = TrainingState(backend, self._data)
             cleanup.callback(self._training.close)
+            self._trackers = Trackers(config, comm)
+            cleanup.callback(self._trackers.close)
             self._cleanup = cleanup.pop_all()
         self._owes_schedule = schedules.has_concrete_scheduler(config)
         if config.seed is not None:
@@ -315,6 +321,15 @@ class DistributedStrategy(abc.ABC):
         if self.is_coordinator():
             builtins.print(*args, **kwargs)
 
+    def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
+        """Write the coordinator's `values` at `step` to the trackers of `log_with`. Not collective.
+
+        Raises:
+            ConfigError: A value is no number, or `step` is no whole one.
+        """
+        self._training.require_running()
+        self._trackers.log(values, step)
+
     # Set-up
 
     def init_context(self, lazy: bool = False) -> contextlib.AbstractContextManager[None]:
@@ -332,18 +347,18 @@ class DistributedStrategy(abc.ABC):
         base_learning_rate: float | None = None,
         *,
         trainer_config: Any = None,
-    ) -> tuple[M, Optimizer]:
+    ) -> tuple[M, Any]:
         """Distribute a model for training, from the coordinator's weights. Collective.
 
         Args:
             model: A plain module. It comes back as the same object, with no wrapper.
-            optimizer: A torch optimizer on the model, a function from the model to one, a framework's
-                trainer config, or None for the `optimizer` block of a DeepSpeed file.
+            optimizer: A torch optimizer on the model, a list of them over disjoint parameters, a function from
+                the model to either, a framework's trainer config, or None for a DeepSpeed file's `optimizer` block.
             base_learning_rate: The learning rate for a trainer config or an `optimizer` block.
             trainer_config: Another name for such an `optimizer`.
 
         Returns:
-            The model and its optimizer.
+            The model, and its optimizer or their list.
 
         Raises:
             ConfigError: The model is wrapped or already prepared, or the backend can't serve it or its
@@ -361,15 +376,16 @@ class DistributedStrategy(abc.ABC):
             raise ConfigError("prepare got both an optimizer and a trainer_config. Pass only one of them.")
         recipe = trainer_config if optimizer is None else optimizer
         built = recipes.build_optimizer(model, recipe, base_learning_rate, self.config)
-        self._training.add(model, built)
+        self._training.add(model, recipes.as_list(built))
         return model, built
 
-    def prepare_eval(self, model: M, offload: bool = False) -> M:
+    def prepare_eval(self, model: M, offload: bool = False, *, mixed_precision: str | None = None) -> M:
         """Distribute a frozen model, such as a teacher, and return it in eval mode. Collective.
 
         Args:
             model: A plain module. FSDP and ZeRO-3 shard it.
             offload: Keep its weights in host memory between uses.
+            mixed_precision: "no", "bf16" or "fp16" for this model. None is the strategy's.
 
         Raises:
             ConfigError: The model is wrapped or already prepared, or the backend can't serve it.
@@ -382,8 +398,37 @@ class DistributedStrategy(abc.ABC):
         """
         self._training.require_new(model, "prepare_eval(model)")
         _require(offload, bool, "prepare_eval(model, offload=True)")
-        self._training.add(model, None, offload=offload)
+        precision = (
+            None if mixed_precision is None else values.as_precision("mixed_precision", mixed_precision)
+        )
+        self._training.add(model, [], offload=offload, mixed_precision=precision)
         return model.eval()
+
+    def create_ema(self, model: nn.Module, decay: Decay) -> ExponentialAverage:
+        """An exponential moving average that starts as the trained weights of `model`, sharded. Not collective.
+
+        Args:
+            model: A model from `prepare`.
+            decay: A number from 0 to 1, or a function from the count of earlier updates to one.
+
+        Raises:
+            ConfigError: The model is not trained, or the decay is out of range.
+
+        Examples:
+            >>> model, _ = strategy.prepare(nn.Linear(4, 2), lambda m: torch.optim.SGD(m.parameters()))
+            >>> ema = strategy.create_ema(model, 0.99)
+            >>> ema.update()
+            >>> with ema.applied():
+            ...     strategy.export(model, "averaged")
+        """
+        right_call = "create_ema(model, 0.999)"
+        prepared = self._training.model(model, right_call)
+        self._training.targets(model, right_call)
+        if self._training.backend.keeps_own_weights:
+            raise ConfigError(
+                "Applying an average would reset ZenFlow's weights on the host. Use another backend."
+            )
+        return ExponentialAverage(prepared, decay)
 
     def mark_forward_method(self, model: nn.Module, name: str) -> None:
         """Run the method `name` of a prepared `model` as a forward pass, with its weights. Not collective.
@@ -489,14 +534,15 @@ class DistributedStrategy(abc.ABC):
         _require(model, nn.Module, "sync_model(model)")
         sync.sync_model(self._training, model)
 
-    def sync_optimizer(self, optimizer: Optimizer) -> None:
+    def sync_optimizer(self, optimizer: Optimizers) -> None:
         """Broadcast the coordinator's settings of `optimizer`, and its state unless it is sharded. Collective.
 
         Raises:
             ConfigError: `optimizer` is no torch optimizer.
         """
-        _require(optimizer, Optimizer, "sync_optimizer(optimizer)")
-        sync.sync_optimizer(self._training, optimizer)
+        for each in recipes.as_list(optimizer):
+            _require(each, Optimizer, "sync_optimizer(optimizer)")
+            sync.sync_optimizer(self._training, each)
 
     # Training
 
@@ -656,7 +702,7 @@ class DistributedStrategy(abc.ABC):
 
     def step(
         self,
-        optimizer: Optimizer,
+        optimizer: Optimizers,
         closure: Callable[[], Any] | None = None,
         *,
         max_grad_norm: float | None = None,
@@ -664,7 +710,7 @@ class DistributedStrategy(abc.ABC):
         """Finish reducing the gradients, clip them, and update the weights. Collective.
 
         Args:
-            optimizer: What `prepare` returned.
+            optimizer: What `prepare` returned. A list is clipped by its joint norm.
             closure: A function that is called once, first.
             max_grad_norm: Clip the global norm to this. None is the strategy's option, and `math.inf` is no
                 clipping.
@@ -684,7 +730,7 @@ class DistributedStrategy(abc.ABC):
             2.0
         """
         self._training.require_running()
-        update = self._training.update_of(optimizer, "step(optimizer)")
+        update = self._training.update_of(optimizer, "step(optimizer)", needs_all=True)
         if closure is not None and (not callable(closure) or isinstance(closure, nn.Module)):
             raise ConfigError(
                 f"step's second argument is a closure, not a {type(closure).__name__}. Call it as "
@@ -706,7 +752,7 @@ class DistributedStrategy(abc.ABC):
         limit = self.config.max_grad_norm if max_grad_norm is None else float(max_grad_norm)
         return self._training.step(update, limit)
 
-    def zero_grad(self, optimizer: Optimizer) -> None:
+    def zero_grad(self, optimizer: Optimizers) -> None:
         """Drop the gradients of `optimizer`'s model, also those that the backend holds. Not collective.
 
         Raises:
@@ -736,7 +782,7 @@ class DistributedStrategy(abc.ABC):
         """
         return editing.edit(self._training, targets)
 
-    def wait_optimizer_synced(self, optimizer: Optimizer) -> None:
+    def wait_optimizer_synced(self, optimizer: Optimizers) -> None:
         """Finish reducing the gradients of `optimizer` now, as before clipping them by hand. Collective.
 
         Raises:
@@ -745,7 +791,7 @@ class DistributedStrategy(abc.ABC):
         update = self._training.update_of(optimizer, "wait_optimizer_synced(optimizer)")
         update.finish_reduction("wait_optimizer_synced")
 
-    def prepare_optimizer_update(self, optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
+    def prepare_optimizer_update(self, optimizer: Optimizers) -> contextlib.AbstractContextManager[None]:
         """An empty context, for frameworks that wrap the step of `optimizer` in one. Not collective.
 
         Raises:
@@ -826,20 +872,20 @@ class DistributedStrategy(abc.ABC):
 
     def create_checkpoint_handle(
         self,
-        dist_model: nn.Module,
+        dist_model: nn.Module | TrainedOnly,
         model: nn.Module | None = None,
-        optimizer: Optimizer | None = None,
+        optimizer: Optimizers | None = None,
         scheduler: Any = None,
         **more: Any,
     ) -> CheckpointHandle:
         """A handle that saves and loads these parts as one, with the RNG state. Not collective.
 
         Args:
-            dist_model: A prepared model, saved as "model".
+            dist_model: A prepared model, or `trained_only` of one, saved as "model".
             model: The model as it was before `prepare`, which is the same object. It may be left out.
-            optimizer: Its prepared optimizer.
-            scheduler: Any learning-rate scheduler.
-            **more: Further prepared models, optimizers and loaders, and any object with `state_dict` and
+            optimizer: Its prepared optimizer, or their list.
+            scheduler: Any learning-rate scheduler, or a list of them.
+            **more: Further prepared models, optimizers, loaders and averages, and any object with `state_dict` and
                 `load_state_dict`. Wrap one that differs between ranks in `per_rank`.
 
         Raises:
@@ -853,8 +899,8 @@ class DistributedStrategy(abc.ABC):
             7
         """
         right_call = "create_checkpoint_handle(model, optimizer=optimizer, scheduler=scheduler)"
-        self._training.model(dist_model, right_call)
-        if model is not None and model is not dist_model:
+        self._training.model(without_mark(dist_model), right_call)
+        if model is not None and model is not without_mark(dist_model):
             raise ConfigError(
                 f"The second argument is for the model as it was before prepare, not for this "
                 f"{type(model).__name__}. Name each other part, as in {right_call}."
@@ -900,6 +946,7 @@ class DistributedStrategy(abc.ABC):
         processor: Any = None,
         dtype: torch.dtype | str | None = None,
         max_shard_size: int | str = "4GB",
+        merge_adapters: bool = False,
     ) -> None:
         """Write safetensors that `from_pretrained`, or a plain `load_state_dict`, reads. Collective.
 
@@ -909,6 +956,8 @@ class DistributedStrategy(abc.ABC):
             processor: A tokenizer or processor to save beside it.
             dtype: The floating-point type to write. By default, the one that the model came with.
             max_shard_size: The largest file, in bytes or as a size such as "500MiB".
+            merge_adapters: Write a peft model as its base model, with the adapter merged in and 4-bit weights
+                dequantized. The live model is unchanged.
 
         Raises:
             ConfigError: The model is not prepared, or an option is malformed.
@@ -922,7 +971,32 @@ class DistributedStrategy(abc.ABC):
         """
         prepared = self._training.model(model, "export(model, directory)")
         options: Any = {"processor": processor, "dtype": dtype, "max_shard_size": max_shard_size}
-        checkpointing.export_model(self._training.comm, prepared, directory, **options)
+        checkpointing.export_model(
+            self._training.comm, prepared, directory, merge_adapters=merge_adapters, **options
+        )
+
+    def iter_full_weights(
+        self, model: nn.Module, *, dtype: torch.dtype | str | None = None, merge_adapters: bool = False
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each name and whole tensor of an export, on every rank's device, as for a rollout engine. Collective.
+
+        It holds one layer at a time. All ranks must iterate equally far.
+
+        Args:
+            model: A prepared model.
+            dtype: As for `export`.
+            merge_adapters: As for `export`.
+
+        Raises:
+            ConfigError: The model is not prepared, or an option is malformed.
+            CheckpointError: The model can't be exported.
+
+        Examples:
+            >>> [name for name, _ in strategy.iter_full_weights(strategy.prepare_eval(nn.Linear(4, 2)))]
+            ['weight', 'bias']
+        """
+        prepared = self._training.model(model, "iter_full_weights(model)")
+        return iter_full_weights(self._training.comm, prepared, dtype=dtype, merge_adapters=merge_adapters)
 
     @also_on_class
     def extract_model_for_serialization(self, model: nn.Module) -> nn.Module | None:

@@ -1,17 +1,17 @@
 """timm's models and optimizers train as in plain PyTorch."""
 
 import importlib
+import warnings
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch.nn import functional as F
 
+import lockstep
 from tests.checkpoints.jobs import identical
 from tests.libraries.sweep import every_engine, job_for, train_and_export
-from tests.patterns.outcomes import assert_right_or_refused
-from tests.patterns.test_optimizers import in_two_groups
-from tests.support.parity import regression_job
+from tests.support.parity import assert_all_match, regression_job
 from tests.support.ranks import every_way
 
 pytestmark = pytest.mark.timm
@@ -94,11 +94,15 @@ WHOLE_TENSOR = [
 
 
 @every_way()
-def test_an_optimizer_is_right_or_refused(backend):
+def test_an_optimizer_matches(backend):
     create = importlib.import_module("timm.optim").create_optimizer_v2
     jobs = {
-        name: regression_job(optimizer=lambda m, name=name: create(in_two_groups(m), name, lr=0.01), epochs=3)
+        name: regression_job(
+            optimizer=lambda m, name=name: create(m, name, lr=0.01, weight_decay=0.1), epochs=3
+        )
         for name in [*ELEMENTWISE, *WHOLE_TENSOR]
     }
-    refused = assert_right_or_refused(jobs, backend, "Use ddp, or an element-wise optimizer")
-    assert refused == (set() if backend in ("local", "ddp") else set(WHOLE_TENSOR))
+    with warnings.catch_warnings():
+        # None needs to be stepped by one rank alone.
+        warnings.simplefilter("error", lockstep.LockstepWarning)
+        assert_all_match(jobs, backend)

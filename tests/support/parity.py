@@ -64,15 +64,21 @@ def train_plain(job, piece=None):
                     total += loss.item()
             losses.append(total)
             job.before_step(model, optimizer, None)
-            norms.append(
-                float(torch.nn.utils.clip_grad_norm_(model.parameters(), job.max_grad_norm or math.inf))
-            )
-            optimizer.step()
-            optimizer.zero_grad()
+            norms.append(clip(model, job.max_grad_norm or math.inf))
+            for each in optimizer if isinstance(optimizer, list) else [optimizer]:
+                each.step()
+                each.zero_grad()
             job.after_step(model, optimizer, None)
             if scheduler:
                 scheduler.step()
     return Run(model.state_dict(), losses, norms)
+
+
+def clip(model, limit):
+    gradients = [p.grad for p in model.parameters() if p.grad is not None]
+    norm = torch.nn.utils.get_total_norm([gradient.to_dense() for gradient in gradients])
+    torch.nn.utils.clip_grads_with_norm_(model.parameters(), limit, norm)
+    return float(norm)
 
 
 def train(strategy, job):

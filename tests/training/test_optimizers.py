@@ -29,20 +29,10 @@ class SignMomentum(torch.optim.Optimizer):
                 parameter.sub_(self.direction(momentum.lerp_(parameter.grad, 0.1)), alpha=group["lr"])
 
 
-class LayerNormalised(SignMomentum):
-    def direction(self, momentum):
-        return momentum / momentum.norm()
-
-
 def job_with(kind, **settings):
     return regression_job(
         optimizer=lambda m: kind(m.parameters(), **{"lr": 0.01} | settings), epochs=1, max_grad_norm=1.0
     )
-
-
-def matrices_only():
-    with models.seeded(0):
-        return nn.Sequential(nn.Linear(5, 7, bias=False), nn.Tanh(), nn.Linear(7, 3, bias=False))
 
 
 NAMES = ["ASGD", "Adadelta", "Adagrad", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop"]
@@ -52,17 +42,6 @@ ELEMENTWISE = {name: job_with(getattr(torch.optim, name)) for name in NAMES} | {
     "SGD with dampening": job_with(torch.optim.SGD, momentum=0.9, dampening=0.5),
     "Nesterov": job_with(torch.optim.SGD, momentum=0.9, nesterov=True),
     "the user's own": job_with(SignMomentum),
-}
-WHOLE_MATRIX = {
-    "Adafactor": job_with(torch.optim.Adafactor),
-    "LayerNormalised": job_with(LayerNormalised),
-    # Muon rounds to bf16 inside, so only one update from equal weights can be compared.
-    "Muon": regression_job(
-        build=matrices_only,
-        optimizer=lambda m: torch.optim.Muon(m.parameters()),
-        rows=models.regression_rows(4),
-        epochs=1,
-    ),
 }
 
 
@@ -76,15 +55,6 @@ def test_elementwise_optimizers_keep_their_algorithm(backend, subtests):
             assert_matches(run, job)
 
 
-@pytest.mark.parametrize("backend", ["local", "ddp", "zero0"])
-def test_whole_matrix_optimizers_are_right_where_state_is_whole(backend):
-    runs = on_ranks(
-        backend, 2, lambda s: [train(s, job) for job in WHOLE_MATRIX.values()], global_batch_size=12
-    )[0]
-    for job, run in zip(WHOLE_MATRIX.values(), runs, strict=True):
-        assert_matches(run, job)
-
-
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_what_cannot_be_right_is_refused_and_leaves_the_model_usable(backend):
     def run(strategy):
@@ -93,11 +63,6 @@ def test_what_cannot_be_right_is_refused_and_leaves_the_model_usable(backend):
             strategy.prepare(model, torch.optim.LBFGS(model.parameters()))
         with pytest.raises(lockstep.ConfigError, match="not parameters of this model"):
             strategy.prepare(model, torch.optim.SGD([*model.parameters(), *other.parameters()]))
-        with pytest.raises(lockstep.ConfigError, match="sparse"):
-            strategy.prepare(nn.Embedding(3, 2, sparse=True), models.sgd)
-        for name, job in WHOLE_MATRIX.items() if backend not in ("local", "ddp") else ():
-            with pytest.raises(lockstep.ConfigError, match=f"{name} doesn't treat each element on its own"):
-                strategy.prepare(job.build(), job.optimizer)
 
         second = torch.optim.SGD(model[3].parameters())
         model, optimizer = strategy.prepare(model, torch.optim.SGD(model[:3].parameters()))

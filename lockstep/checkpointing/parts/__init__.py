@@ -1,7 +1,7 @@
 """The kinds of thing that a handle holds."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,12 +9,24 @@ import torch
 from lockstep.checkpointing.parts.base import Part, Restoration
 from lockstep.checkpointing.parts.live import LiveJob, Stateful
 from lockstep.checkpointing.parts.model import ModelPart
-from lockstep.checkpointing.parts.objects import ObjectPart, PerRankPart, RngStatePart
+from lockstep.checkpointing.parts.objects import LoaderPart, ObjectPart, PerRankPart, RngStatePart
 from lockstep.checkpointing.parts.optimizer import OptimizerPart
+from lockstep.checkpointing.parts.partial import AveragePart, TrainedOnlyPart
 from lockstep.checkpointing.parts.weights import warn_of_own_state_dicts
+from lockstep.data.loader import PreparedLoader
 from lockstep.errors import ConfigError
 
-__all__ = ["ModelPart", "ObjectPart", "Part", "Restoration", "RngStatePart", "classify", "per_rank"]
+__all__ = [
+    "AveragePart",
+    "ModelPart",
+    "ObjectPart",
+    "Part",
+    "Restoration",
+    "RngStatePart",
+    "classify",
+    "per_rank",
+    "trained_only",
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +53,49 @@ def per_rank(target: Stateful) -> PerRank:
     return PerRank(target)
 
 
+@dataclasses.dataclass(frozen=True)
+class TrainedOnly:
+    model: torch.nn.Module
+
+
+def trained_only(model: torch.nn.Module) -> TrainedOnly:
+    """Give this to a handle in place of `model`, to save its trained parameters and buffers alone. Not collective.
+
+    The frozen weights go in as fingerprints, and loading onto other ones raises `CheckpointError`.
+
+    Raises:
+        ConfigError: `model` is no module.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise ConfigError(f"trained_only takes a prepared model, not a {type(model).__name__}.")
+    return TrainedOnly(model)
+
+
+def without_mark(target: Any) -> Any:
+    return target.model if isinstance(target, TrainedOnly) else target
+
+
+@dataclasses.dataclass(frozen=True)
+class Several:
+    """A list of objects with state, such as the schedulers of a list of optimizers."""
+
+    members: Sequence[Stateful]
+
+    def state_dict(self) -> list[Any]:
+        return [member.state_dict() for member in self.members]
+
+    def load_state_dict(self, state: list[Any]) -> None:
+        if not isinstance(state, list) or len(state) != len(self.members):
+            raise ValueError(f"it is not that of a list of {len(self.members)} objects")
+        for member, own in zip(self.members, state, strict=True):
+            member.load_state_dict(own)
+
+
 def classify(job: LiveJob, objects: Mapping[str, object]) -> dict[str, Part]:
     models = {
-        name: model for name, target in objects.items() if (model := job.live_model(target)) is not None
+        name: model
+        for name, target in objects.items()
+        if (model := job.live_model(without_mark(target))) is not None
     }
     managed = {id(parameter) for model in models.values() for parameter in model.module.parameters()}
     parts: dict[str, Part] = {}
@@ -55,9 +107,18 @@ def classify(job: LiveJob, objects: Mapping[str, object]) -> dict[str, Part]:
         inner: Any = target.target if isinstance(target, PerRank) else target
         if name in models:
             warn_of_own_state_dicts(models[name])
-            parts[name] = ModelPart(name, job.comm, models[name])
+            kind = TrainedOnlyPart if isinstance(target, TrainedOnly) else ModelPart
+            parts[name] = kind(name, job.comm, models[name])
+        elif (average := job.live_average(target)) is not None:
+            parts[name] = AveragePart(name, job.comm, average.model, average=average)
+        elif isinstance(target, PreparedLoader):
+            parts[name] = LoaderPart(name, job.comm, target)
         elif (optimizer := job.live_optimizer(target)) is not None:
             parts[name] = OptimizerPart(name, job.comm, optimizer)
+        elif isinstance(target, list | tuple) and target:
+            for member in target:
+                _check_ordinary(job, name, member, managed)
+            parts[name] = ObjectPart(name, job.comm, Several(target))
         else:
             _check_ordinary(job, name, inner, managed)
             parts[name] = (ObjectPart if inner is target else PerRankPart)(name, job.comm, inner)
@@ -78,7 +139,7 @@ def _check_ordinary(job: LiveJob, name: str, target: Any, managed: set[int]) -> 
         )
     if job.live_model(target) is not None or job.live_optimizer(target) is not None:
         raise ConfigError(
-            f"{name}= is prepared, so its shards are saved as one whole. Pass it without per_rank."
+            f"{name}= is prepared, so its shards are saved as one whole. Pass it alone, without per_rank or a list."
         )
     if isinstance(target, torch.optim.Optimizer):
         if any(id(parameter) in managed for group in target.param_groups for parameter in group["params"]):

@@ -38,6 +38,9 @@ class Part(abc.ABC):
     name: str
     comm: Communicator
 
+    def survey(self) -> None:  # noqa: B027
+        """Whatever `capture` and `prepare` need from the other ranks. Collective, unlike those."""
+
     @abc.abstractmethod
     def capture(self) -> Capture: ...
 

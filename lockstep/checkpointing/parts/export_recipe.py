@@ -17,8 +17,9 @@ from typing import Any
 
 import torch
 
-from lockstep.checkpointing.parts.conversions import UnknownConversionError, record
+from lockstep.checkpointing.parts.conversions import UnknownConversionError, keys_behind, record
 from lockstep.checkpointing.parts.live import LiveModel
+from lockstep.internals.bitsandbytes import is_four_bit
 from lockstep.internals.transformers import as_it_saves
 from lockstep.shards import Shard
 
@@ -37,11 +38,40 @@ def export_metadata(model: LiveModel, shards: Mapping[str, Shard], keys: list[st
         if _is_transformer(module):
             return _transformers_recipe(model, shards, keys)
         if _is_a(module, "diffusers", "ModelMixin"):
-            return _diffusers_recipe(model, shards, keys)
+            return _diffusers_recipe(model, shards, keys, getattr(module, "peft_config", {}))
     except Exception as error:
         # That is no reason to fail a save, which holds the whole state in any case.
         return {"refusal": f"{type(error).__name__}: {error}"}
     return {"files": {}, "weights": {"model": {key: key for key in keys}}}
+
+
+def merged_metadata(model: Any) -> ExportMetadata:
+    """For a `MergedModel`, whose module still has its adapters."""
+    module, shards, keys = model.module, model.shards, list(model.shards)
+    if _is_transformer(module):
+        recipe = _transformers_recipe(model, shards, keys)
+    elif _is_a(module, "diffusers", "ModelMixin"):
+        recipe = _diffusers_recipe(model, shards, keys, {})
+    else:
+        return {"files": {}, "weights": {"model": {key: key for key in keys}}}
+    config = json.loads(recipe["files"]["config.json"])
+    if any(map(is_four_bit, module.modules())):
+        config.pop("quantization_config", None)
+    ties = getattr(module, "all_tied_weights_keys", {}).items()
+    if any(model.aliases.get(target, target) != model.aliases.get(source, source) for target, source in ties):
+        for each in [
+            config,
+            *(inner for inner in config.values() if isinstance(inner, dict) and "model_type" in inner),
+        ]:
+            each["tie_word_embeddings"] = False
+    return recipe | {
+        "files": recipe["files"] | {"config.json": json.dumps(config, indent=2, sort_keys=True) + "\n"}
+    }
+
+
+def keys_of_export(recipe: ExportMetadata) -> set[str]:
+    sources = [source for names in recipe.get("weights", {}).values() for source in names.values()]
+    return set(keys_behind(sources, recipe.get("steps", [])))
 
 
 def read_tree(folder: str) -> dict[str, bytes]:
@@ -118,10 +148,11 @@ def _stand_ins(model: LiveModel, shards: Mapping[str, Shard]) -> dict[str, torch
     return {key: torch.empty(shards[model.aliases.get(key, key)].shape, device="meta") for key in keys}
 
 
-def _diffusers_recipe(model: LiveModel, shards: Mapping[str, Shard], keys: list[str]) -> ExportMetadata:
+def _diffusers_recipe(
+    model: LiveModel, shards: Mapping[str, Shard], keys: list[str], adapters: Any
+) -> ExportMetadata:
     """As `save_pretrained`, or for a model with adapters as `save_lora_adapter`."""
     module: Any = model.module
-    adapters = getattr(module, "peft_config", {})
     if not adapters:
         config = json.loads(module.to_json_string()) | {"_class_name": _own_class(module).__name__}
         files = {"config.json": json.dumps(config, indent=2, sort_keys=True) + "\n"}

@@ -1,5 +1,6 @@
 """What a checkpoint needs from a running job. Strategies provide it; nothing here knows a backend."""
 
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +21,8 @@ class LiveModel(Protocol):
     arrival_dtypes: dict[str, torch.dtype]
     # Keys of `shards()` that are buffers. Replicas of these may differ, and rank 0's count.
     buffer_names: frozenset[str]
+    # Keys of `shards()` that are parameters which no optimizer trains.
+    frozen_names: frozenset[str]
 
     def shards(self) -> dict[str, Shard]:
         """This rank's shard of each distinct parameter's master weights and each persistent buffer."""
@@ -27,10 +30,20 @@ class LiveModel(Protocol):
     def require_current_masters(self) -> None:
         """Raise `CheckpointError` where this rank wrote to a copy of the weights, which `shards()` would miss."""
 
+    def require_writable(self) -> None:
+        """Raise where new weights would not last."""
+
     def extra_state(self) -> dict[str, Any]:
         """What modules return from `get_extra_state`, by state-dict key."""
 
-    def load_extra_state(self, state: dict[str, Any]) -> None: ...
+    def frozen_extra_state(self) -> dict[str, torch.Tensor]:
+        """The part of it that belongs to frozen weights: the scales of quantized ones."""
+
+    def load_extra_state(self, state: dict[str, Any]) -> None:
+        """What `state` lacks stays as it is."""
+
+    def copy_of(self, part: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> torch.nn.Module:
+        """A plain copy of a submodule, with these whole parameters by key."""
 
     def publish(self) -> None:
         """After writing into `shards()`: make the model compute with the new values. Collective."""
@@ -47,13 +60,31 @@ class LiveOptimizer(Protocol):
         """Each group's settings, without the choice of kernel, and its parameters' names as "params"."""
 
     def state(self) -> dict[str, dict[str, Any]]:
-        """By parameter name and key: a `Shard` for element-wise state, else a value equal on all ranks."""
+        """By parameter name and key: a `Shard` for element-wise state, else a value equal on all ranks.
+
+        A parameter that has an owner is listed there alone.
+        """
+
+    def owners(self) -> dict[str, int]:
+        """For each parameter whose whole state lies on one rank, that rank."""
+
+    def holds(self, parameter: str) -> bool:
+        """Whether this rank keeps any of its state."""
 
     def allocate(self, parameter: str, key: str, dtype: torch.dtype) -> Shard:
         """Memory into which to read this rank's part of one element-wise state. Nothing live changes."""
 
     def install(self, groups: list[dict[str, Any]], state: dict[str, dict[str, Any]]) -> None:
         """Replace settings and all state, given in the forms above with shards from `allocate`."""
+
+
+class LiveAverage(Protocol):
+    """An average of a prepared model's trained weights."""
+
+    model: Any
+    updates: int
+
+    def shards(self) -> dict[str, Shard]: ...
 
 
 class Stateful(Protocol):
@@ -77,6 +108,8 @@ class LiveJob(Protocol):
         """The prepared model that `candidate` is, if it is one."""
 
     def live_optimizer(self, candidate: object) -> LiveOptimizer | None: ...
+
+    def live_average(self, candidate: object) -> LiveAverage | None: ...
 
     def is_mid_update(self) -> bool:
         """Whether some model on this rank has had a `backward` and no `step` or `zero_grad` since."""

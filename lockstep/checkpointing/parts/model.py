@@ -1,7 +1,7 @@
 """A prepared model as a part."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from lockstep.checkpointing.format.manifest import DTYPES, TensorRecord, dtype_n
 from lockstep.checkpointing.format.planning import Item
 from lockstep.checkpointing.format.reader import SHARED_DOCUMENT, Reader, Request
 from lockstep.checkpointing.parts.base import Capture, Part, Restoration
-from lockstep.checkpointing.parts.export_recipe import export_metadata
+from lockstep.checkpointing.parts.export_recipe import export_metadata, keys_of_export
 from lockstep.checkpointing.parts.live import LiveModel
 from lockstep.checkpointing.parts.weights import converts, key_differences, live_shapes, state_dict_keys
 from lockstep.errors import abridge
@@ -25,37 +25,66 @@ class ModelPart(Part):
     # Finding their order walks every module, which a save need not do again.
     _keys: list[str] = dataclasses.field(default_factory=list)
 
+    def _saved(self, shards: Mapping[str, Shard]) -> dict[str, Shard]:
+        """What this part holds, given all of the model's `shards`."""
+        return dict(shards)
+
+    def _extra_state(self) -> dict[str, Any]:
+        return self.model.extra_state()
+
+    def _notes(self) -> dict[str, Any]:
+        """Further entries of the document."""
+        return {}
+
     def capture(self) -> Capture:
         self.model.require_current_masters()
         shards, items = self.model.shards(), []
-        for key, shard in shards.items():
+        saved = self._saved(shards)
+        for key, shard in saved.items():
             values.check_storable(shard.data, f"{self.name}[{key!r}]")
             if key not in self.model.buffer_names or shard.replicas == 1:
                 items.append(Item(self.name, key, shard))
             elif shard.replica == 0:
                 items.append(Item(self.name, key, dataclasses.replace(shard, replicas=1)))
         if self.comm.rank == 0:
-            extra = self.model.extra_state()
-            keys = {*shards, *self.model.aliases, *extra}
-            if keys != set(self._keys):
-                self._keys = state_dict_keys(self.model, sorted(keys))
-            state = {
-                "keys": self._keys,
-                "aliases": dict(self.model.aliases),
-                "arrival_dtypes": {
-                    key: dtype_name(dtype) for key, dtype in self.model.arrival_dtypes.items()
-                },
-                "extra_state": dict(extra),
-                "export": export_metadata(self.model, shards, self._keys),
-            }
-            items += self._items(SHARED_DOCUMENT, values.encode(state, self.name))
+            items += self._items(SHARED_DOCUMENT, values.encode(self._describe(shards, saved), self.name))
         return Capture(items)
 
+    def _describe(self, shards: Mapping[str, Shard], saved: Mapping[str, Shard]) -> dict[str, Any]:
+        model, extra = self.model, self._extra_state()
+        keys = {*shards, *model.aliases, *model.extra_state()}
+        if keys != set(self._keys):
+            self._keys = state_dict_keys(model, sorted(keys))
+        aliases = {alias: key for alias, key in model.aliases.items() if key in saved}
+        held = {*saved, *aliases, *extra}
+        recipe = export_metadata(model, shards, self._keys)
+        if held != keys and not keys_of_export(recipe) <= held:
+            recipe = {
+                "refusal": "The checkpoint holds only some of its weights. Load it, and call strategy.export"
+            }
+        return {
+            "keys": [key for key in self._keys if key in held],
+            "aliases": aliases,
+            "arrival_dtypes": {key: dtype_name(model.arrival_dtypes[key]) for key in saved},
+            "extra_state": dict(extra),
+            "export": recipe,
+        } | self._notes()
+
     def prepare(self, reader: Reader, state: Any) -> Restoration:
-        shards = self.model.shards()
+        if "frozen" in state:
+            raise self._misfit(
+                reader,
+                "It holds only what was trained. Give the handle lockstep.trained_only(model) in its place.",
+            )
+        return self._restoration(reader, state)
+
+    def _restoration(self, reader: Reader, state: Any, leave: Container[str] = ()) -> Restoration:
+        self.model.require_writable()
+        shards = self._saved(self.model.shards())
         saved = reader.named_tensors(self.name)
         saved |= {alias: saved[key] for alias, key in state["aliases"].items()}
         self._check(reader, shards, saved, state)
+        shards = {key: shard for key, shard in shards.items() if key not in leave}
         # Read into host memory first, so that damage in the last block leaves the model untouched.
         copies = {
             key: torch.empty(shard.data.shape, dtype=DTYPES[saved[key].dtype], device="cpu")
@@ -75,11 +104,15 @@ class ModelPart(Part):
         self, reader: Reader, shards: Mapping[str, Shard], saved: Mapping[str, TensorRecord], state: Any
     ) -> None:
         given = {key: tensor.shape for key, tensor in saved.items()} | dict.fromkeys(state["extra_state"])
-        if problems := key_differences(live_shapes(self.model, shards), given):
+        extra = list(self._extra_state())
+        if reader.manifest.version == 1:
+            # That version has no scales of quantized weights.
+            scales = self.model.frozen_extra_state()
+            extra = [key for key in extra if key not in scales]
+        aliases = {alias: key for alias, key in self.model.aliases.items() if key in shards}
+        if problems := key_differences(live_shapes(shards, aliases, extra), given):
             raise self._misfit(reader, " ".join(problems))
-        if untied := [
-            f"{a} and {key}" for a, key in self.model.aliases.items() if saved[a] is not saved[key]
-        ]:
+        if untied := [f"{a} and {key}" for a, key in aliases.items() if saved[a] is not saved[key]]:
             raise self._misfit(reader, f"Tied in the model, but saved apart: {abridge(untied)}.")
         if wrong := [
             f"{key} ({saved[key].dtype} saved, {dtype_name(shard.data.dtype)} in the model)"

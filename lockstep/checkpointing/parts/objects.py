@@ -14,6 +14,7 @@ from lockstep.checkpointing.format.reader import SHARED_DOCUMENT, Reader, rank_d
 from lockstep.checkpointing.parts.base import Capture, Part, Restoration
 from lockstep.checkpointing.parts.live import Stateful
 from lockstep.data.batches import tensors_in
+from lockstep.errors import CheckpointError, warn
 from lockstep.randomness import CPU, capture_rng_state, derive_seed, restore_rng_state, seed_rngs
 from lockstep.ranks.mesh import ParallelMesh
 
@@ -37,8 +38,11 @@ class ObjectPart(Part):
                 return CPU
         return super().state_device()
 
+    def _state(self) -> Any:
+        return self.target.state_dict()
+
     def capture(self) -> Capture:
-        document = values.encode(self.target.state_dict(), self.name)
+        document = values.encode(self._state(), self.name)
         items = []
         for item in self._items(SHARED_DOCUMENT, document):
             # The text follows each rank's order of keys, so it can't be written in slices.
@@ -53,6 +57,35 @@ class ObjectPart(Part):
         before = _snapshot_on_host(self.target.state_dict())
         return Restoration(
             lambda: self.target.load_state_dict(state), undo=lambda: self.target.load_state_dict(before())
+        )
+
+
+class LoaderPart(ObjectPart):
+    """A prepared loader. The state of its stream is each rank's own, in a document of its own."""
+
+    target: Any
+
+    def _state(self) -> Any:
+        return self.target.state_dict() | {"stream": None}
+
+    def capture(self) -> Capture:
+        capture, stream = super().capture(), self.target.stream_state()
+        if stream and self.target.stream_holder() == self.comm.rank:
+            try:
+                document = values.encode(stream, f"{self.name}'s stream")
+            except CheckpointError as error:
+                warn(f"A resume will read this stream again from the start of the epoch. {error}")
+                document = values.encode(stream | {"own": None}, self.name)
+            capture.items += self._items(rank_document(self.comm.rank), document)
+        return capture
+
+    def prepare(self, reader: Reader, state: Any) -> Restoration:
+        document = rank_document(self.target.stream_holder(reader.manifest.world_size))
+        if document in reader.part(self.name).tensors:
+            state["stream"] = reader.read_documents({self.name: document})[self.name]
+        before = self.target.state_dict() | {"stream": self.target.stream_state()}
+        return Restoration(
+            lambda: self.target.load_state_dict(state), undo=lambda: self.target.load_state_dict(before)
         )
 
 

@@ -1,6 +1,7 @@
 """A prepared optimizer as a part."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from lockstep.checkpointing.format import values
 from lockstep.checkpointing.format.manifest import DTYPES
 from lockstep.checkpointing.format.planning import Item
-from lockstep.checkpointing.format.reader import SHARED_DOCUMENT, Reader, Request
+from lockstep.checkpointing.format.reader import SHARED_DOCUMENT, Reader, Request, rank_document
 from lockstep.checkpointing.parts.base import Capture, Part, Restoration
 from lockstep.checkpointing.parts.live import LiveOptimizer
 from lockstep.errors import CheckpointError, abridge
@@ -35,15 +36,22 @@ class OptimizerPart(Part):
                         f"Can't store {self.name}'s state {key!r}: name it by a string with no '/'."
                     )
         settings = {"algorithm": self.optimizer.algorithm, "groups": self.optimizer.groups()}
+        owners = self.optimizer.owners()
+        if own := {parameter: other.pop(parameter) for parameter in list(other) if parameter in owners}:
+            items += self._items(rank_document(self.comm.rank), values.encode(own, self.name))
         if self.comm.rank == 0:
-            items += self._items(SHARED_DOCUMENT, values.encode(settings | {"state": other}, self.name))
+            document = settings | {"state": other} | ({"owners": owners} if owners else {})
+            items += self._items(SHARED_DOCUMENT, values.encode(document, self.name))
         return Capture(items, values.encode(settings, self.name).fingerprint() if self.comm.size > 1 else "")
 
     def prepare(self, reader: Reader, state: Any) -> Restoration:
         groups = self._matched_groups(reader, state)
-        entries, requests = state["state"], []
+        entries = state["state"] | read_owned_state(reader, self.name, state, self.optimizer.holds)
+        requests = []
         for name, tensor in reader.named_tensors(self.name).items():
             parameter, _, key = name.rpartition("/")
+            if not self.optimizer.holds(parameter):
+                continue
             shard = entries.setdefault(parameter, {})[key] = self.optimizer.allocate(
                 parameter, key, DTYPES[tensor.dtype]
             )
@@ -80,3 +88,15 @@ class OptimizerPart(Part):
             if odd := sorted(set(theirs["params"]) ^ set(ours["params"])):
                 raise self._misfit(reader, f"Parameter group {index} differs in {abridge(odd)}. {advice}")
         return [theirs | {"params": ours["params"]} for theirs, ours in zip(saved, live, strict=True)]
+
+
+def read_owned_state(
+    reader: Reader, part: str, document: Any, is_wanted: Callable[[str], bool]
+) -> dict[str, Any]:
+    """By parameter, the state that its owner saved in a document of its own."""
+    found = {}
+    for rank in sorted({rank for name, rank in document.get("owners", {}).items() if is_wanted(name)}):
+        if rank_document(rank) in reader.part(part).tensors:
+            theirs = reader.read_documents({part: rank_document(rank)})[part]
+            found |= {name: state for name, state in theirs.items() if is_wanted(name)}
+    return found

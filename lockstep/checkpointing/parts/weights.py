@@ -1,20 +1,26 @@
 """A prepared model's weights as the plain model's state dict, and back."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from lockstep.checkpointing.format.faults import together
 from lockstep.checkpointing.parts.live import LiveModel
+from lockstep.data.batches import to_device
 from lockstep.errors import CheckpointError, abridge, warn
+from lockstep.internals.bitsandbytes import is_four_bit, scales_of
 from lockstep.internals.torch import plain_name, writes_own_state_dict
+from lockstep.randomness import CPU
 from lockstep.ranks.communicator import Communicator
 from lockstep.shards import Shard
 
 
 def warn_of_own_state_dicts(model: LiveModel) -> None:
-    if custom := {type(each).__name__ for each in model.module.modules() if writes_own_state_dict(each)}:
+    modules = [
+        each for each in model.module.modules() if writes_own_state_dict(each) and not is_four_bit(each)
+    ]
+    if custom := {type(each).__name__ for each in modules}:
         warn(
             f"{abridge(sorted(custom))} builds its own state dict, but only its parameters, buffers and "
             "get_extra_state() are saved and exported. Return any other state from get_extra_state()."
@@ -28,6 +34,7 @@ def state_dict_keys(model: LiveModel, keys: Collection[str]) -> list[str]:
         order += [name for name, _ in module.named_parameters(path, recurse=False, remove_duplicate=False)]
         order += [name for name, _ in module.named_buffers(path, recurse=False, remove_duplicate=False)]
         order.append(f"{path}._extra_state")
+        order += [f"{path}.{name}" for name in scales_of(module)] if is_four_bit(module) else []
     places = {plain_name(key): place for place, key in enumerate(order)}
     return sorted(keys, key=lambda key: places.get(key, len(places)))
 
@@ -48,10 +55,12 @@ def key_differences(
     return [f"{kind}: {abridge(keys, 20)}." for kind, keys in kinds.items() if keys]
 
 
-def live_shapes(model: LiveModel, shards: Mapping[str, Shard]) -> dict[str, tuple[int, ...] | None]:
+def live_shapes(
+    shards: Mapping[str, Shard], aliases: Mapping[str, str], extra_state: Iterable[str]
+) -> dict[str, tuple[int, ...] | None]:
     shapes: dict[str, tuple[int, ...] | None] = {key: tuple(shard.shape) for key, shard in shards.items()}
-    shapes |= {alias: shapes[key] for alias, key in model.aliases.items()}
-    return shapes | dict.fromkeys(model.extra_state())
+    shapes |= {alias: shapes[key] for alias, key in aliases.items()}
+    return shapes | dict.fromkeys(extra_state)
 
 
 def converts(source: torch.dtype, target: torch.dtype) -> bool:
@@ -67,7 +76,7 @@ def full_state_dict(comm: Communicator, model: LiveModel) -> dict[str, Any]:
     if comm.rank:
         return {}
     state |= {alias: state[key] for alias, key in model.aliases.items()}
-    state |= model.extra_state()
+    state |= model.extra_state() | to_device(model.frozen_extra_state(), CPU)
     return {key: state[key] for key in state_dict_keys(model, state)}
 
 
@@ -78,6 +87,7 @@ def load_full_state_dict(comm: Communicator, model: LiveModel, state: Mapping[st
         CheckpointError: The state doesn't fit. The model is unchanged.
     """
     comm.roll_call("load_full_state_dict")
+    model.require_writable()
     warn_of_own_state_dicts(model)
     shards = model.shards()
     given = together(
@@ -108,7 +118,7 @@ def _validated(model: LiveModel, shards: Mapping[str, Shard], state: Any) -> dic
         if alias in state:
             state.setdefault(key, state[alias])
     state = {alias: state[key] for alias, key in model.aliases.items() if key in state} | state
-    live = live_shapes(model, shards)
+    live = live_shapes(shards, model.aliases, model.extra_state())
     given = {
         key: tuple(value.shape) if isinstance(value, torch.Tensor) and live.get(key) is not None else None
         for key, value in state.items()

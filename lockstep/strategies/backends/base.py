@@ -34,13 +34,14 @@ class ModelPlan:
     module: nn.Module
     params: list[ParamInfo]
     units: list[ShardingUnit]
-    # None for a frozen model.
+    # None for a frozen model, and the first where there are several.
     optimizer: Optimizer | None
     # Whether a frozen model stays in host memory.
     offload: bool
     comm: Communicator
     mesh: ParallelMesh
     config: StrategyConfig
+    further_optimizers: tuple[Optimizer, ...] = ()
 
     @property
     def trained(self) -> list[ParamInfo]:
@@ -238,11 +239,15 @@ class Backend(abc.ABC):
         shards_optimizer: Whether each rank holds only a shard of the optimizer's state and the gradients.
         shards_weights: Whether it also holds only a shard of the weights.
         uses_host_adam: Whether torch's Adam is computed by DeepSpeed's CPU kernel.
+        reduces_sparse_gradients: Whether its engines take embeddings with `sparse=True`.
+        keeps_own_weights: Whether its optimizer has further weights, which a change of the masters would reset.
     """
 
     shards_optimizer = False
     shards_weights = False
     uses_host_adam = False
+    reduces_sparse_gradients = False
+    keeps_own_weights = False
 
     def __init__(self, comm: Communicator, config: StrategyConfig) -> None:
         self.comm = comm

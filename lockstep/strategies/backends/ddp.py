@@ -39,10 +39,10 @@ class DdpEngine(ReplicatedEngine):
     def __init__(self, plan: ModelPlan) -> None:
         super().__init__(plan)
         # Last parameter first, which is about the order in which gradients become ready.
-        parameters = [info.parameter for info in reversed(self.trained)]
+        parameters = self._dense[::-1]
         # The reducer finishes once every parameter is ready. This empty one is ready only when `_finish` says so.
-        self._latch = torch.nn.Parameter(parameters[-1].new_empty(0))
-        holder = ParameterHolder([*parameters[:-1], self._latch, parameters[-1]])
+        self._latch = torch.nn.Parameter(self.trained[0].parameter.new_empty(0))
+        holder = ParameterHolder([*parameters[:-1], self._latch, *parameters[-1:]])
         group = self.mesh.gradient.group
         self.native = wrap_in_ddp(
             holder, group, self.comm.device, init_sync=False, gradient_as_bucket_view=True
@@ -51,7 +51,7 @@ class DdpEngine(ReplicatedEngine):
             raise LockstepError(f"Accelerate built a {type(self.native).__name__} where DDP was asked for.")
         self.native.register_comm_hook(group, sum_bucket)
         fix_bucket_order(self.native)
-        self._bucket_views: list[torch.Tensor | None] = [None] * len(self.trained)
+        self._bucket_views: list[torch.Tensor | None] = [None] * len(self._dense)
         self.grad_hooks.before_repeat = self._on_repeated_gradient
         # Whether a pass gives each parameter one gradient, as the reducer needs. Reentrant checkpointing may not.
         self._may_overlap: bool | None = None
@@ -87,7 +87,7 @@ class DdpEngine(ReplicatedEngine):
         if self._is_overlapping:
             # The other ranks are in this reduction, so it must end. What follows is left for a second one.
             self._finish_overlapped()
-            keep_on_first_replica(self.grad_hooks.leaves, self.mesh)
+            keep_on_first_replica(self._dense, self.mesh)
             self._is_late = True
 
     def has_late_gradients(self) -> bool:
@@ -115,12 +115,14 @@ class DdpEngine(ReplicatedEngine):
 
     def _finish(self, missing: list[int]) -> None:
         # The reducer waits for every parameter, also for those that this rank didn't use.
-        self.grad_hooks.visit(missing, self._latch)
-        self._bucket_views = [leaf.grad for leaf in self.grad_hooks.leaves]
+        self.grad_hooks.visit(
+            [index for index in missing if index not in self.grad_hooks.sparse], self._latch
+        )
+        self._bucket_views = [parameter.grad for parameter in self._dense]
 
     def _accumulate_in_buckets(self) -> None:
         """New gradients beside the buckets would take as much memory again."""
-        pairs = zip(self.grad_hooks.leaves, self._bucket_views, strict=True)
+        pairs = zip(self._dense, self._bucket_views, strict=True)
         empty = [(leaf, view) for leaf, view in pairs if leaf.grad is None and view is not None]
         zero_all([view for _, view in empty])
         for leaf, view in empty:
@@ -128,5 +130,7 @@ class DdpEngine(ReplicatedEngine):
 
 
 class DdpBackend(Backend):
+    reduces_sparse_gradients = True
+
     def create_engine(self, plan: ModelPlan) -> Engine:
         return DdpEngine(plan) if plan.trained else ReplicatedEngine(plan)

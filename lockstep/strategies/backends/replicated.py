@@ -16,6 +16,7 @@ from lockstep.strategies.models.parameters import (
     keep_on_first_replica,
     pin_block,
 )
+from lockstep.strategies.models.sparse import SparseGradients
 
 
 class ReplicatedEngine(Engine):
@@ -37,6 +38,10 @@ class ReplicatedEngine(Engine):
                 module.flatten_parameters()
         self.masters = {info: info.as_replica(plan.mesh) for info in plan.params}
         self.grad_hooks = GradientHooks([info.parameter for info in self.trained])
+        self.grad_hooks.sparse = {index for index, info in enumerate(self.trained) if info.is_sparse}
+        self._dense = [info.parameter for info in self.trained if not info.is_sparse]
+        sparse: list[Any] = [info.parameter for info in self.trained if info.is_sparse]
+        self._sparse = SparseGradients(sparse, plan.mesh.gradient_comm)
         self._is_reduced = False
         self._overrides = []
         # An offloaded model visits the device one block at a time.
@@ -51,7 +56,7 @@ class ReplicatedEngine(Engine):
 
     def all_reduce(self) -> None:
         if self.plan.mesh.gradient.size > 1:
-            all_reduce_gradients(self.grad_hooks.leaves, self.plan.mesh.gradient_comm)
+            all_reduce_gradients(self._dense, self.plan.mesh.gradient_comm)
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self.compute_weights.call(function, *args, **kwargs)
@@ -63,22 +68,28 @@ class ReplicatedEngine(Engine):
         with self.compute_weights.in_place_if_kept():
             yield
         if mode.is_target and mode.is_last:
-            self.gradients()
+            self._reduce_dense()
 
     def _reopen_gradients(self) -> None:
         if self._is_reduced and self.gradient_divisor == 1:
-            keep_on_first_replica(self.grad_hooks.leaves, self.plan.mesh)
+            keep_on_first_replica(self._dense, self.plan.mesh)
+        self._sparse.reopen()
         self._is_reduced = False
 
-    def gradients(self) -> list[torch.Tensor | None]:
+    def _reduce_dense(self) -> None:
         if not self._is_reduced:
             self.all_reduce()
             self._is_reduced = True
+
+    def gradients(self) -> list[torch.Tensor | None]:
+        self._reduce_dense()
+        self._sparse.reduce()
         return [leaf.grad for leaf in self.grad_hooks.leaves]
 
     def clear_gradients(self) -> None:
         for leaf in self.grad_hooks.leaves:
             leaf.grad = None
+        self._sparse.reopen()
         self._is_reduced = False
 
     def publish(self, *, everything: bool) -> None:
@@ -93,6 +104,8 @@ class ReplicatedEngine(Engine):
 
 class ReplicatedBackend(Backend):
     """Needs nothing but a communicator, so it also serves strategies that bring their own transport."""
+
+    reduces_sparse_gradients = True
 
     def create_engine(self, plan: ModelPlan) -> Engine:
         return ReplicatedEngine(plan)

@@ -24,6 +24,8 @@ class GradientHooks:
         # Whether each leaf got a gradient since `forget`, and whether the current pass came by it.
         self.used = [False] * len(leaves)
         self.reached = [False] * len(leaves)
+        # The leaves that may get sparse gradients.
+        self.sparse: set[int] = set()
         self._factor: float | None = None
         # Called before a leaf gets its second gradient in one pass.
         self.before_repeat: Callable[[], None] | None = None
@@ -80,9 +82,10 @@ class GradientHooks:
         self.reached[index] = True
         if self._factor == 0 or gradients[0] is None:
             return (None,)
-        if gradients[0].is_sparse:
+        if gradients[0].is_sparse and index not in self.sparse:
             raise LockstepError(
-                "Sparse gradients can't be reduced or sharded. Build the layer with sparse=False."
+                "Only an nn.Embedding or nn.EmbeddingBag that had sparse=True at prepare may get sparse gradients. "
+                "Use such a layer, or sparse=False."
             )
         self.used[index] = True
         return None if self._factor == 1 else (gradients[0] * self._factor,)

@@ -46,6 +46,8 @@ class ParamInfo:
     compute_dtype: torch.dtype
     # How it lies in memory when the model computes, if not in row-major order: `channels_last`, or transposed.
     strides: tuple[int, ...] | None = None
+    # Whether it is the table of an embedding with `sparse=True`, and trained.
+    is_sparse: bool = False
     # Whether it rests in a pinned buffer beside the other parameters of its block.
     is_pinned: bool = False
     _initial_value: torch.Tensor | None = None
@@ -154,7 +156,15 @@ def find_params(model: nn.Module, optimized: Collection[int], compute: torch.dty
                 params[id(parameter)] = _new_info(name, parameter, is_trained, compute)
             params[id(parameter)].names.append(plain_name(name))
             params[id(parameter)].places.append((module, name.rpartition(".")[2]))
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+                _mark_as_sparse(params[id(parameter)])
     return list(params.values())
+
+
+def _mark_as_sparse(info: ParamInfo) -> None:
+    if info.is_trained:
+        # A copy in half precision would get a dense gradient.
+        info.is_sparse, info.compute_dtype = True, info.master_dtype
 
 
 def _is_empty(parameter: nn.Parameter) -> bool:

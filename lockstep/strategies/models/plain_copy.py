@@ -39,24 +39,32 @@ class Blueprint:
     def note_additions(self) -> None:
         self._added = {module: _inventory(module) - before for module, before in self._added.items()}
 
-    def build(self, params: list[ParamInfo], weights: Mapping[str, torch.Tensor]) -> nn.Module:
-        """A CPU model with `weights`, by parameter name."""
-        memo: dict[int, Any] = {id(module): object.__new__(kind) for module, kind in self._classes.items()}
+    def build(
+        self, params: list[ParamInfo], weights: Mapping[str, torch.Tensor], part: nn.Module | None = None
+    ) -> nn.Module:
+        """The model, or a `part` of it, with `weights` by name. All else goes to where those are."""
+        part = self._model if part is None else part
+        modules = list(self._classes if part is self._model else part.modules())
+        device = next((weight.device for weight in weights.values()), torch.device("cpu"))
+        memo: dict[int, Any] = {id(module): object.__new__(self._classes[module]) for module in modules}
         for info in params:
-            whole = nn.Parameter(weights[info.name], requires_grad=info.is_trained)
-            memo[id(info.current())] = memo[id(info.parameter)] = whole
-        for module in self._classes:
+            if name := next((name for name in info.names if name in weights), None):
+                whole = nn.Parameter(weights[name], requires_grad=info.is_trained)
+                memo[id(info.current())] = memo[id(info.parameter)] = whole
+        for module in modules:
             memo |= {
-                id(buffer): buffer.detach().to("cpu", copy=True) for buffer in own_buffers(module).values()
+                id(buffer): buffer.detach().to(device, copy=True) for buffer in own_buffers(module).values()
             }
+        # A part may refer to modules elsewhere, which are not to be copied.
+        memo = {id(module): module for module in self._classes} | memo
         with _DetachedCopies():
-            states = {module: copy.deepcopy(self._own_state(module), memo) for module in self._classes}
+            states = {module: copy.deepcopy(self._own_state(module), memo) for module in modules}
         for module, state in states.items():
             vars(memo[id(module)]).update(state)
             if isinstance(module, nn.RNNBase):
                 # This makes it list its weights anew.
                 memo[id(module)].cpu()
-        return memo[id(self._model)]
+        return memo[id(part)]
 
     def _own_state(self, module: nn.Module) -> dict[str, Any]:
         added = self._added[module]

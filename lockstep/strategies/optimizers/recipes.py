@@ -30,8 +30,8 @@ TORCH_OPTIMIZERS: dict[str, type[Optimizer]] = {
 
 def build_optimizer(
     model: torch.nn.Module, recipe: Any, base_learning_rate: float | None, config: StrategyConfig
-) -> Optimizer:
-    """`recipe` is an optimizer, a function of the model, a trainer config, or None for the file's block."""
+) -> Optimizer | list[Optimizer]:
+    """`recipe` is an optimizer or a list, a function of the model, a trainer config, or None for the file's block."""
     rate = None if base_learning_rate is None else _as_rate("base_learning_rate", base_learning_rate)
     block = config.deepspeed.optimizer if config.deepspeed else None
     if recipe is None:
@@ -41,39 +41,37 @@ def build_optimizer(
                 "For a model that is not trained, call prepare_eval(model)."
             )
         return _from_block(model, block, rate)
-    _refuse_several(recipe)
-    if isinstance(recipe, Optimizer) or callable(recipe):
-        optimizer = recipe if isinstance(recipe, Optimizer) else _from_function(model, recipe)
-        if rate is not None and not _some_group_has(optimizer, "lr", rate):
+    if _is_built(recipe) or callable(recipe):
+        built = recipe if _is_built(recipe) else _from_function(model, recipe)
+        if rate is not None and not any(_some_group_has(each, "lr", rate) for each in as_list(built)):
             raise ConfigError(
                 f"base_learning_rate is {rate}, but the optimizer's own rate is "
-                f"{_settings(optimizer, 'lr')[0]}. Leave base_learning_rate out: it is for an optimizer that "
+                f"{_settings(as_list(built)[0], 'lr')[0]}. Leave base_learning_rate out: it is for an optimizer that "
                 "prepare builds from a config."
             )
     else:
-        optimizer = _from_trainer_config(model, recipe, rate)
-    if block:
-        _check_against_block(optimizer, block)
-    return optimizer
+        built = _from_trainer_config(model, recipe, rate)
+    for optimizer in as_list(built) if block else ():
+        _check_against_block(optimizer, block)  # type: ignore[arg-type]
+    return list(built) if isinstance(built, tuple) else built
 
 
-def _refuse_several(given: Any) -> None:
-    if isinstance(given, list | tuple) and any(isinstance(member, Optimizer) for member in given):
-        raise ConfigError(
-            f"prepare takes one optimizer for a model, not a {type(given).__name__} that holds some. Give one "
-            "optimizer several parameter groups, or prepare each part as a model with its own optimizer."
-        )
+def as_list(optimizers: Any) -> list[Any]:
+    return list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
 
 
-def _from_function(model: torch.nn.Module, function: Any) -> Optimizer:
+def _is_built(given: Any) -> bool:
+    return bool(as_list(given)) and all(isinstance(member, Optimizer) for member in as_list(given))
+
+
+def _from_function(model: torch.nn.Module, function: Any) -> Any:
     inner = function.func if isinstance(function, functools.partial) else function
     if isinstance(inner, torch.nn.Module):
         raise ConfigError(f"prepare takes one model, but its second argument is a module too. {RIGHT_CALLS}")
     if isinstance(inner, type) and issubclass(inner, Optimizer):
         raise ConfigError(f"prepare got the class {inner.__name__} in place of an optimizer. {RIGHT_CALLS}")
     optimizer = function(model)
-    _refuse_several(optimizer)
-    if not isinstance(optimizer, Optimizer):
+    if not _is_built(optimizer):
         raise ConfigError(
             f"The function given to prepare returned {reprlib.repr(optimizer)}, not an optimizer. "
             f"{RIGHT_CALLS}"

@@ -24,7 +24,8 @@ RIGHT_CALL = (
 def edit(state: TrainingState, targets: tuple[Any, ...]) -> Iterator[None]:
     comm, chosen = state.comm, _find_params(state, targets)
     for model in chosen:
-        if model.guard.editing or ((update := state.find_update(model.module)) and update.is_pending):
+        model.require_writable()
+        if model.guard.editing or model.is_mid_update():
             raise LockstepError(
                 "strategy.edit can't be used between backward and step, or inside another edit of the model. Move "
                 "it after strategy.step."
@@ -80,9 +81,7 @@ def _whole(model: PreparedModel, info: ParamInfo) -> torch.Tensor:
         master = model.engine.masters[info]
         if master.replicas == comm.size:
             return master.data.detach().to(comm.device, info.master_dtype, copy=True).reshape(info.shape)
-        run = master.data.detach().reshape(-1)[: None if master.replica == 0 else 0]
-    # Shards are in the order of their ranks.
-    return torch.cat(comm.allgather(run.to(comm.device, info.master_dtype))).view(info.shape)
+        return comm.replicate(master).to(info.master_dtype)
 
 
 @contextlib.contextmanager

@@ -2,16 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
+from lockstep.data.batches import to_device
 from lockstep.deferred import not_deferring
 from lockstep.errors import CheckpointError, LockstepError
-from lockstep.internals.torch import outside_subclasses, plain_name, version
+from lockstep.internals import bitsandbytes
+from lockstep.internals.torch import outside_subclasses, plain_name, plain_prefix, version
 from lockstep.overrides import do_nothing, override
+from lockstep.randomness import CPU
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import Backend, BackwardMode, ModelPlan
 from lockstep.strategies.models import guards
@@ -43,6 +46,26 @@ class PreparedModel:
         config = plan.config
         compute = COMPUTE_TYPES[config.mixed_precision]
         self.blueprint = Blueprint(module)
+        # Attributes that the user has put on parameters. An engine may add its own.
+        self.marks = {
+            info: {
+                key: value for key, value in vars(info.given).items() if isinstance(value, int | float | str)
+            }
+            for info in self.params
+        }
+        # Whether an average stands in for the weights.
+        self.is_averaged = False
+        # Whether it has had a `backward` and no `step` since.
+        self.is_mid_update: Callable[[], bool] = bool
+        self.frozen_names = frozenset(info.name for info in self.params if not info.is_trained)
+        self._four_bit = {
+            plain_prefix(path): layer
+            for path, layer in module.named_modules()
+            if bitsandbytes.is_four_bit(layer)
+        }
+        if self._four_bit:
+            # The packed weights will be the coordinator's, so their scales must be too.
+            self.load_extra_state(comm.broadcast_object(to_device(self.frozen_extra_state(), CPU)))
         self.buffers = Buffers(module, comm)
         self.buffers.materialize()
 
@@ -69,7 +92,12 @@ class PreparedModel:
         recomputes = config.activation_checkpointing and self.trained
         self._outer_changes: list[Any] = checkpoint_activations(module, blocks) if recomputes else []
         self.router = ForwardRouter(
-            self.engine, compute, shards_weights=backend.shards_weights, around_pass=self._forward_pass
+            self.engine,
+            compute,
+            shards_weights=backend.shards_weights,
+            around_pass=self._forward_pass,
+            # An fp32 model may be called from within one in the strategy's half precision.
+            leaves_autocast=config.mixed_precision == "no" != backend.config.mixed_precision,
         )
         self._outer_changes += self.router.changes
         self._outer_changes += [
@@ -281,12 +309,37 @@ class PreparedModel:
         if lost := self.lost_writes():
             raise CheckpointError(str(lost_write_error(lost)))
 
+    def require_writable(self) -> None:
+        if self.is_averaged:
+            raise LockstepError(
+                "Inside `with ema.applied():` the model holds the average, so it can't be trained, edited or loaded, "
+                "and the average can't be updated or saved. Do that before or after."
+            )
+
     def extra_state(self) -> dict[str, Any]:
-        return {key: module.get_extra_state() for key, module in self._with_extra_state().items()}
+        own = {key: module.get_extra_state() for key, module in self._with_extra_state().items()}
+        return own | self.frozen_extra_state()
+
+    def frozen_extra_state(self) -> dict[str, torch.Tensor]:
+        return {
+            prefix + name: scales
+            for prefix, layer in self._four_bit.items()
+            for name, scales in bitsandbytes.scales_of(layer).items()
+        }
 
     def load_extra_state(self, state: dict[str, Any]) -> None:
         for key, module in self._with_extra_state().items():
-            module.set_extra_state(state[key])
+            if key in state:
+                module.set_extra_state(state[key])
+        for prefix, layer in self._four_bit.items():
+            names = [name for name in bitsandbytes.scales_of(layer) if prefix + name in state]
+            if names:
+                bitsandbytes.load_scales(
+                    layer, {name: state[prefix + name] for name in names}, self._comm.device
+                )
+
+    def copy_of(self, part: nn.Module, tensors: Mapping[str, torch.Tensor]) -> nn.Module:
+        return self.blueprint.build(self.params, tensors, part)
 
     def publish(self) -> None:
         self.publish_update(everything=True)

@@ -14,6 +14,7 @@ from lockstep.strategies.backends.base import Backend
 from lockstep.strategies.models.parameters import ParamInfo
 from lockstep.strategies.optimizers import kernels
 from lockstep.strategies.optimizers.elementwise import class_label, wrapped_optimizers
+from lockstep.strategies.optimizers.subclass_state import flatten_subclass, unflatten_subclass
 from lockstep.strategies.training.model import PreparedModel
 
 # A parameter with no dimensions has the shape of a counter, so only the name tells its state from one.
@@ -35,45 +36,67 @@ def host_adam_for(optimizer: Optimizer, backend: Backend) -> Any:
 
 
 class PreparedOptimizer:
-    def __init__(self, optimizer: Optimizer, model: PreparedModel, backend: Backend) -> None:
+    def __init__(self, optimizer: Optimizer, model: PreparedModel, backend: Backend, index: int = 0) -> None:
         self.optimizer = optimizer
         self.model = model
+        self.members = [self]
         self.algorithm = kernels.algorithm_name(optimizer)
         self.is_sharded = is_sharded = backend.shards_optimizer
-        self._masters = model.engine.masters
+        # In a checkpoint, it stands for a parameter's name where state belongs to none.
+        self.global_key = f".optimizer{index}"
         self._params_by_name = {info.name: info for info in model.params}
         params = {id(info.given): info for info in model.params}
-        self._members = [[params[id(p)] for p in group["params"]] for group in optimizer.param_groups]
-        self._frozen = [info for members in self._members for info in members if not info.is_trained]
+        self._grouped = [[params[id(p)] for p in group["params"]] for group in optimizer.param_groups]
+        self._group_number = {info: number for number, infos in enumerate(self._grouped) for info in infos}
+        self._frozen = [info for info in self._group_number if not info.is_trained]
+        # Where each of its parameters is among the model's trained ones.
+        self._places = {info: place for place, info in enumerate(model.trained) if info in self._group_number}
         self.chain = wrapped_optimizers(optimizer)
         # By the prefix of its keys in a checkpoint: each optimizer of a wrapper that has a state of its own.
         distinct = {id(each.state): each for each in reversed(self.chain)}
-        owners = [each for each in self.chain if each in distinct.values()]
-        self._owners = {f"inner{index}." if index else "": owner for index, owner in enumerate(owners)}
-        earlier = {info: state for info in model.params if (state := self._state_of(info.given))}
-        # What the optimizer steps: the parameter itself, or this rank's shard of its master weights.
-        self.tensors: dict[ParamInfo, torch.Tensor] = {}
-        for group, members in zip(optimizer.param_groups, self._members, strict=True):
-            for info in members:
-                shard = self._masters[info].data.detach()
-                self.tensors[info] = nn.Parameter(shard, info.is_trained) if is_sharded else info.parameter
-            group["params"][:] = [self.tensors[info] for info in members]
-        self._trained = [self.tensors[info] for info in model.trained]
+        keepers = [each for each in self.chain if each in distinct.values()]
+        self._keepers = {f"inner{depth}." if depth else "": keeper for depth, keeper in enumerate(keepers)}
+        earlier = {info: state for info in self._group_number if (state := self._state_of(info.given))}
+        self._layouts = {info: self._layout_of(info) for info in self._group_number}
+        self.tensors = {info: self._tensor_for(info) for info in self._group_number}
+        for group, infos in zip(optimizer.param_groups, self._grouped, strict=True):
+            group["params"][:] = [self.tensors[info] for info in infos]
+        self._trained = [self.tensors[info] for info in self._places]
         self._can_fuse = class_label(optimizer) in kernels.FUSED_ON
         self._host_adam = host_adam_for(optimizer, backend)
-        if self._host_adam is None:
+        if self._host_adam is None and not any(info.is_sparse for info in self._places):
             kernels.choose_kernel(optimizer, self._trained)
-        self._set_state({info: self._cut_state(info, state) for info, state in earlier.items()})
+        self._take_over(earlier)
         self._guard = self.chain[-1].register_load_state_dict_pre_hook(self._check_loaded_shapes)
         if is_sharded:
             # These never have a `.grad` that the user could clip.
             shards = {info: [tensor] for info, tensor in self.tensors.items()}
             model.traps.append(model.guard.trap(shards, are_optimizers=True))
 
+    def _layout_of(self, info: ParamInfo) -> Shard:
+        """The elements of a parameter that this rank steps, if it `holds` any."""
+        return self.model.engine.masters[info]
+
+    def _tensor_for(self, info: ParamInfo) -> torch.Tensor:
+        """What the optimizer steps: the parameter itself, or this rank's shard of its master weights."""
+        return (
+            nn.Parameter(self._layouts[info].data.detach(), info.is_trained)
+            if self.is_sharded
+            else info.parameter
+        )
+
+    def _take_over(self, earlier: dict[ParamInfo, dict[str, Any]]) -> None:
+        for keeper in self._keepers.values():
+            for info in self.tensors:
+                keeper.state.pop(info.given, None)
+        for info, state in earlier.items():
+            if self.holds(info.name):
+                self._put_state(info, self._cut_state(info, state))
+
     def require_unchanged(self) -> None:
         sizes = [len(group["params"]) for group in self.optimizer.param_groups]
         thawed = [info.name for info in self._frozen if info.current().requires_grad]
-        if thawed or sizes != [len(members) for members in self._members]:
+        if thawed or sizes != [len(members) for members in self._grouped]:
             raise LockstepError(
                 f"Parameters were {f'unfrozen ({abridge(thawed)})' if thawed else 'added to the optimizer'} "
                 "after prepare, and have no master weights. Prepare the model with all that will ever be "
@@ -93,6 +116,9 @@ class PreparedOptimizer:
 
     def step(self, gradients: list[torch.Tensor | None], factor: float) -> None:
         """Step on `gradients` times `factor`. A parameter whose gradient is None is left alone."""
+        self._step_on([gradients[place] for place in self._places.values()], factor)
+
+    def _step_on(self, gradients: list[torch.Tensor | None], factor: float) -> None:
         for tensor, gradient in zip(self._trained, gradients, strict=True):
             if tensor.grad is not gradient:
                 tensor.grad = gradient
@@ -109,49 +135,55 @@ class PreparedOptimizer:
     def _state_of(self, tensor: torch.Tensor) -> dict[str, Any]:
         return {
             f"{prefix}{key}" if prefix else key: value
-            for prefix, owner in self._owners.items()
-            for key, value in owner.state.get(tensor, {}).items()
+            for prefix, keeper in self._keepers.items()
+            for key, value in keeper.state.get(tensor, {}).items()
         }
 
-    def _owner_of(self, key: str) -> tuple[Optimizer, str]:
-        prefix = next(prefix for prefix in reversed(self._owners) if str(key).startswith(prefix))
-        return self._owners[prefix], key.removeprefix(prefix) if prefix else key
+    def _global_state(self) -> dict[str, Any]:
+        return {
+            f"{prefix}{key}": value
+            for prefix, keeper in self._keepers.items()
+            for key, value in keeper.state.items()
+            if isinstance(key, str)
+        }
+
+    def _keeper_of(self, key: str) -> tuple[Any, str]:
+        prefix = next(prefix for prefix in reversed(self._keepers) if str(key).startswith(prefix))
+        return self._keepers[prefix], key.removeprefix(prefix) if prefix else key
 
     def _is_elementwise(self, key: str, value: Any, shape: tuple[int, ...]) -> bool:
-        is_counter = not shape and self._owner_of(key)[1] in COUNTERS
-        return isinstance(value, torch.Tensor) and value.shape == shape and not is_counter
+        is_counter = not shape and self._keeper_of(key)[1] in COUNTERS
+        return type(value) in (torch.Tensor, nn.Parameter) and value.shape == shape and not is_counter
 
     def _cut_state(self, info: ParamInfo, state: dict[str, Any]) -> dict[str, Any]:
         """The state that an optimizer had for a whole parameter, for this rank's shard of it."""
         state = dict(state)
         for key, value in state.items():
             if self._is_elementwise(key, value, info.shape):
-                master = self._masters[info]
+                layout = self._layouts[info]
                 dtype = info.master_dtype if value.is_floating_point() else value.dtype
-                state[key] = master.like(torch.empty_like(master.data, dtype=dtype))
-                state[key].fill_from(value)
+                state[key] = layout.like(torch.empty_like(layout.data, dtype=dtype))
+                state[key].fill_from(value.to_dense())
         return state
 
-    def _set_state(self, state: dict[ParamInfo, dict[str, Any]]) -> None:
-        for owner in self._owners.values():
-            owner.state.clear()
-        for group, members in zip(self.optimizer.param_groups, self._members, strict=True):
-            for info in members:
-                tensor = self.tensors[info]
-                for saved_key, value in state.get(info, {}).items():
-                    owner, key = self._owner_of(saved_key)
-                    if isinstance(value, Shard):
-                        value = value.data
-                    elif key == "step":
-                        value = kernels.step_counter(owner, group, tensor, value)
-                    elif key != "mu_product" or group.get("capturable"):
-                        value = map_tensors(lambda part: part.to(tensor.device), value)  # noqa: B023
-                    owner.state[tensor][key] = value
+    def _put_state(self, info: ParamInfo, state: dict[str, Any]) -> None:
+        tensor, group = self.tensors[info], self.optimizer.param_groups[self._group_number[info]]
+        for keeper in self._keepers.values():
+            keeper.state.pop(tensor, None)
+        for saved_key, value in state.items():
+            keeper, key = self._keeper_of(saved_key)
+            if isinstance(value, Shard):
+                value = value.data
+            elif key == "step":
+                value = kernels.step_counter(keeper, group, tensor, value)
+            elif key != "mu_product" or group.get("capturable"):
+                value = unflatten_subclass(map_tensors(lambda part: part.to(tensor.device), value))
+            keeper.state[tensor][key] = value
 
     def _check_loaded_shapes(self, optimizer: Optimizer, loaded: dict[str, Any]) -> None:
         indices = [index for group in loaded["param_groups"] for index in group["params"]]
-        for index, tensor in zip(indices, parameters_of(optimizer) if self.is_sharded else [], strict=False):
-            for value in loaded["state"].get(index, {}).values():
+        for index, (info, tensor) in zip(indices, self.tensors.items(), strict=False):
+            for value in loaded["state"].get(index, {}).values() if tensor.shape != info.shape else ():
                 if isinstance(value, torch.Tensor) and value.ndim and value.shape != tensor.shape:
                     raise LockstepError(
                         "This optimizer holds only this rank's part of the state, so it can't load a whole "
@@ -165,43 +197,56 @@ class PreparedOptimizer:
         return [
             {key: value for key, value in group.items() if key not in NOT_SETTINGS}
             | {"params": [info.name for info in members]}
-            for group, members in zip(self.optimizer.param_groups, self._members, strict=True)
+            for group, members in zip(self.optimizer.param_groups, self._grouped, strict=True)
         ]
 
     def state(self) -> dict[str, dict[str, Any]]:
-        return {
+        states = {
             info.name: {
-                key: self._masters[info].like(value)
+                # SGD's momentum of a sparse gradient is sparse, and works as well when it is dense.
+                key: self._layouts[info].like(value.to_dense())
                 if self._is_elementwise(key, value, tensor.shape)
-                else value
-                for key, value in state.items()
+                else flatten_subclass(value)
+                for key, value in self._state_of(tensor).items()
             }
             for info, tensor in self.tensors.items()
-            if (state := self._state_of(tensor))
+            if self.holds(info.name)
         }
+        return {
+            name: state for name, state in (states | {self.global_key: self._global_state()}).items() if state
+        }
+
+    def holds(self, parameter: str) -> bool:
+        return True
+
+    def owners(self) -> dict[str, int]:
+        return {}
 
     def allocate(self, parameter: str, key: str, dtype: torch.dtype) -> Shard:
         """State that is already on the GPU is replaced by way of the host, so that it is never there twice."""
         info = self._params_by_name[parameter]
-        master = self._masters[info]
-        device = "cpu" if self._state_on_gpu(info, key, dtype) is not None else master.data.device
-        return master.like(torch.empty_like(master.data, dtype=dtype, device=device))
+        layout = self._layouts[info]
+        device = "cpu" if self._state_on_gpu(info, key, dtype) is not None else layout.data.device
+        return layout.like(torch.empty_like(layout.data, dtype=dtype, device=device))
 
     def install(self, groups: list[dict[str, Any]], state: dict[str, dict[str, Any]]) -> None:
         for group, settings in zip(self.optimizer.param_groups, groups, strict=True):
             group.update({key: value for key, value in settings.items() if key not in NOT_SETTINGS})
-        by_param = {self._params_by_name[name]: dict(values) for name, values in state.items()}
-        for info, values in by_param.items():
+        for info in (info for info in self.tensors if self.holds(info.name)):
+            values = dict(state.get(info.name, {}))
             for key, value in values.items():
                 live = self._state_on_gpu(info, key, value.data.dtype) if isinstance(value, Shard) else None
                 if live is not None:
                     values[key] = value.like(live.copy_(value.data))
-        self._set_state(by_param)
+            self._put_state(info, values)
+        for saved_key, value in state.get(self.global_key, {}).items():
+            keeper, key = self._keeper_of(saved_key)
+            keeper.state[key] = value
 
     def _state_on_gpu(self, info: ParamInfo, key: str, dtype: torch.dtype) -> torch.Tensor | None:
         live: Any = self._state_of(self.tensors[info]).get(key)
         fits = self._is_elementwise(key, live, self.tensors[info].shape) and live.dtype == dtype
-        return live if fits and live.is_cuda else None
+        return live if fits and live.is_cuda and not live.is_sparse else None
 
 
 def _run_kernel(optimizer: Optimizer, gradients: list[torch.Tensor], factor: float, can_fuse: bool) -> None:

@@ -1,12 +1,15 @@
 """The checks before `prepare` changes anything: on this rank, and that all ranks were given the same."""
 
+import collections
+import copy
 import zlib
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
+from lockstep.config import StrategyConfig
 from lockstep.errors import ConfigError, RankMismatchError, abridge
 from lockstep.internals.torch import own_buffers
 from lockstep.ranks.communicator import name_ranks
@@ -14,7 +17,8 @@ from lockstep.ranks.mesh import ParallelMesh
 from lockstep.strategies.backends.base import Backend, ModelPlan
 from lockstep.strategies.models.blocks import split_into_units
 from lockstep.strategies.models.parameters import COMPUTE_TYPES, find_params
-from lockstep.strategies.optimizers.elementwise import require_elementwise, require_no_closure
+from lockstep.strategies.optimizers.elementwise import require_no_closure
+from lockstep.strategies.optimizers.stand_ins import keep_bitsandbytes_overrides
 from lockstep.strategies.training.optimizer import NOT_SETTINGS, host_adam_for, parameters_of
 
 
@@ -40,13 +44,23 @@ def require_plain_model(module: Any, prepared_ids: Container[int], right_call: s
 
 
 def agree_on_plan(
-    module: nn.Module, optimizer: Optimizer | None, backend: Backend, mesh: ParallelMesh, *, offload: bool
+    module: nn.Module,
+    optimizers: Sequence[Optimizer],
+    backend: Backend,
+    mesh: ParallelMesh,
+    *,
+    offload: bool,
+    mixed_precision: str | None = None,
 ) -> ModelPlan:
     """Collective, so that a refusal on one rank reaches all of them."""
-    comm, call = mesh.comm, "prepare_eval" if optimizer is None else "prepare"
+    comm, call = mesh.comm, "prepare" if optimizers else "prepare_eval"
+    config = copy.copy(backend.config)
+    # Not `dataclasses.replace`, which would find that this contradicts a config file.
+    object.__setattr__(config, "mixed_precision", mixed_precision or config.mixed_precision)
     try:
-        plan = _plan_model(module, optimizer, backend, mesh, offload=offload)
-        if optimizer is not None:
+        plan = _plan_model(module, optimizers, backend, mesh, config, offload=offload)
+        _require_disjoint(optimizers, plan)
+        for optimizer in optimizers:
             _check_optimizer(optimizer, plan, backend)
     except ConfigError as error:
         comm.exchange(call, str(error))
@@ -54,32 +68,44 @@ def agree_on_plan(
     if refusals := {rank: refusal for rank, refusal in enumerate(comm.exchange(call, "")) if refusal}:
         raise RankMismatchError(f"{call} failed on {name_ranks(list(refusals))}: {refusals[min(refusals)]}")
     comm.require_equal(call, "models", _describe_model(plan))
-    if optimizer is not None:
-        comm.require_equal(call, "optimizers", _describe_optimizer(optimizer))
+    if optimizers:
+        facts = {
+            f"{key} of optimizer {index}" if index else key: fact
+            for index, optimizer in enumerate(optimizers)
+            for key, fact in _describe_optimizer(optimizer).items()
+        }
+        comm.require_equal(call, "optimizers", facts)
     return plan
 
 
 def _plan_model(
-    module: nn.Module, optimizer: Optimizer | None, backend: Backend, mesh: ParallelMesh, *, offload: bool
+    module: nn.Module,
+    optimizers: Sequence[Optimizer],
+    backend: Backend,
+    mesh: ParallelMesh,
+    config: StrategyConfig,
+    *,
+    offload: bool,
 ) -> ModelPlan:
     """Check a model, and change nothing in it."""
-    groups = optimizer.param_groups if optimizer else []
-    optimized = {id(parameter) for group in groups for parameter in group["params"]}
-    params = find_params(module, optimized, COMPUTE_TYPES[backend.config.mixed_precision])
+    optimized = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+    params = find_params(module, optimized, COMPUTE_TYPES[config.mixed_precision])
     for info in params:
-        owner = info.places[0][0]
-        if info.is_trained and isinstance(owner, nn.Embedding | nn.EmbeddingBag) and owner.sparse:
-            raise ConfigError(f"{info.name} has sparse gradients, which can't be reduced. Use sparse=False.")
+        if info.is_sparse and not backend.reduces_sparse_gradients:
+            raise ConfigError(
+                f"{info.name} has sparse gradients, which this backend can't reduce. Use sparse=False, or ddp."
+            )
     units = split_into_units(params, backend.blocks_to_shard(module))
     plan = ModelPlan(
         module=module,
         params=params,
         units=units,
-        optimizer=optimizer,
+        optimizer=optimizers[0] if optimizers else None,
+        further_optimizers=tuple(optimizers[1:]),
         offload=offload,
         comm=mesh.comm,
         mesh=mesh,
-        config=backend.config,
+        config=config,
     )
     backend.check(plan)
     for adapter in backend.adapters:
@@ -98,7 +124,16 @@ def _describe_model(plan: ModelPlan) -> dict[str, str]:
             facts[f"{path}.{name}".removeprefix(".")] = f"{tuple(buffer.shape)} {buffer.dtype}"
     layers = abridge(dict.fromkeys(type(module).__name__ for module in plan.module.modules()), 40)
     order = f"checksum {zlib.crc32(' '.join(facts).encode()):x}"
-    return facts | {"order of parameters": order, "layers": layers, "offload": str(plan.offload)}
+    options = {"offload": str(plan.offload), "mixed_precision": plan.config.mixed_precision}
+    return facts | {"order of parameters": order, "layers": layers} | options
+
+
+def _require_disjoint(optimizers: Sequence[Optimizer], plan: ModelPlan) -> None:
+    counts = collections.Counter(key for each in optimizers for key in set(map(id, parameters_of(each))))
+    if shared := [info.name for info in plan.params if counts[id(info.parameter)] > 1]:
+        raise ConfigError(
+            f"Several optimizers hold {abridge(shared)}, and each would step it. Give each parameter to one."
+        )
 
 
 def _check_optimizer(optimizer: Optimizer, plan: ModelPlan, backend: Backend) -> None:
@@ -113,7 +148,7 @@ def _check_optimizer(optimizer: Optimizer, plan: ModelPlan, backend: Backend) ->
         raise ConfigError("None of the optimizer's parameters requires a gradient. Use prepare_eval(model).")
     require_no_closure(optimizer)
     if backend.shards_optimizer:
-        require_elementwise(optimizer, plan.comm.device)
+        keep_bitsandbytes_overrides(optimizer)
     host_adam_for(optimizer, backend)
 
 

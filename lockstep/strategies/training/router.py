@@ -30,6 +30,7 @@ class ForwardRouter:
         *,
         shards_weights: bool,
         around_pass: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+        leaves_autocast: bool = False,
     ) -> None:
         self.is_inside = False
         # Whether the last call could have reached a trained parameter, and didn't.
@@ -40,6 +41,7 @@ class ForwardRouter:
         self._compute = compute
         self._shards_weights = shards_weights
         self._around_pass = around_pass
+        self._leaves_autocast = leaves_autocast
         self._called_from_outside: set[nn.Module] = set()
         # Under `torch.compile(model)`, what compiles the user's own code. The engine's must stay out of its sight.
         self._compiler: Any = None
@@ -122,7 +124,12 @@ class ForwardRouter:
             swap_compiler(before)
 
     def _compute_with(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with autocast(self._comm.device, self._compute):
+        device = self._comm.device
+        with (
+            torch.autocast(device.type, enabled=False)
+            if self._leaves_autocast
+            else autocast(device, self._compute)
+        ):
             return function(*args, **kwargs)
 
     def _generate(self, generate: EntryPoint, /, *args: Any, **kwargs: Any) -> Any:

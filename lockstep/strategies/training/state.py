@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lockstep.data.context import DataContext
 from lockstep.errors import ConfigError, LockstepError
+from lockstep.internals import bitsandbytes
 from lockstep.internals.torch import uncompiled
 from lockstep.parallel.sequence import group as sequence
 from lockstep.parallel.sequence.adapter import SequenceAdapter
@@ -18,16 +19,18 @@ from lockstep.ranks.communicator import Communicator
 from lockstep.strategies.backends.base import PASS_THROUGH, Backend, BackwardMode
 from lockstep.strategies.models.parameters import ParamInfo
 from lockstep.strategies.training import planning
+from lockstep.strategies.training.average import ExponentialAverage
 from lockstep.strategies.training.joined_rows import JoinedRows, sum_gradients
 from lockstep.strategies.training.model import PreparedModel
-from lockstep.strategies.training.optimizer import PreparedOptimizer, parameters_of
+from lockstep.strategies.training.optimizer import parameters_of
+from lockstep.strategies.training.optimizer_list import agree_on_couplings, prepare_optimizers
 from lockstep.strategies.training.update import LossScaler, StepResult, Update
 
 Models = nn.Module | Sequence[nn.Module] | None
 
-ONE_OPTIMIZER = (
-    "A model is prepared once, with one optimizer; parameter groups can give its parts their own settings."
-)
+Optimizers = Optimizer | Sequence[Optimizer]
+
+ONE_OPTIMIZER = "A model is prepared once, with one optimizer or a list of them."
 
 
 class TrainingState:
@@ -68,18 +71,28 @@ class TrainingState:
             raise ConfigError(f"This model is already prepared. {ONE_OPTIMIZER}")
         planning.require_plain_model(module, self._parameter_ids(), right_call)
 
-    def add(self, module: nn.Module, optimizer: Optimizer | None, *, offload: bool = False) -> None:
-        plan = planning.agree_on_plan(module, optimizer, self.backend, self.mesh, offload=offload)
+    def add(
+        self,
+        module: nn.Module,
+        optimizers: Sequence[Optimizer],
+        *,
+        offload: bool = False,
+        mixed_precision: str | None = None,
+    ) -> None:
+        options: Any = {"offload": offload, "mixed_precision": mixed_precision}
+        bitsandbytes.quantize(module, self.mesh.comm.device)
+        plan = planning.agree_on_plan(module, optimizers, self.backend, self.mesh, **options)
+        couplings = agree_on_couplings(optimizers, self.backend)
         model = PreparedModel(plan, self.backend)
         self.models.append(model)
-        if optimizer is not None:
+        if optimizers:
             call = f"step of trained model {len(self.updates) + 1}" if self.updates else "step"
             with model.unguarded():
-                update = self.backend.adopt_optimizer(optimizer, model, self.loss_scaler, call)
+                update = self.backend.adopt_optimizer(optimizers[0], model, self.loss_scaler, call)
                 update = update or Update(
-                    PreparedOptimizer(optimizer, model, self.backend), self.loss_scaler, call
+                    prepare_optimizers(optimizers, couplings, model, self.backend), self.loss_scaler, call
                 )
-            update.all_models = self.models
+            update.all_models, model.is_mid_update = self.models, lambda: update.is_pending
             self.updates.append(update)
         model.blueprint.note_additions()
 
@@ -141,7 +154,7 @@ class TrainingState:
                 self.joined_rows.remove(rows)
         for update in targets:
             if model is not None or len(targets) == 1 or any(update.model.engine.grad_hooks.reached):
-                update.record(loss, counted)
+                update.record(loss, counted, *self._data.current_batch())
 
     def step(self, update: Update, max_grad_norm: float | None) -> StepResult:
         self._data.open_window = None
@@ -162,10 +175,7 @@ class TrainingState:
     def _refuse_direct_step(self, optimizer: Optimizer, *_: Any) -> None:
         if any(update.is_stepping for update in self.updates):
             return
-        if any(
-            optimizer in getattr(update.optimizer, "chain", [update.optimizer.optimizer])
-            for update in self.updates
-        ):
+        if any(optimizer in member.chain for update in self.updates for member in update.optimizer.members):
             raise LockstepError(
                 "optimizer.step() alone would neither finish reducing the gradients nor all-gather the new "
                 "weights. Call strategy.step(optimizer)."
@@ -182,14 +192,23 @@ class TrainingState:
         return next((model for model in self.models if model.module is uncompiled(candidate)), None)
 
     def live_optimizer(self, candidate: object) -> Any:
-        return next((u.optimizer for u in self.updates if u.optimizer.optimizer is candidate), None)
+        """The whole of what `prepare` returned, or one optimizer of such a list."""
+        given = set(map(id, candidate)) if isinstance(candidate, list | tuple) else {id(candidate)}
+        for update in self.updates:
+            for prepared in (update.optimizer, *update.optimizer.members):
+                if given == {id(member.optimizer) for member in prepared.members}:
+                    return prepared
+        return None
+
+    def live_average(self, candidate: object) -> ExponentialAverage | None:
+        is_ours = isinstance(candidate, ExponentialAverage) and candidate.model in self.models
+        return candidate if is_ours else None  # type: ignore[return-value]
 
     def find_update(self, candidate: object) -> Update | None:
-        """By its model or its optimizer."""
-        return next(
-            (u for u in self.updates if candidate is u.model.module or candidate is u.optimizer.optimizer),
-            None,
-        )
+        """By its model or its optimizers."""
+        prepared = self.live_optimizer(candidate)
+        module = prepared.model.module if prepared else candidate
+        return next((update for update in self.updates if update.model.module is module), None)
 
     def model(self, candidate: object, right_call: str) -> PreparedModel:
         if model := self.live_model(candidate):
@@ -211,8 +230,13 @@ class TrainingState:
             )
         return [update for update in self.updates if update in named]
 
-    def update_of(self, optimizer: object, right_call: str) -> Update:
-        if isinstance(optimizer, Optimizer) and (update := self.find_update(optimizer)):
+    def update_of(self, optimizer: object, right_call: str, *, needs_all: bool = False) -> Update:
+        if not isinstance(optimizer, nn.Module) and (update := self.find_update(optimizer)):
+            if needs_all and self.live_optimizer(optimizer) is not update.optimizer:
+                raise ConfigError(
+                    f"This model has {len(update.given)} optimizers, which are clipped and stepped together. Call "
+                    f"{right_call} once, with the list that prepare returned."
+                )
             return update
         raise ConfigError(
             f"This {type(optimizer).__name__} is not an optimizer that this strategy prepared. Call "
@@ -225,7 +249,8 @@ class TrainingState:
     def locate(self, parameter: object) -> tuple[Update | None, ParamInfo]:
         for model in self.models if isinstance(parameter, torch.Tensor) else []:
             update = self.find_update(model.module)
-            shards = update.optimizer.tensors.items() if update else ()
+            members = update.optimizer.members if update else ()
+            shards = [pair for member in members for pair in member.tensors.items()]
             if info := model.find_param(parameter) or next((s for s, t in shards if t is parameter), None):  # type: ignore[arg-type]
                 return update, info
         raise ConfigError(

@@ -16,6 +16,7 @@ from lockstep.shards import Shard
 from lockstep.strategies.models.parameters import ParamInfo
 from lockstep.strategies.training.drift import StepFacts, require_agreement
 from lockstep.strategies.training.optimizer import PreparedOptimizer
+from lockstep.strategies.training.optimizer_list import OptimizerList
 
 logger = logging.getLogger("lockstep")
 
@@ -69,21 +70,26 @@ class StepResult:
         loss: The weighted mean over the update's batches on all ranks.
         grad_norm: The norm before clipping, or inf where a gradient is not finite.
         skipped: A gradient was not finite, or no batch had any weight. Weights and optimizer are unchanged.
+        weight: The samples or tokens of those batches, as `accumulate` weighs them. A batch from elsewhere counts as
+            `micro_batch_size` samples, or as one where that is not known.
         full_update: False only under ZenFlow, between the updates that reach every weight.
     """
 
     loss: float
     grad_norm: float
     skipped: bool
+    weight: float = 0.0
     full_update: bool = True
 
 
 class Update:
     """What has been accumulated for one model and its optimizer."""
 
-    def __init__(self, optimizer: PreparedOptimizer, scaler: LossScaler, call: str) -> None:
+    def __init__(self, optimizer: PreparedOptimizer | OptimizerList, scaler: LossScaler, call: str) -> None:
         self.optimizer = optimizer
         self.model = optimizer.model
+        # The user's own objects.
+        self.given = [member.optimizer for member in optimizer.members]
         self.is_pending = False
         self.is_stepping = False
         # Set by `no_sync`, and by a forward pass inside it for the backward pass that follows.
@@ -101,6 +107,8 @@ class Update:
         self.hook_factor, self._step_factor = (divisor, 1) if is_readable else (1, divisor)
         self._scale: float | None = None
         self._losses: list[torch.Tensor] = []
+        # By batch, so that one with several losses counts once.
+        self._weights: dict[object, float] = {}
         self._has_stale_gradients = False
         self._steps = 0
         # The strategy's prepared models. A lost write to any of them stops this one's step.
@@ -108,7 +116,7 @@ class Update:
         # Gradients that an engine holds are out of reach of these two methods.
         self._overrides = [
             override(owner, "zero_grad", lambda set_to_none=True: self.zero_grad())
-            for owner in (optimizer.optimizer, self.model.module)
+            for owner in (*self.given, self.model.module)
         ]
 
     def loss_scale(self) -> float:
@@ -117,7 +125,7 @@ class Update:
             self._scale = self._scaler.scale
         return self._scale
 
-    def record(self, loss: torch.Tensor, share: float) -> None:
+    def record(self, loss: torch.Tensor, share: float, batch: object = None, weight: float = 0.0) -> None:
         if self._has_stale_gradients:
             self._has_stale_gradients = False
             warn(
@@ -127,12 +135,13 @@ class Update:
         self.is_pending = self.model.guard.has_gradients = True
         if share:
             self._losses.append(loss.detach().reshape(()).to(self._comm.device, torch.float64) * share)
+            self._weights[batch or object()] = weight
 
     def zero_grad(self) -> None:
         with self.model.unguarded():
             self._engine.clear_gradients()
         self._engine.grad_hooks.forget()
-        self._losses = []
+        self._losses, self._weights = [], {}
         self._scale = None
         self.is_pending = self._has_stale_gradients = self.model.guard.has_gradients = False
 
@@ -163,12 +172,14 @@ class Update:
     def _write_term(self, whole: torch.Tensor, gradient: torch.Tensor, master: Shard) -> None:
         """Write this rank's term of the sum that gives the whole gradient."""
         if master.replica == 0:
-            whole.view(-1)[master.start : master.stop] = gradient.reshape(-1) * self._step_factor
+            whole.view(-1)[master.start : master.stop] = gradient.to_dense().reshape(-1) * self._step_factor
 
     def step(self, max_grad_norm: float | None) -> StepResult:
+        self.model.require_writable()
         self.optimizer.require_unchanged()
         with self._comm.inside("step"), torch.no_grad():
-            gradients, (squared_norm, loss, used_any, used_all, changed_buffers) = self._agree(max_grad_norm)
+            gradients, totals = self._agree(max_grad_norm)
+        squared_norm, loss, used_any, used_all, changed_buffers, weight = totals
         if squared_norm and not used_any:
             raise LockstepError(
                 "The model has gradients, but none came through strategy.backward, so nothing was updated. "
@@ -179,7 +190,8 @@ class Update:
         norm = math.sqrt(squared_norm) * unscale if math.isfinite(squared_norm) else math.inf
         skipped = not used_any or norm == math.inf
         if skipped:
-            count_as_stepped(self.optimizer.optimizer)
+            for optimizer in self.given:
+                count_as_stepped(optimizer)
             if used_any and self._comm.rank == 0:
                 logger.warning("Skipped an update: a gradient is not finite (loss scale %g).", scale)
         else:
@@ -195,9 +207,9 @@ class Update:
         if changed_buffers:
             self.model.buffers.warn_of_sums()
             self.model.buffers.follow_coordinator()
-        self._losses = []
+        self._losses, self._weights = [], {}
         self.is_pending, self._has_stale_gradients = False, bool(used_any)
-        return StepResult(loss=loss, grad_norm=norm, skipped=skipped)
+        return StepResult(loss=loss, grad_norm=norm, skipped=skipped, weight=weight)
 
     def release(self) -> None:
         for change in self._overrides:
@@ -258,7 +270,7 @@ class Update:
         """All that the ranks must agree on, in one small collective and one wait for the device."""
         comm, used = self._comm, self._engine.grad_hooks.used
         known = 0 if torch.is_tensor(checksum) else checksum
-        flags = [0, 0, any(used), all(used), 0, known, known**2]
+        flags = [0, 0, any(used), all(used), 0, sum(self._weights.values()), known, known**2]
         mine = torch.tensor(flags, dtype=torch.float64, device="cpu").to(comm.device, non_blocking=True)
         masters = [self._engine.masters[info] for info in self.model.trained]
         mine[0] = _squared_norm(masters, gradients, comm.device)
@@ -267,7 +279,7 @@ class Update:
         if comm.size > 1:
             mine[4] = self.model.buffers.have_changed()
         if torch.is_tensor(checksum):
-            mine[5], mine[6] = checksum, checksum**2
+            mine[6], mine[7] = checksum, checksum**2
         return comm.total(self._call, mine)
 
     def _of_used(self, gradients: list[torch.Tensor | None], are_all_used: bool) -> list[torch.Tensor | None]:
@@ -295,6 +307,7 @@ def _squared_norm(masters: list[Shard], gradients: list[torch.Tensor | None], de
     """This rank's term of the sum. The replicas of a shard together count it once."""
     groups: dict[tuple[int, torch.device], list[torch.Tensor]] = {}
     for master, gradient in zip(masters, gradients, strict=True):
+        gradient = gradient.coalesce().values() if gradient is not None and gradient.is_sparse else gradient
         if gradient is not None and gradient.numel():
             groups.setdefault((master.replicas, gradient.device), []).append(gradient)
     return sum(

@@ -19,6 +19,8 @@ from lockstep.strategies.zenflow.update import ZenFlowUpdate
 
 
 class ZenFlowBackend(ZeroBackend):
+    keeps_own_weights = True
+
     def __init__(self, comm: ProcessGroupCommunicator, config: StrategyConfig) -> None:
         assert config.deepspeed is not None
         if (config.deepspeed.zenflow or {})["overlap_step"] and sys.platform != "linux":
@@ -31,6 +33,8 @@ class ZenFlowBackend(ZeroBackend):
         super().check(plan)
         if plan.optimizer is None:
             return
+        if plan.further_optimizers:
+            raise ConfigError("ZenFlow computes AdamW for the whole model. Pass one optimizer, not a list.")
         require_adamw(plan.optimizer)
         if any(plan.optimizer.state.values()):
             raise ConfigError(

@@ -1,0 +1,148 @@
+"""Data that can only be read in order. It resumes from its own state where it has one, and else is read again."""
+
+import copy
+import dataclasses
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from lockstep.data.batches import children
+from lockstep.data.passes import Peekable
+from lockstep.errors import warn
+from lockstep.randomness import ForkedRng
+
+# Of each array and text in a batch, the elements that go into its checksum.
+GLIMPSE = 64
+
+
+def is_stateful(target: object) -> bool:
+    return all(callable(getattr(target, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def keeper_of_state(loader: DataLoader) -> tuple[DataLoader, Any]:
+    """The loader to read from, and the object whose state dict is its position, or None."""
+    if is_stateful(loader):
+        return loader, loader
+    is_plain = type(loader).__iter__ is DataLoader.__iter__
+    if not (is_plain and isinstance(loader.dataset, IterableDataset) and is_stateful(loader.dataset)):
+        return loader, None
+    if not loader.num_workers:
+        return loader, loader.dataset
+    # Each worker has its own copy of the dataset, and runs ahead of the batches that it has delivered.
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    names = "batch_size num_workers collate_fn pin_memory drop_last timeout worker_init_fn multiprocessing_context"
+    names += " generator prefetch_factor persistent_workers in_order"
+    stateful = StatefulDataLoader(loader.dataset, **{name: getattr(loader, name) for name in names.split()})
+    return stateful, stateful
+
+
+@dataclasses.dataclass
+class StreamState:
+    """Where one rank is in a stream, between two windows."""
+
+    # Of all batches so far in this epoch, and of the next one. That is None at the end.
+    checksum: int
+    next_checksum: int | None
+    # What the stream returned from `state_dict`, if it has one, and what that belongs with.
+    own: Any
+    rng: Any
+    workers: int
+
+
+class Stream(Peekable):
+    """One pass, which knows its state as of the last batch that was taken."""
+
+    def __init__(self, loader: DataLoader, keeper: Any, seed: int, saved: StreamState | None) -> None:
+        self._keeper, self._workers, self._saved = keeper, loader.num_workers, saved
+        self._rng = ForkedRng(seed)
+        self._checksum = 0
+        self._own: Any = None
+        self._rng_state: Any = None
+        self.has_jumped = bool(
+            saved and keeper is not None and saved.own is not None and saved.workers == self._workers
+        )
+        items: Iterable[Any] = loader
+        if saved and self.has_jumped and saved.next_checksum is None:
+            # Some streams would start again after their end.
+            items, self._keeper = (), None
+        elif saved and self.has_jumped:
+            with self._rng.active():
+                keeper.load_state_dict(copy.deepcopy(saved.own))
+        super().__init__(items, self._rng)
+        if saved and self.has_jumped:
+            self._checksum, self._own = saved.checksum, saved.own
+            self._rng.state = self._rng_state = saved.rng
+
+    def seek(self, count: int) -> list[Any]:
+        """Go to where `count` batches are gone. Returns the last of them, if it had to be read."""
+        saved, last = self._saved, []
+        if saved and not self.has_jumped and saved.own is not None:
+            warn(
+                "The stream's saved state doesn't fit this loader, which has another number of workers or no "
+                "load_state_dict. So the stream is read again from the start of the epoch."
+            )
+        if not self.has_jumped and count:
+            self._items = self._noting(self._items, count)
+            last = self.skip(count)
+            self._note_state()
+        if saved and (saved.checksum, saved.next_checksum) != (self._checksum, self.state().next_checksum):
+            cause = (
+                "Its state_dict leaves something out, as that of a Hugging Face dataset does its shuffle buffer."
+                if self.has_jumped
+                else "A stream with a random generator of its own must seed it in a set_epoch(epoch) method."
+            )
+            warn(
+                "The loader continues in the middle of an epoch, but its order is not the one it had, so the rest "
+                f"of this epoch may repeat or miss samples. {cause}"
+            )
+        return last
+
+    def _noting(self, items: Iterator[Any], count: int) -> Iterator[Any]:
+        for index, batch in enumerate(items):
+            if index < count:
+                self._checksum = glimpse(batch, self._checksum)
+            yield batch
+
+    def take(self, count: int) -> list[Any]:
+        taken = super().take(count)
+        for batch in taken:
+            self._checksum = glimpse(batch, self._checksum)
+        # Now, since `has_more` reads one ahead.
+        if taken:
+            self._note_state()
+        return taken
+
+    def _note_state(self) -> None:
+        if self._keeper is not None:
+            self._own, self._rng_state = copy.deepcopy(self._keeper.state_dict()), self._rng.state
+
+    def state(self) -> StreamState:
+        following = glimpse(self._ahead[0]) if self.has_more() else None
+        return StreamState(self._checksum, following, self._own, self._rng_state, self._workers)
+
+
+def glimpse(node: Any, checksum: int = 0) -> int:
+    """A cheap checksum of a batch, which tells it from most others."""
+    if isinstance(node, torch.Tensor) and node.layout == torch.strided and not node.is_nested and node.is_cpu:
+        node = node.detach().reshape(-1)
+        node = node[:: max(1, len(node) // GLIMPSE)].tolist()
+    elif isinstance(node, np.ndarray) and not node.dtype.hasobject:
+        node = node.flat[:: max(1, node.size // GLIMPSE)].tolist()
+    elif isinstance(node, str | bytes):
+        node = node[:GLIMPSE], node[-GLIMPSE:]
+    elif not isinstance(node, int | float):
+        # WebDataset's path of a shard may differ between runs.
+        members = [
+            member
+            for key, member in (children(node) or {}).items()
+            if key not in ("__url__", "__local_path__")
+        ]
+        for member in members[:GLIMPSE]:
+            checksum = glimpse(member, checksum)
+        return checksum
+    return zlib.crc32(ascii(node).encode(), checksum)
