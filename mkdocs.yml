@@ -44,6 +44,7 @@ nav:
   - Manual:
       - docs/training.md
       - docs/data.md
+      - docs/recipes.md
       - docs/same-numbers.md
       - docs/checkpoints.md
       - docs/checkpoint-format.md

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 
+import lockstep
 from tests.gpu.layouts import LAYOUTS, every_layout
 from tests.patterns.stacks import Level, on_two_views, stack_job
 from tests.patterns.test_gather_for_loss import joined_jobs, train_joined
@@ -134,3 +135,25 @@ def test_activation_checkpointing_replays_the_devices_dropout(backend, size):
         for choice in (False, True)
     )
     torch.testing.assert_close(replayed.weights, kept.weights, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("offloads", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize("backend", ["fsdp", "zero2"])
+def test_owners_averages_and_partial_checkpoints_work_on_the_device(backend, offloads, tmp_path):
+    def optimizers(model):
+        matrices, rest = ([p for p in model.parameters() if (p.ndim == 2) == side] for side in (True, False))
+        return [torch.optim.Adafactor(matrices), torch.optim.SGD(rest, lr=0.05)]
+
+    def after_step(model, optimizer, strategy):
+        if strategy:
+            ema = strategy.create_ema(model, 0.5)
+            ema.update()
+            handle = strategy.create_checkpoint_handle(
+                lockstep.trained_only(model), optimizer=optimizer, ema=ema
+            )
+            handle.load(handle.save(tmp_path).result())
+            with ema.applied():
+                assert all(tensor.is_cuda for _, tensor in strategy.iter_full_weights(model))
+
+    job = Job(optimizer=optimizers, after_step=after_step, epochs=1)
+    assert_jobs_match([job], backend, 2, offload_optimizer=offloads)

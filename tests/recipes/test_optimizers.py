@@ -255,7 +255,7 @@ def test_a_mode_of_the_optimizer_changes_the_weights_that_the_model_computes_wit
         return torch.cat(outputs)
 
     expected = run(None) if precision == "no" else on_ranks("local", 1, run, mixed_precision=precision)[0]
-    assert distance(on_ranks(backend, 2, run, mixed_precision=precision)[1], expected) < 1e-5
+    assert distance(on_ranks(backend, 2, run, mixed_precision=precision)[-1], expected) < 1e-5
 
 
 def test_owners_share_out_state_and_work():

@@ -72,6 +72,8 @@ def decode_manifest(raw: bytes, where: str) -> tuple[current.Manifest, Index]:
             name: current.PartRecord(part.kind, {key: index.add(each) for key, each in part.tensors.items()})
             for name, part in old.parts.items()
         }
-        manifest = current.Manifest(**dict(msgspec.structs.asdict(old), parts=parts))
+        fields = msgspec.structs.asdict(old)
+        fields["parts"] = parts
+        manifest = current.Manifest(**fields)
         current.check_contents(manifest)
     return manifest, index

@@ -134,7 +134,7 @@ def _tensor_names(module: nn.Module, prefix: str) -> list[str]:
 def _base_dtype(model: LiveModel, layer: Layer) -> torch.dtype:
     """That of its first weight, which is the base layer's."""
     for inner in filter(bitsandbytes.is_four_bit, layer.module.modules()):
-        return inner.quant_state.dtype  # type: ignore[union-attr, return-value]
+        return inner.quant_state.dtype  # type: ignore[return-value]
     return model.arrival_dtypes[model.aliases.get(layer.keys[0], layer.keys[0])]
 
 

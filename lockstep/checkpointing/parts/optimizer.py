@@ -94,7 +94,7 @@ def read_owned_state(
     reader: Reader, part: str, document: Any, is_wanted: Callable[[str], bool]
 ) -> dict[str, Any]:
     """By parameter, the state that its owner saved in a document of its own."""
-    found = {}
+    found: dict[str, Any] = {}
     for rank in sorted({rank for name, rank in document.get("owners", {}).items() if is_wanted(name)}):
         if rank_document(rank) in reader.part(part).tensors:
             theirs = reader.read_documents({part: rank_document(rank)})[part]

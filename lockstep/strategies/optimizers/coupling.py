@@ -104,12 +104,12 @@ def _clone(optimizer: Optimizer, tensors: dict[int, Any]) -> Optimizer:
         )
     memo: dict[int, Any] = replacements | {id(each): clone for each, clone in clones.items()}
     for each in clones:
-        memo[id(each.state)] = state = collections.defaultdict(dict)
-        for key, value in each.state.items():
-            if id(key) in tensors:
-                state[tensors[id(key)]] = blank_state(value, tuple(key.shape), tensors[id(key)])
-            elif isinstance(key, str):
-                state[key] = copy.deepcopy(value)
+        state = memo.setdefault(id(each.state), collections.defaultdict(dict))
+        for holder, value in each.state.items():
+            if id(holder) in tensors:
+                state[tensors[id(holder)]] = blank_state(value, tuple(holder.shape), tensors[id(holder)])
+            elif isinstance(holder, str):
+                state[holder] = copy.deepcopy(value)
     kept = set(map(id, tensors.values()))
     for each, clone in clones.items():
         attributes = {name: value for name, value in vars(each).items() if name not in ("step", "zero_grad")}
