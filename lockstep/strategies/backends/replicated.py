@@ -41,7 +41,7 @@ class ReplicatedEngine(Engine):
         self.grad_hooks.sparse = {index for index, info in enumerate(self.trained) if info.is_sparse}
         self._dense = [info.parameter for info in self.trained if not info.is_sparse]
         sparse: list[Any] = [info.parameter for info in self.trained if info.is_sparse]
-        self._sparse = SparseGradients(sparse, plan.mesh.gradient_comm)
+        self._sparse = SparseGradients(sparse, plan.mesh.gradient_comm) if sparse else None
         self._is_reduced = False
         self._overrides = []
         # An offloaded model visits the device one block at a time.
@@ -73,7 +73,8 @@ class ReplicatedEngine(Engine):
     def _reopen_gradients(self) -> None:
         if self._is_reduced and self.gradient_divisor == 1:
             keep_on_first_replica(self._dense, self.plan.mesh)
-        self._sparse.reopen()
+        if self._sparse:
+            self._sparse.reopen()
         self._is_reduced = False
 
     def _reduce_dense(self) -> None:
@@ -83,13 +84,15 @@ class ReplicatedEngine(Engine):
 
     def gradients(self) -> list[torch.Tensor | None]:
         self._reduce_dense()
-        self._sparse.reduce()
+        if self._sparse:
+            self._sparse.reduce()
         return [leaf.grad for leaf in self.grad_hooks.leaves]
 
     def clear_gradients(self) -> None:
         for leaf in self.grad_hooks.leaves:
             leaf.grad = None
-        self._sparse.reopen()
+        if self._sparse:
+            self._sparse.reopen()
         self._is_reduced = False
 
     def publish(self, *, everything: bool) -> None:

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from lockstep.data.batches import map_tensors
 from lockstep.errors import LockstepError, abridge
-from lockstep.internals.torch import scale_all
+from lockstep.internals.torch import outside_subclasses, scale_all
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import Backend
 from lockstep.strategies.models.parameters import ParamInfo
@@ -95,7 +95,8 @@ class PreparedOptimizer:
 
     def require_unchanged(self) -> None:
         sizes = [len(group["params"]) for group in self.optimizer.param_groups]
-        thawed = [info.name for info in self._frozen if info.current().requires_grad]
+        with outside_subclasses():
+            thawed = [info.name for info in self._frozen if info.current().requires_grad]
         if thawed or sizes != [len(members) for members in self._grouped]:
             raise LockstepError(
                 f"Parameters were {f'unfrozen ({abridge(thawed)})' if thawed else 'added to the optimizer'} "
