@@ -23,6 +23,7 @@ BY_MODULE = {
         "_C.DisableTorchFunction",
         "_C.DisableTorchFunctionSubclass",
         "autograd.Variable._execution_engine.queue_callback",
+        "_foreach_lerp_",
         "_foreach_mul_",
         "_foreach_zero_",
         "distributed.distributed_c10d._abort_process_group",
@@ -35,6 +36,23 @@ BY_MODULE = {
         f"TrainingState.{name}" for name in ("FORWARD", "PRE_BACKWARD", "POST_BACKWARD")
     ],
     "accelerate.state": [f"{name}State._shared_state" for name in ("Partial", "Accelerator", "Gradient")],
+    "lightning.pytorch.plugins": ["Precision._wrap_closure"],
+    "transformers.trainer": [
+        "Accelerator",
+        *(
+            f"Trainer._{name}"
+            for name in (
+                "has_mixed_mesh_grads",
+                "load_best_model",
+                "load_from_checkpoint",
+                "load_optimizer_and_scheduler",
+                "move_model_to_device",
+                "save",
+                "save_optimizer_and_scheduler",
+            )
+        ),
+    ],
+    "torch.nn.modules.module": ["_IncompatibleKeys"],
     "accelerate.utils": ["DeepSpeedPlugin.set_deepspeed_weakref"],
     "deepspeed.comm.comm": ["cdb"],
     "deepspeed.comm.torch": [

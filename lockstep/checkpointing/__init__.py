@@ -1,6 +1,7 @@
 """One checkpoint for every backend and world size, and exports for inference."""
 
 from lockstep.checkpointing.export import export_model
+from lockstep.checkpointing.foreign.importing import import_checkpoint
 from lockstep.checkpointing.handle import CheckpointHandle
 from lockstep.checkpointing.manager import CheckpointManager
 from lockstep.checkpointing.offline import (
@@ -19,6 +20,7 @@ __all__ = [
     "export_checkpoint",
     "export_model",
     "full_state_dict",
+    "import_checkpoint",
     "inspect_checkpoint",
     "load_full_state_dict",
     "open_folder",

@@ -12,11 +12,14 @@ import torch
 
 from lockstep.checkpointing.background import Afterwards, PendingSave, join_writer
 from lockstep.checkpointing.export import Export, ExportOption, ExportOptions
+from lockstep.checkpointing.foreign.layouts import is_foreign
+from lockstep.checkpointing.foreign.loading import load_foreign
 from lockstep.checkpointing.format.faults import together
 from lockstep.checkpointing.format.manifest import BLOCK_BYTES, Manifest
 from lockstep.checkpointing.format.rereading import read_whole_save
 from lockstep.checkpointing.parts import AveragePart, ModelPart, ObjectPart, Part, RngStatePart, classify
 from lockstep.checkpointing.parts.live import LiveJob
+from lockstep.checkpointing.parts.objects import LOSS_SCALER, RNG_STATE
 from lockstep.checkpointing.restore import restore
 from lockstep.checkpointing.storage import Location, open_folder
 from lockstep.checkpointing.writer import Save, Staging
@@ -24,9 +27,6 @@ from lockstep.errors import CheckpointError, ConfigError, RankMismatchError, sug
 from lockstep.ranks.communicator import describe_by_rank, name_ranks
 from lockstep.transfers import wait_for_stream
 from lockstep.version import __version__
-
-RNG_STATE = ".generators"
-LOSS_SCALER = ".loss_scaler"
 
 
 class CheckpointHandle:
@@ -176,7 +176,35 @@ class CheckpointHandle:
             CheckpointNotFoundError: There is no checkpoint at `path`.
             CheckpointError: It is damaged, or doesn't fit the parts.
         """
-        return self.load_holding(path, 0, only=only, storage_options=storage_options)
+        try:
+            return self.load_holding(path, 0, only=only, storage_options=storage_options)
+        except CheckpointError as error:
+            if not is_foreign(path):
+                raise
+            raise type(error)(
+                f"{error} It looks like another library's: call handle.load_foreign(path)."
+            ) from None
+
+    def load_foreign(self, path: Location, *, only: Iterable[str] | None = None) -> int:
+        """Load another library's checkpoint into the parts, and return its step, or 0 where it has none. Collective.
+
+        It reads DeepSpeed's, `torch.distributed.checkpoint`'s, Accelerate's, `Trainer`'s and Lightning's, and warns
+        of each part that the files lack. A failure changes nothing, unless its message says otherwise.
+
+        Args:
+            path: Its folder or file, on a disk that all ranks see.
+            only: As for `load`.
+
+        Raises:
+            CheckpointNotFoundError: There is no such checkpoint at `path`.
+            CheckpointError: A file is missing or damaged, a pickle names code, or it doesn't fit the parts.
+        """
+        self.comm.roll_call("load_foreign")
+        self._settle()
+        parts = together(
+            self.comm, "load_foreign", lambda: self._select(self.names if only is None else only)
+        )
+        return load_foreign(self.job, path, parts, wants_all=only is None)
 
     def load_holding(
         self,

@@ -33,8 +33,11 @@ def open_together(comm: Communicator, call: str, folder: Folder) -> Reader:
 
 
 def restore(job: LiveJob, folder: Folder, parts: Sequence[Part]) -> int:
-    comm = job.comm
-    reader = open_together(comm, "load", folder)
+    return restore_from(job, open_together(job.comm, "load", folder), parts)
+
+
+def restore_from(job: LiveJob, reader: Reader, parts: Sequence[Part]) -> int:
+    comm, folder = job.comm, reader.folder
     plan = together(comm, "load", lambda: _prepare(reader, parts))
     # The reading threads don't wait for this stream, which may still be using memory that `plan` just got.
     wait_for_stream(comm.device)

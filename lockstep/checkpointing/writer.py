@@ -164,8 +164,11 @@ class Save:
             self._failure = error
         self._files = []
 
+    def _with_data(self, piece: WriteItem) -> WriteItem:
+        return piece
+
     def _write_file(self, number: int) -> tuple[FileRecord, list[Written]]:
-        entries = [piece.entry() for piece in self._files[number]]
+        entries = [self._with_data(piece).entry() for piece in self._files[number]]
         chunks, offsets = lay_out(dict(entries))
         record = describe_file(self._paths[number], chunks)
         self.folder.write(record.path, chunks)

@@ -1,4 +1,4 @@
-"""`lockstep checkpoint`: looking into, checking and exporting a checkpoint, in one process."""
+"""`lockstep checkpoint`: looking into, checking, exporting and importing a checkpoint, in one process."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ import typer
 from lockstep.errors import ConfigError, LockstepError, printable, require_extra
 
 app = typer.Typer(
-    help="Inspect, verify or export a checkpoint. Needs no GPU, no DeepSpeed and no model code.",
+    help="Inspect, verify, export or import a checkpoint. Needs no GPU, no DeepSpeed and no model code.",
     no_args_is_help=True,
 )
 
@@ -125,6 +125,30 @@ def export(
     else:
         typer.echo(printable(f"Exported {part!r} of {source} to {target}:"))
         typer.echo("\n".join(f"  {printable(name)}" for name in files))
+
+
+@app.command("import")
+def import_(
+    source: Annotated[
+        str, typer.Argument(metavar="SRC", help="Another library's checkpoint: its folder or file.")
+    ],
+    destination: Annotated[str, typer.Argument(metavar="DST", help="The folder or URL to write to.")],
+    storage_options: StorageOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Convert a checkpoint of DeepSpeed, torch.distributed.checkpoint, Accelerate, Trainer or Lightning."""
+    from lockstep.checkpointing import import_checkpoint
+
+    with _errors_as_json(as_json):
+        result = import_checkpoint(source, destination, storage_options=_parse_options(storage_options))
+    if as_json:
+        _print_json(result)
+        return
+    typer.echo(
+        printable(f"Imported {', '.join(result['parts'])} of step {result['step']} to {result['path']}.")
+    )
+    for item in result["left_out"]:
+        typer.echo(printable(f"Not carried over: {item}"))
 
 
 def _find(path: str, options: dict[str, Any] | None) -> Any:

@@ -20,11 +20,67 @@ from lockstep.environment import changed_environment
 SINGLETONS = (PartialState, AcceleratorState, GradientState)
 
 
+def _without_launch_settings() -> dict[str, str | None]:
+    return dict.fromkeys(
+        name for name in os.environ if name.startswith(("ACCELERATE_", "FSDP_", "PARALLELISM_"))
+    )
+
+
+def forget_state() -> None:
+    for singleton in SINGLETONS:
+        singleton._shared_state.clear()
+
+
+@contextlib.contextmanager
+def describing(comm: Any, mixed_precision: str) -> Iterator[None]:
+    """An `Accelerator` that is built inside takes these ranks for a DDP job. The state stays, for other code."""
+    forget_state()
+    kind = DistributedType.MULTI_CPU if comm.device.type == "cpu" else DistributedType.MULTI_GPU
+    PartialState._shared_state.update(
+        _cpu=comm.device.type == "cpu",
+        backend=dist.get_backend() if comm.size > 1 else None,
+        debug=False,
+        device=comm.device,
+        distributed_type=kind if comm.size > 1 else DistributedType.NO,
+        # This keeps it from destroying the process group.
+        fork_launched=True,
+        local_process_index=comm.local_rank,
+        num_processes=comm.size,
+        process_index=comm.rank,
+    )
+    with changed_environment(_without_launch_settings()):
+        yield
+    AcceleratorState._shared_state["_mixed_precision"] = mixed_precision
+
+
+class Lists:
+    """What an `Accelerator` has prepared or registered."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+
+    NAMES = {  # noqa: RUF012
+        "models": "_models",
+        "optimizers": "_optimizers",
+        "schedulers": "_schedulers",
+        "loaders": "_dataloaders",
+        "custom": "_custom_objects",
+        "save_hooks": "_save_model_state_pre_hook",
+        "load_hooks": "_load_model_state_pre_hook",
+    }
+
+    def __getattr__(self, name: str) -> Any:
+        return (
+            getattr(vars(self)["_accelerator"], self.NAMES[name])
+            if name in self.NAMES
+            else object.__getattribute__(self, name)
+        )
+
+
 @contextlib.contextmanager
 def _own_state(
     group: Any, device: torch.device, kind: DistributedType, **variables: str | None
 ) -> Iterator[None]:
-    inherited = [name for name in os.environ if name.startswith(("ACCELERATE_", "FSDP_", "PARALLELISM_"))]
     before = [dict(singleton._shared_state) for singleton in SINGLETONS]
     try:
         for singleton in SINGLETONS:
@@ -40,7 +96,7 @@ def _own_state(
             num_processes=group.size() if group else 1,
             process_index=group.rank() if group else 0,
         )
-        with changed_environment(dict.fromkeys(inherited) | variables):
+        with changed_environment(_without_launch_settings() | variables):
             yield
     finally:
         for singleton, state in zip(SINGLETONS, before, strict=True):

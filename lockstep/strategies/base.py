@@ -8,6 +8,7 @@ import abc
 import builtins
 import contextlib
 import functools
+import importlib
 import inspect
 import math
 import numbers
@@ -1026,6 +1027,16 @@ class DistributedStrategy(abc.ABC):
         return state
 
     # For frameworks
+
+    @property
+    def training(self) -> TrainingState:
+        """The prepared models and their updates, for bridges. Its members may change. Not collective."""
+        return self._training
+
+    @functools.cached_property
+    def accelerator(self) -> Any:
+        """An `Accelerator` of `lockstep.integrations.accelerate` over this strategy. The first use is collective."""
+        return importlib.import_module("lockstep.integrations.accelerate").Accelerator(strategy=self)
 
     @classmethod
     def is_available(cls) -> bool:

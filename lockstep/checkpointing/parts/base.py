@@ -56,21 +56,20 @@ class Part(abc.ABC):
     def prepare(self, reader: Reader, state: Any) -> Restoration: ...
 
     def _items(self, name: str, document: values.EncodedState) -> list[Item]:
-        """The whole document, for this rank to write."""
-        tensors = {name: from_bytes(document.text())}
-        tensors |= {f"{name}/{place}": tensor for place, tensor in document.tensors.items()}
-        return [
-            Item(
-                self.name,
-                key,
-                Shard(shape=tuple(tensor.shape), data=tensor),
-                bulk=tensor.nbytes >= SLICE_BYTES,
-            )
-            for key, tensor in tensors.items()
-        ]
+        return document_items(self.name, name, document)
 
     def _misfit(self, reader: Reader, problem: str) -> CheckpointError:
         return CheckpointError(
             f"The checkpoint at {reader.folder} does not fit {self.name!r}, and nothing was changed. "
             f"{problem}"
         )
+
+
+def document_items(part: str, name: str, document: values.EncodedState) -> list[Item]:
+    """The whole document, for this rank to write."""
+    tensors = {name: from_bytes(document.text())}
+    tensors |= {f"{name}/{place}": tensor for place, tensor in document.tensors.items()}
+    return [
+        Item(part, key, Shard(shape=tuple(tensor.shape), data=tensor), bulk=tensor.nbytes >= SLICE_BYTES)
+        for key, tensor in tensors.items()
+    ]

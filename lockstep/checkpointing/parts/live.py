@@ -55,6 +55,8 @@ class LiveOptimizer(Protocol):
     # The algorithm's name, such as "AdamW". Kernels for the same algorithm share it.
     algorithm: str
     model: LiveModel
+    # Itself, or the optimizers of a list.
+    members: list[Any]
 
     def groups(self) -> list[dict[str, Any]]:
         """Each group's settings, without the choice of kernel, and its parameters' names as "params"."""

@@ -83,6 +83,10 @@ class ModelPart(Part):
         shards = self._saved(self.model.shards())
         saved = reader.named_tensors(self.name)
         saved |= {alias: saved[key] for alias, key in state["aliases"].items()}
+        for alias, key in self.model.aliases.items() if state.get("imported") else ():
+            # Other libraries may keep any one of a group of tied names.
+            if (alias in saved) != (key in saved):
+                saved[alias] = saved[key] = saved.get(key) or saved[alias]
         self._check(reader, shards, saved, state)
         shards = {key: shard for key, shard in shards.items() if key not in leave}
         # Read into host memory first, so that damage in the last block leaves the model untouched.

@@ -18,6 +18,10 @@ from lockstep.errors import CheckpointError, warn
 from lockstep.randomness import CPU, capture_rng_state, derive_seed, restore_rng_state, seed_rngs
 from lockstep.ranks.mesh import ParallelMesh
 
+# The parts that every checkpoint has.
+RNG_STATE = ".generators"
+LOSS_SCALER = ".loss_scaler"
+
 
 @dataclasses.dataclass
 class ObjectPart(Part):

@@ -15,6 +15,11 @@ from lockstep.checkpointing.parts.live import LiveOptimizer
 from lockstep.errors import CheckpointError, abridge
 from lockstep.shards import Shard
 
+ADVICE = "Build the optimizer as it was, or load the weights alone with only=['model']."
+# What tells one algorithm from another, by being there and by its value.
+TELLING_SETTINGS = ("alpha", "beta2_decay", "betas", "lr_decay", "momentum", "ns_steps", "rho")
+VARIANTS = ("decoupled_weight_decay",)
+
 
 @dataclasses.dataclass
 class OptimizerPart(Part):
@@ -45,48 +50,76 @@ class OptimizerPart(Part):
         return Capture(items, values.encode(settings, self.name).fingerprint() if self.comm.size > 1 else "")
 
     def prepare(self, reader: Reader, state: Any) -> Restoration:
-        groups = self._matched_groups(reader, state)
+        is_imported = state.get("imported", False)
+        groups = self._imported_groups(reader, state) if is_imported else self._matched_groups(reader, state)
+        masters = self.optimizer.model.shards() if is_imported else {}
         entries = state["state"] | read_owned_state(reader, self.name, state, self.optimizer.holds)
         requests = []
         for name, tensor in reader.named_tensors(self.name).items():
             parameter, _, key = name.rpartition("/")
             if not self.optimizer.holds(parameter):
                 continue
-            shard = entries.setdefault(parameter, {})[key] = self.optimizer.allocate(
-                parameter, key, DTYPES[tensor.dtype]
-            )
+            dtype = DTYPES[tensor.dtype]
+            # Another library may have trained in half precision, with no master weights.
+            dtype = masters[parameter].data.dtype if is_imported and dtype.is_floating_point else dtype
+            shard = entries.setdefault(parameter, {})[key] = self.optimizer.allocate(parameter, key, dtype)
             if tuple(shard.shape) != tensor.shape:
                 raise self._misfit(
                     reader,
                     f"Misshapen keys: {name} ({tensor.shape} given, {tuple(shard.shape)} in the model).",
                 )
             # Memory that keeps a parameter's strides, as under channels_last, is filled through a copy.
-            out = shard.data if shard.data.is_contiguous() else torch.empty_like(shard.data).contiguous()
-            requests.append((shard, Request(tensor, out.detach(), shard.start, shard.box)))
+            out = shard.data.detach()
+            if not out.is_contiguous() or out.dtype != DTYPES[tensor.dtype]:
+                out = torch.empty(out.shape, dtype=DTYPES[tensor.dtype], device=out.device)
+            requests.append((shard, Request(tensor, out, shard.start, shard.box)))
 
         def apply() -> None:
             for shard, request in requests:
-                if not shard.data.is_contiguous():
+                if request.out.data_ptr() != shard.data.data_ptr():
                     shard.data.detach().copy_(request.out)
             self.optimizer.install(groups, entries)
 
         return Restoration(apply, [request for _, request in requests])
 
+    def _imported_groups(self, reader: Reader, state: Any) -> list[dict[str, Any]]:
+        """Other libraries don't name the algorithm, and may leave out frozen parameters and empty groups."""
+        frozen, groups = self.optimizer.model.frozen_names, []
+        saved = {frozenset(group["params"]) - frozen: group for group in state["groups"]}
+        for index, ours in enumerate(self.optimizer.groups()):
+            trained = frozenset(ours["params"]) - frozen
+            if (theirs := saved.pop(trained, None) if trained else ours) is None:
+                raise self._misfit(reader, f"No saved group has the parameters of group {index}. {ADVICE}")
+            odd = [key for key in TELLING_SETTINGS if key in ours and key not in theirs]
+            odd += [key for key in VARIANTS if theirs.get(key, ours.get(key)) != ours.get(key)]
+            if odd:
+                raise self._misfit(
+                    reader, f"It is from another kind of optimizer: see {abridge(odd)}. {ADVICE}"
+                )
+            kept = {
+                key: value
+                for key, value in theirs.items()
+                if key in ours or key not in ("step", "bias_correction")
+            }
+            groups.append(kept | {"params": ours["params"]})
+        if extra := sorted(name for names in saved for name in names):
+            raise self._misfit(reader, f"It also trains {abridge(extra)}. {ADVICE}")
+        return groups
+
     def _matched_groups(self, reader: Reader, state: Any) -> list[dict[str, Any]]:
-        advice = "Build the optimizer as it was, or load the weights alone with only=['model']."
         if state["algorithm"] != self.optimizer.algorithm:
             raise self._misfit(
                 reader,
-                f"It was saved from {state['algorithm']}, and this is {self.optimizer.algorithm}. {advice}",
+                f"It was saved from {state['algorithm']}, and this is {self.optimizer.algorithm}. {ADVICE}",
             )
         saved, live = state["groups"], self.optimizer.groups()
         if len(saved) != len(live):
             raise self._misfit(
-                reader, f"It has {len(saved)} parameter groups, and this has {len(live)}. {advice}"
+                reader, f"It has {len(saved)} parameter groups, and this has {len(live)}. {ADVICE}"
             )
         for index, (theirs, ours) in enumerate(zip(saved, live, strict=True)):
             if odd := sorted(set(theirs["params"]) ^ set(ours["params"])):
-                raise self._misfit(reader, f"Parameter group {index} differs in {abridge(odd)}. {advice}")
+                raise self._misfit(reader, f"Parameter group {index} differs in {abridge(odd)}. {ADVICE}")
         return [theirs | {"params": ours["params"]} for theirs, ours in zip(saved, live, strict=True)]
 
 

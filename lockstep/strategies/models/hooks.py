@@ -26,6 +26,8 @@ class GradientHooks:
         self.reached = [False] * len(leaves)
         # The leaves that may get sparse gradients.
         self.sparse: set[int] = set()
+        # The leaves whose gradients are dropped for now.
+        self.blocked: set[int] = set()
         self._factor: float | None = None
         # Called before a leaf gets its second gradient in one pass.
         self.before_repeat: Callable[[], None] | None = None
@@ -80,7 +82,7 @@ class GradientHooks:
         if self.reached[index] and self.before_repeat:
             self.before_repeat()
         self.reached[index] = True
-        if self._factor == 0 or gradients[0] is None:
+        if self._factor == 0 or gradients[0] is None or index in self.blocked:
             return (None,)
         if gradients[0].is_sparse and index not in self.sparse:
             raise LockstepError(

@@ -39,6 +39,14 @@ class Blueprint:
     def note_additions(self) -> None:
         self._added = {module: _inventory(module) - before for module, before in self._added.items()}
 
+    def strip(self) -> None:
+        """Take the additions off the model itself."""
+        for module, kind in self._classes.items():
+            state = self._own_state(module, copies=False)
+            vars(module).clear()
+            vars(module).update(state)
+            module.__class__ = kind
+
     def build(
         self, params: list[ParamInfo], weights: Mapping[str, torch.Tensor], part: nn.Module | None = None
     ) -> nn.Module:
@@ -66,7 +74,7 @@ class Blueprint:
                 memo[id(module)].cpu()
         return memo[id(part)]
 
-    def _own_state(self, module: nn.Module) -> dict[str, Any]:
+    def _own_state(self, module: nn.Module, copies: bool = True) -> dict[str, Any]:
         added = self._added[module]
         state = {name: value for name, value in vars(module).items() if name not in added}
         for name, value in state.items():
@@ -74,7 +82,7 @@ class Blueprint:
                 state[name] = type(value)(
                     (key, hook) for key, hook in value.items() if (name, key) not in added
                 )
-            elif isinstance(value, Override):
+            elif isinstance(value, Override) and copies:
                 state[name] = copy.copy(value)
             elif isinstance(module, nn.RNNBase) and isinstance(value, list):
                 # Its second list of weights may hold all-gathered ones, whose memory has been freed.

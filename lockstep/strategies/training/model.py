@@ -53,6 +53,8 @@ class PreparedModel:
             }
             for info in self.params
         }
+        self._attributes = {info: set(vars(info.given)) for info in self.params}
+        self._required_grad = {info: info.given.requires_grad for info in self.params}
         # Whether an average stands in for the weights.
         self.is_averaged = False
         # Whether it has had a `backward` and no `step` since.
@@ -197,10 +199,10 @@ class PreparedModel:
 
     def find_param(self, tensor: torch.Tensor) -> ParamInfo | None:
         """By any of the objects that stand for a parameter."""
-        return self._by_id.get(id(tensor))
+        return self.params_by_id.get(id(tensor))
 
     @functools.cached_property
-    def _by_id(self) -> dict[int, ParamInfo]:
+    def params_by_id(self) -> dict[int, ParamInfo]:
         at_rest = self.engine.parameter_at_rest
         return {
             id(t): i
@@ -284,7 +286,21 @@ class PreparedModel:
         for change in reversed(self._inner_changes):
             change.remove()
         if self._shards_weights:
-            override(self.module, "forward", _refuse_released)
+            self._refusal = override(self.module, "forward", _refuse_released)
+
+    def make_plain(self, wholes: Mapping[ParamInfo, torch.Tensor]) -> None:
+        """After `release`, give the model these weights in the parameters that it came with."""
+        if self._shards_weights:
+            self._refusal.remove()
+        self.blueprint.strip()
+        for info in self.params:
+            parameter = info.parameter
+            if info in wholes:
+                parameter.data = wholes[info].to(info.master_dtype)
+                for name in vars(parameter).keys() - self._attributes[info]:
+                    del vars(parameter)[name]
+            parameter.grad = None
+            info.put(parameter.requires_grad_(self._required_grad[info]))
 
     # What a checkpoint needs: see `LiveModel`.
 

@@ -104,6 +104,11 @@ class PreparedOptimizer:
                 "trained, and then freeze what should wait with requires_grad_(False)."
             )
 
+    def switched_off(self) -> set[int]:
+        """Of the trained parameters, those whose tensor in `param_groups` has been told to require no gradient."""
+        with outside_subclasses():
+            return {place for info, place in self._places.items() if not self.tensors[info].requires_grad}
+
     def settings(self) -> dict[str, Any]:
         """The numbers that steer a step, such as each group's learning rate."""
         return {

@@ -58,6 +58,9 @@ class OptimizerList:
         for member in self.members:
             member.require_unchanged()
 
+    def switched_off(self) -> set[int]:
+        return {place for member in self.members for place in member.switched_off()}
+
     def settings(self) -> dict[str, Any]:
         return {
             f"{key} of optimizer {index}": value

@@ -11,7 +11,7 @@ from torch import nn
 
 from lockstep.data.batches import tensors_in
 from lockstep.internals.torch import CALL_METHOD, forward_pre_hooks, is_in_backward_pass, swap_compiler
-from lockstep.overrides import Override, override
+from lockstep.overrides import Override, do_nothing, override
 from lockstep.strategies.backends.base import Engine, EntryPoint
 from lockstep.strategies.models.blocks import HOLDERS
 from lockstep.strategies.models.precision import autocast, widen
@@ -36,6 +36,8 @@ class ForwardRouter:
         # Whether the last call could have reached a trained parameter, and didn't.
         self.used_nothing_trained = False
         self.changes: list[Override] = []
+        # Called before each outermost call.
+        self.before_call: Callable[[EntryPoint], None] = do_nothing
         self._engine = engine
         self._comm = engine.plan.comm
         self._compute = compute
@@ -92,6 +94,7 @@ class ForwardRouter:
         return self._call(entry, *args, **kwargs)
 
     def _enter(self, entry: EntryPoint, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.before_call(entry)
         compiler = self._compiler = swap_compiler(None)
         self.is_inside = True
         try:
@@ -136,6 +139,12 @@ class ForwardRouter:
         """Ranks stop after different numbers of tokens, so the passes in between must not communicate."""
         if self.is_inside or not self._shards_weights:
             return self._call(generate, *args, **kwargs)
+        with torch.no_grad():
+            self.before_call(generate)
+        if self._engine.is_gathered:
+            return self._call(
+                generate, *args, **kwargs | ({"synced_gpus": False} if "synced_gpus" in kwargs else {})
+            )
         if hasattr(generate.module, "generation_config"):
             # Without room for all weights, transformers keeps finished ranks running until the last is done.
             kwargs.setdefault("synced_gpus", not self._engine.can_gather and self._comm.size > 1)

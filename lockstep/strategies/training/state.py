@@ -15,6 +15,7 @@ from lockstep.internals import bitsandbytes
 from lockstep.internals.torch import uncompiled
 from lockstep.parallel.sequence import group as sequence
 from lockstep.parallel.sequence.adapter import SequenceAdapter
+from lockstep.randomness import CPU
 from lockstep.ranks.communicator import Communicator
 from lockstep.strategies.backends.base import PASS_THROUGH, Backend, BackwardMode
 from lockstep.strategies.models.parameters import ParamInfo
@@ -103,6 +104,19 @@ class TrainingState:
         self.models.remove(model)
         model.release()
 
+    def dissolve(self, model: PreparedModel) -> None:
+        """Release a model as a plain one with its whole master weights, on the CPU if it was sharded. Collective."""
+        comm = self.comm
+        comm.roll_call("making a model plain again")
+        with model.unguarded():
+            wholes = {
+                info: comm.replicate(master).to(CPU if self.backend.shards_weights else comm.device)
+                for info, master in model.engine.masters.items()
+                if master.replicas < comm.size or not model.engine.parameters_are_masters
+            }
+        self.release(model)
+        model.make_plain(wholes)
+
     def close(self) -> None:
         self._step_guard.remove()
         # A forked child has forgotten it already.
@@ -144,6 +158,9 @@ class TrainingState:
                     mode = BackwardMode(is_target=True, is_last=is_last, overlaps=update is targets[0])
                     factor = update.hook_factor * update.loss_scale() / scale if share else 0.0
                     update.defers_next_sync = False
+                    if update.optimizer.is_sharded and len(update.given) > 1:
+                        # As Lightning's `toggle_optimizer` does, which on shards would not reach the model.
+                        prepared.engine.grad_hooks.blocked = update.optimizer.switched_off()
                 passes.enter_context(prepared.backward_pass(mode, factor))
             passes.enter_context(self.backend.backward_pass(wide, retain_graph))
             if loss.requires_grad:
@@ -156,11 +173,12 @@ class TrainingState:
             if model is not None or len(targets) == 1 or any(update.model.engine.grad_hooks.reached):
                 update.record(loss, counted, *self._data.current_batch())
 
-    def step(self, update: Update, max_grad_norm: float | None) -> StepResult:
+    def step(self, update: Update, max_grad_norm: float | None, only: Any = None) -> StepResult:
+        """`only` is one member of a list of optimizers, for loops that step each by itself."""
         self._data.open_window = None
         self.joined_rows.clear()
         with update.model.unguarded():
-            return update.step(max_grad_norm)
+            return update.step(max_grad_norm, only) if only else update.step(max_grad_norm)
 
     @contextlib.contextmanager
     def no_sync(self, updates: list[Update]) -> Iterator[None]:

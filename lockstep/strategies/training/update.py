@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 import zlib
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -174,7 +175,33 @@ class Update:
         if master.replica == 0:
             whole.view(-1)[master.start : master.stop] = gradient.to_dense().reshape(-1) * self._step_factor
 
-    def step(self, max_grad_norm: float | None) -> StepResult:
+    def reduced(
+        self, call: str, params: Container[ParamInfo]
+    ) -> tuple[list[tuple[torch.Tensor, int]], float]:
+        """This rank's live shards of these gradients, each with its replicas, and what unscales them. Collective."""
+        gradients, _ = self.finish_reduction(call)
+        pairs = zip(self.model.trained, gradients, strict=True)
+        own = [(info, gradient) for info, gradient in pairs if info in params and gradient is not None]
+        shards = [(g.values() if g.is_sparse else g, self._engine.masters[info].replicas) for info, g in own]
+        return shards, self._step_factor / self.loss_scale()
+
+    def zero_some(self, params: Container[ParamInfo]) -> None:
+        """Drop the gradients of `params` alone. Collective, unless they are all."""
+        hooks, others = self._engine.grad_hooks, [info not in params for info in self.model.trained]
+        if not any(others):
+            return self.zero_grad()
+        is_needed = any(used and is_other for used, is_other in zip(hooks.used, others, strict=True))
+        if not any(flag for (flag,) in self._comm.roll_call("zero_grad", [is_needed])):
+            return self.zero_grad()
+        gradients, _ = self.finish_reduction("zero_grad")
+        for index, (gradient, is_other) in enumerate(zip(gradients, others, strict=True)):
+            hooks.used[index] &= is_other
+            if gradient is not None:
+                gradient.mul_(self._scaler.scale / self.loss_scale()) if is_other else gradient.zero_()
+        self._scale, self._has_stale_gradients = self._scaler.scale, False
+        return None
+
+    def step(self, max_grad_norm: float | None, only: Any = None) -> StepResult:
         self.model.require_writable()
         self.optimizer.require_unchanged()
         with self._comm.inside("step"), torch.no_grad():
@@ -198,7 +225,7 @@ class Update:
             clip = 1.0 if max_grad_norm is None else min(1.0, max_grad_norm / (norm + 1e-6))
             self.is_stepping = True
             try:
-                self.optimizer.step(self._of_used(gradients, bool(used_all)), clip * unscale)
+                (only or self.optimizer).step(self._of_used(gradients, bool(used_all)), clip * unscale)
             finally:
                 self.is_stepping = False
             self.model.publish_update()
@@ -208,7 +235,7 @@ class Update:
             self.model.buffers.warn_of_sums()
             self.model.buffers.follow_coordinator()
         self._losses, self._weights = [], {}
-        self.is_pending, self._has_stale_gradients = False, bool(used_any)
+        self.is_pending, self._has_stale_gradients = False, bool(used_any) and not only
         return StepResult(loss=loss, grad_norm=norm, skipped=skipped, weight=weight)
 
     def release(self) -> None:

@@ -1,6 +1,7 @@
 """An update that ends in a step of ZenFlow."""
 
 import dataclasses
+from typing import Any
 
 import torch
 
@@ -24,7 +25,7 @@ class ZenFlowUpdate(Update):
         self._settings = backend.config.deepspeed.zenflow or {}
         self._has_warned = False
 
-    def step(self, max_grad_norm: float | None) -> StepResult:
+    def step(self, max_grad_norm: float | None, only: Any = None) -> StepResult:
         optimizer = self.optimizer
         optimizer.select_interval = self._select_interval()
         optimizer.max_grad_norm = max_grad_norm or 0.0

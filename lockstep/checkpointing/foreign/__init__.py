@@ -1,0 +1,1 @@
+"""Other libraries' checkpoints: reading their files, and loading or converting them."""

@@ -1,0 +1,112 @@
+"""Reading pickles without running their code. They may name tensors, containers and some classes that stay inert."""
+
+import collections
+import importlib
+import io
+import pickle
+import types
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lockstep.errors import CheckpointError, printable
+
+HARMLESS = {
+    "builtins": "bool bytearray bytes complex dict float frozenset int list range set slice str tuple",
+    "_codecs": "encode",
+    "torch": "Size device",
+    "torch._utils": "_rebuild_parameter _rebuild_tensor_v2 _rebuild_tensor_v3",
+    "numpy": "dtype",
+    "numpy._core.multiarray": "scalar",
+}
+OLD_MODULES = {"__builtin__": "builtins", "numpy.core.multiarray": "numpy._core.multiarray"}
+CONTAINERS = (collections.OrderedDict, collections.defaultdict, collections.Counter, collections.deque)
+# Their objects describe a run or a layout, and are read as plain data.
+DESCRIPTIVE = (
+    "accelerate. argparse. deepspeed. lightning. lightning_fabric. omegaconf. pathlib. pytorch_lightning. "
+    "torch.distributed. torch.serialization._get_layout transformers. typing. numpy.ndarray "
+    "numpy._core.multiarray._reconstruct"
+)
+
+
+class Inert(dict):
+    """Stands for an object of a class that is never imported: it keeps its arguments, items and attributes."""
+
+    arguments: tuple[Any, ...]
+    state: Any = None
+
+    def __new__(cls, *arguments: Any, **_: Any) -> "Inert":
+        made = super().__new__(cls)
+        made.arguments = arguments
+        return made
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def field(self, name: str) -> Any:
+        return self.state[name]
+
+
+class Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        module = OLD_MODULES.get(module, module)
+        if name in HARMLESS.get(module, "").split():
+            function = getattr(importlib.import_module(module), name)
+            # A pickle can set attributes of whatever it names, so it gets a function of its own.
+            return function if isinstance(function, type) else lambda *args: function(*args)
+        if module == "collections" and (found := [kind for kind in CONTAINERS if kind.__name__ == name]):
+            return found[0]
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        if f"{module}.{name}".startswith(tuple(DESCRIPTIVE.split())):
+            return type(name, (Inert,), {})
+        raise CheckpointError(
+            f"it names {printable(f'{module}.{name}'[:200])}, and Lockstep runs no code from a pickle. If you "
+            "trust the file, open it with torch.load, take that object out, and save it again."
+        )
+
+
+_PICKLE = types.ModuleType("restricted")
+vars(_PICKLE).update(Unpickler=Unpickler, load=lambda file, **options: Unpickler(file, **options).load())
+
+
+def load_torch(source: Path | bytes, where: object = None) -> Any:
+    """What `torch.save` wrote. A file's tensors are mapped, and read only when they are used."""
+    file: Any = io.BytesIO(source) if isinstance(source, bytes) else source
+    try:
+        with zipfile.ZipFile(file) as archive:
+            # torch.load would pass such a file on to torch.jit.load.
+            if any(name.lower().endswith("constants.pkl") for name in archive.namelist()):
+                raise CheckpointError("it is a TorchScript program.")
+        if isinstance(source, bytes):
+            file.seek(0)
+        return torch.load(file, "cpu", _PICKLE, weights_only=False, mmap=isinstance(source, Path))
+    except Exception as error:
+        raise unreadable(where or source, error) from error
+
+
+def load_pickle(path: Path) -> Any:
+    try:
+        return Unpickler(io.BytesIO(path.read_bytes())).load()
+    except Exception as error:
+        raise unreadable(path, error) from error
+
+
+def unreadable(where: object, error: Exception) -> CheckpointError:
+    if isinstance(error, FileNotFoundError):
+        return CheckpointError(f"{where} is missing, so nothing was changed. Copy the whole checkpoint.")
+    cause = (
+        error if isinstance(error, CheckpointError) else f"it is damaged ({type(error).__name__}: {error})."
+    )
+    return CheckpointError(f"Can't read {where}, so nothing was changed: {cause}")

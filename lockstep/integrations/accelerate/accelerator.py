@@ -1,0 +1,244 @@
+"""A subclass of Accelerate's `Accelerator`. That one deals the batches, counts the steps and keeps the trackers."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import accelerate
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import DummyOptim, DummyScheduler
+from torch import nn
+
+from lockstep.config.load import Spec
+from lockstep.errors import ConfigError
+from lockstep.integrations.accelerate import settings
+from lockstep.integrations.accelerate.saving import States
+from lockstep.integrations.loop import Script
+from lockstep.internals import accelerate as internals
+from lockstep.strategies.base import DistributedStrategy
+from lockstep.strategies.registry import create_strategy
+
+
+class ScriptOptimizer(AcceleratedOptimizer):
+    def __init__(self, optimizer: torch.optim.Optimizer, script: Script) -> None:
+        super().__init__(optimizer, device_placement=False)
+        self._script = script
+        self._was_skipped = False
+
+    def step(self, closure: Callable[[], Any] | None = None) -> None:
+        if self.gradient_state.sync_gradients:
+            if closure is not None:
+                closure()
+            self._was_skipped = self._script.step(self.optimizer).skipped
+
+    @property
+    def step_was_skipped(self) -> bool:
+        return self._was_skipped
+
+
+def _after_meeting(name: str) -> Any:
+    """One of Accelerate's own collectives, before which a rank may have to serve another."""
+    method = getattr(accelerate.Accelerator, name)
+
+    @functools.wraps(method)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self.script.meetings.arrive()
+        return method(self, *args, **kwargs)
+
+    return call
+
+
+def _refused(name: str, advice: str) -> Any:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise settings.unsupported(name, advice)
+
+    return refuse
+
+
+class Accelerator(accelerate.Accelerator):
+    """On every backend, it computes what Accelerate's does under DDP on the same ranks. Building one is collective.
+
+    Args:
+        *args: As for Accelerate's.
+        strategy: What `create_strategy` takes, or a live strategy. Without it, `accelerate launch` and the plugins
+            choose the backend.
+        **kwargs: As for Accelerate's.
+
+    Attributes:
+        strategy: The `DistributedStrategy` underneath.
+
+    Raises:
+        ConfigError: An argument asks for what Lockstep lacks, or contradicts `strategy`.
+    """
+
+    def __init__(self, *args: Any, strategy: Spec | DistributedStrategy | None = None, **kwargs: Any) -> None:
+        given = dict(inspect.signature(accelerate.Accelerator).bind(*args, **kwargs).arguments)
+        options = settings.strategy_options(given)
+        if isinstance(strategy, DistributedStrategy):
+            _require_agreement(strategy, options)
+            self.strategy = strategy
+        else:
+            self.strategy = create_strategy(strategy or "accelerate", **options)
+        self.script, config = Script(self.strategy), self.strategy.config
+        own = {name: value for name, value in given.items() if name not in settings.TAKEN.split()}
+        if "gradient_accumulation_plugin" not in own and own.get("gradient_accumulation_steps", 1) == 1:
+            own["gradient_accumulation_steps"] = config.gradient_accumulation_steps
+        with internals.describing(self.strategy.training.comm, config.mixed_precision):
+            super().__init__(**own)
+        self.strategy.training.on_shutdown(internals.forget_state)
+        self.native_amp = config.mixed_precision != "no"
+        self.lists = internals.Lists(self)
+        self._states = States(self, self.script)
+        self._has_checked_batch_size = False
+
+    # Preparing
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        for each in args:
+            if isinstance(each, DummyOptim | DummyScheduler):
+                raise settings.unsupported(
+                    type(each).__name__, "Build the optimizer and the scheduler as for DDP."
+                )
+        prepared = super().prepare(*args, device_placement=device_placement)
+        self.script.settle(only_complete=True)
+        return prepared
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
+    ) -> Any:
+        self.script.freeze(model) if evaluation_mode else self.script.add_model(model)
+        if model not in self.lists.models:
+            self.lists.models.append(model)
+        return model
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
+        if not isinstance(optimizer, ScriptOptimizer):
+            optimizer = ScriptOptimizer(optimizer, self.script)
+        self.script.add_optimizer(optimizer.optimizer)
+        if optimizer not in self.lists.optimizers:
+            self.lists.optimizers.append(optimizer)
+        return optimizer
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        self._check_batch_size(getattr(data_loader, "batch_size", None))
+        return self._meeting_at_its_start(super().prepare_data_loader(data_loader, *args, **kwargs))
+
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        return self._meeting_at_its_start(super().skip_first_batches(dataloader, num_batches))
+
+    def _meeting_at_its_start(self, loader: Any) -> Any:
+        """A pass begins with a broadcast of the RNG state, which the ranks must come to together."""
+        if getattr(loader, "rng_types", None) and not isinstance(loader.rng_types, _MeetingRngTypes):
+            loader.rng_types = _MeetingRngTypes(loader.rng_types, self.script)
+        return loader
+
+    def leave_batches_to_the_caller(self) -> None:
+        """For a Trainer, which accumulates by itself."""
+        self._has_checked_batch_size = True
+
+    def _check_batch_size(self, batch_size: int | None) -> None:
+        """The first loader is the one for training, to which a config's global batch applies."""
+        config, size = self.strategy.config, self.num_processes
+        if config.global_batch_size and batch_size and not self._has_checked_batch_size:
+            count = config.micro_batches_per_update(
+                batch_size // size if self.split_batches else batch_size, size
+            )
+            if count % size or self.gradient_accumulation_steps not in (1, count // size):
+                raise ConfigError(
+                    f"The global batch of {config.global_batch_size} is not {size} ranks times batches of {batch_size} "
+                    f"times gradient_accumulation_steps={self.gradient_accumulation_steps}. Make them agree."
+                )
+            self.gradient_accumulation_steps = count // size
+        self._has_checked_batch_size = True
+
+    # Training
+
+    def backward(self, loss: torch.Tensor, *, retain_graph: bool = False, **others: Any) -> None:
+        if others:
+            raise settings.unsupported(f"backward({next(iter(others))}=...)")
+        self.script.backward(loss, 1 / self.gradient_accumulation_steps, retain_graph=bool(retain_graph))
+
+    def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+        return self.script.no_sync(model)
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> torch.Tensor:
+        return self.script.clip_by_norm(parameters, max_norm, norm_type)
+
+    def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
+        self.script.clip_by_value(parameters, clip_value)
+
+    join_uneven_inputs = _refused("join_uneven_inputs", "Keep even_batches=True, or use Lockstep's own loop.")
+    lomo_backward = _refused("lomo_backward", "Use an optimizer with a step of its own.")
+    trigger_sync_in_backward = _refused(
+        "trigger_sync_in_backward", "Leave it out: step finishes any reduction."
+    )
+
+    # Between ranks
+
+    gather = _after_meeting("gather")
+    gather_for_metrics = _after_meeting("gather_for_metrics")
+    pad_across_processes = _after_meeting("pad_across_processes")
+    reduce = _after_meeting("reduce")
+
+    def wait_for_everyone(self) -> None:
+        self.script.meetings.arrive()
+
+    @contextlib.contextmanager
+    def _goes_first(self, is_first: bool) -> Iterator[None]:
+        if not is_first:
+            self.wait_for_everyone()
+        yield
+        if is_first:
+            self.wait_for_everyone()
+
+    def main_process_first(self) -> contextlib.AbstractContextManager[None]:
+        return self._goes_first(self.is_main_process)
+
+    def local_main_process_first(self) -> contextlib.AbstractContextManager[None]:
+        return self._goes_first(self.is_local_main_process)
+
+    # State
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        return self.script.state_dict(model)
+
+    def save_state(self, output_dir: Any = None, safe_serialization: bool = True) -> Any:
+        return self._states.save(output_dir)
+
+    def load_state(self, input_dir: Any = None, load_kwargs: Any = None, *, map_location: Any = None) -> None:
+        self._states.load(input_dir)
+
+    def free_memory(self, *objects: Any) -> Any:
+        for group in list(self.script.groups):
+            self.script.dissolve(group)
+        return super().free_memory(*objects)
+
+    def end_training(self) -> None:
+        """The strategy lives on until the process ends, since scripts often save after this."""
+        for tracker in self.trackers:
+            tracker.finish()
+        self.wait_for_everyone()
+
+
+class _MeetingRngTypes(list):
+    def __init__(self, kinds: list[Any], script: Script) -> None:
+        super().__init__(kinds)
+        self._script = script
+
+    def __iter__(self) -> Iterator[Any]:
+        self._script.meetings.arrive()
+        return super().__iter__()
+
+    def __reduce__(self) -> Any:
+        return list, (self[:],)
+
+
+def _require_agreement(strategy: DistributedStrategy, options: dict[str, Any]) -> None:
+    asked = {name: value for name, value in options.items() if value not in (None, "no") and name != "device"}
+    if odd := [name for name, value in asked.items() if getattr(strategy.config, name) != value]:
+        raise ConfigError(
+            f"A live strategy has its own {odd[0]}. Give that to create_strategy, and leave it out here."
+        )

@@ -1,0 +1,112 @@
+"""`save_state` and `load_state`, with Accelerate's naming and hooks around one checkpoint."""
+
+import collections
+import contextlib
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from lockstep.checkpointing import per_rank
+from lockstep.checkpointing.foreign.layouts import is_foreign
+from lockstep.checkpointing.format.manifest import MANIFEST
+from lockstep.errors import CheckpointError, CheckpointNotFoundError, ConfigError
+from lockstep.integrations.loop import Script
+from lockstep.integrations.loop.favours import Favour
+from lockstep.integrations.loop.script import SAVE, numbered
+
+
+class _LazyWeights(collections.UserDict):
+    """Most hooks only pop these from their list, so they are gathered when they are read."""
+
+    def __init__(self, script: Script, model: Any) -> None:
+        self._script, self._model = script, model
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "data":
+            raise AttributeError(name)
+        self.data = self._script.state_dict(self._model)
+        return self.data
+
+
+class States:
+    def __init__(self, accelerator: Any, script: Script) -> None:
+        self._accelerator, self._script = accelerator, script
+        script.save_together = self._save_together
+
+    def state_dict(self) -> dict[str, int]:
+        """The count of micro-batches, by which `accumulate` knows when to sync."""
+        return {"step": self._step}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._accelerator.step = state["step"]
+
+    def _parts(self, lists: Any) -> dict[str, Any]:
+        self._step = self._accelerator.step
+        loaders = [
+            per_rank(each) for each in lists.loaders if getattr(each, "use_stateful_dataloader", False)
+        ]
+        parts = self._script.parts() | numbered("scheduler", [each.scheduler for each in lists.schedulers])
+        return (
+            parts | numbered("loader", loaders) | {f"custom_{n}": each for n, each in enumerate(lists.custom)}
+        )
+
+    def save(self, folder: Any) -> Path:
+        project, lists = self._accelerator.project_configuration, self._accelerator.lists
+        if project.automatic_checkpoint_naming:
+            folder = Path(project.project_dir, "checkpoints", f"checkpoint_{project.iteration}")
+            if (folder / MANIFEST).exists():
+                raise CheckpointError(
+                    f"{folder} exists. Set project_configuration.iteration to a later number."
+                )
+        elif folder is None:
+            raise ConfigError(
+                "save_state needs a folder, or a ProjectConfiguration with automatic_checkpoint_naming."
+            )
+        self._script.settle()
+        weights = [_LazyWeights(self._script, model) for model in lists.models]
+        for hook in lists.save_hooks.values():
+            os.makedirs(folder, exist_ok=True)
+            hook(lists.models, weights, os.fspath(folder))
+        self._script.meetings.ask(Favour(SAVE, "", (os.fspath(folder), self._accelerator.step)))
+        return Path(folder)
+
+    def _save_together(self, request: tuple[str, int]) -> None:
+        project, parts = self._accelerator.project_configuration, self._parts(self._accelerator.lists)
+        # A rank that only serves the call has begun the next micro-batch.
+        folder, self._step = request
+        self._script.save(parts | {"accelerator": self}, folder)
+        project.iteration += 1
+        if project.automatic_checkpoint_naming and project.total_limit and self._accelerator.is_main_process:
+            for old in self._automatic_folders()[: -project.total_limit]:
+                shutil.rmtree(old)
+
+    def _automatic_folders(self) -> list[Path]:
+        found = Path(self._accelerator.project_dir, "checkpoints").glob("checkpoint_*")
+        numbers = {
+            path: int(match[1]) for path in found if (match := re.fullmatch(r"checkpoint_(\d+)", path.name))
+        }
+        return sorted(
+            (path for path in numbers if (path / MANIFEST).exists() or is_foreign(path)),
+            key=numbers.__getitem__,
+        )
+
+    def load(self, folder: Any) -> None:
+        lists = self._accelerator.lists
+        if folder is None and not self._accelerator.project_configuration.automatic_checkpoint_naming:
+            raise ConfigError(
+                "load_state needs a folder, or a ProjectConfiguration with automatic_checkpoint_naming."
+            )
+        if folder is None and not (folder := next(reversed(self._automatic_folders()), None)):
+            raise CheckpointNotFoundError(
+                f"There is no checkpoint in {self._accelerator.project_dir}/checkpoints."
+            )
+        self._script.load(self._parts(lists) | ({} if is_foreign(folder) else {"accelerator": self}), folder)
+        modules = [group.prepared.module for group in self._script.groups]
+        with (
+            self._script.strategy.edit(*modules) if lists.load_hooks and modules else contextlib.nullcontext()
+        ):
+            models = list(lists.models)
+            for hook in lists.load_hooks.values():
+                hook(models, os.fspath(folder))

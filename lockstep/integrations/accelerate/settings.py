@@ -1,0 +1,99 @@
+"""The arguments of `Accelerator` that choose a backend, as options of a strategy."""
+
+from typing import Any
+
+from accelerate.utils import (
+    AutocastKwargs,
+    DistributedDataParallelKwargs,
+    InitProcessGroupKwargs,
+    ProfileKwargs,
+)
+
+from lockstep.errors import ConfigError
+
+# Accelerate itself gets none of these.
+TAKEN = (
+    "mixed_precision cpu deepspeed_plugin deepspeed_plugins fsdp_plugin dynamo_backend dynamo_plugin "
+    "megatron_lm_plugin torch_tp_plugin parallelism_config"
+)
+WRAP_POLICIES = {
+    "transformer_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
+    "size_based_auto_wrap_policy": "SIZE_BASED_WRAP",
+}
+
+
+def unsupported(what: str, advice: str = "Leave it out.") -> ConfigError:
+    return ConfigError(f"Lockstep's Accelerator has no {what}. {advice}")
+
+
+def strategy_options(given: dict[str, Any]) -> dict[str, Any]:
+    for name in ("megatron_lm_plugin", "torch_tp_plugin", "parallelism_config"):
+        if given.get(name) is not None:
+            raise unsupported(name)
+    options: dict[str, Any] = {"device": "cpu" if given.get("cpu") else None}
+    if given.get("mixed_precision") is not None:
+        options["mixed_precision"] = str(given["mixed_precision"])
+    if (plugin := given.get("deepspeed_plugin") or given.get("deepspeed_plugins")) is not None:
+        options["deepspeed_config"] = _deepspeed_config(plugin)
+    if given.get("fsdp_plugin") is not None:
+        options["fsdp_config"] = _fsdp_config(given["fsdp_plugin"])
+    compiler = getattr(given.get("dynamo_plugin"), "backend", None) or given.get("dynamo_backend")
+    if (compiler := str(getattr(compiler, "value", compiler)).lower()) not in ("no", "none"):
+        if compiler != "inductor":
+            raise unsupported(f"dynamo_backend={compiler!r}", "Use 'inductor'.")
+        options["compile"] = True
+    for handler in given.get("kwargs_handlers") or ():
+        options |= _from_handler(handler)
+    return options
+
+
+def _from_handler(handler: Any) -> dict[str, Any]:
+    if isinstance(handler, InitProcessGroupKwargs):
+        if handler.init_method:
+            raise unsupported("init_method", "Set MASTER_ADDR and MASTER_PORT.")
+        # Its default is "nccl", on any device.
+        return {
+            "timeout": handler.timeout,
+            "process_group_backend": "gloo" if handler.backend == "gloo" else None,
+        }
+    # DDP's other settings only tune what Lockstep does by itself, as finding unused parameters.
+    if isinstance(handler, DistributedDataParallelKwargs) and handler.comm_hook.value != "no":
+        raise unsupported("comm_hook, which would change the result")
+    if not isinstance(handler, AutocastKwargs | DistributedDataParallelKwargs | ProfileKwargs):
+        raise unsupported(type(handler).__name__)
+    return {}
+
+
+def _deepspeed_config(plugin: Any) -> dict[str, Any]:
+    if isinstance(plugin, dict):
+        raise unsupported("dict of DeepSpeed plugins", "Give one: it serves every model.")
+    config = dict(plugin.deepspeed_config)
+    # The plugin adds these to every config.
+    config.pop("steps_per_print", None)
+    zero = config["zero_optimization"] = dict(config["zero_optimization"])
+    if not zero.get("stage3_gather_16bit_weights_on_model_save"):
+        zero.pop("stage3_gather_16bit_weights_on_model_save", None)
+    return config
+
+
+def _fsdp_config(plugin: Any) -> dict[str, Any]:
+    policy, reshards = plugin.auto_wrap_policy, plugin.sharding_strategy or plugin.reshard_after_forward
+    config = {
+        "reshard_after_forward" if isinstance(reshards, bool) else "sharding_strategy": getattr(
+            reshards, "name", reshards
+        ),
+        "offload_params": getattr(
+            plugin.cpu_offload, "offload_params", type(plugin.cpu_offload).__name__ == "CPUOffloadPolicy"
+        ),
+        "auto_wrap_policy": WRAP_POLICIES.get(getattr(policy, "__name__", ""), policy),
+        "transformer_layer_cls_to_wrap": plugin.transformer_cls_names_to_wrap,
+        "min_num_params": plugin.min_num_params,
+        "activation_checkpointing": plugin.activation_checkpointing,
+        "forward_prefetch": plugin.forward_prefetch,
+        "ignored_modules": plugin.ignored_modules,
+    }
+    if dtype := getattr(plugin.mixed_precision_policy, "param_dtype", None):
+        config["mixed_precision"] = {"torch.bfloat16": "bf16", "torch.float16": "fp16"}.get(str(dtype))
+    return {key: value for key, value in config.items() if value or key == "reshard_after_forward"} or {
+        "version": 2
+    }

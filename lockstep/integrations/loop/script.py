@@ -1,0 +1,336 @@
+"""Models and optimizers that arrive in any order, and are then used as in plain PyTorch."""
+
+import contextlib
+import dataclasses
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lockstep.checkpointing import CheckpointHandle, trained_only
+from lockstep.checkpointing.foreign.layouts import is_foreign
+from lockstep.errors import ConfigError
+from lockstep.integrations.loop import clipping
+from lockstep.integrations.loop.favours import Favour, Meetings
+from lockstep.integrations.loop.weights import WholeWeights
+from lockstep.internals.torch import uncompiled
+from lockstep.overrides import Hook, override
+from lockstep.strategies.backends.base import EntryPoint
+from lockstep.strategies.base import DistributedStrategy
+from lockstep.strategies.training.model import PreparedModel
+from lockstep.strategies.training.optimizer import parameters_of
+from lockstep.strategies.training.update import StepResult, Update
+
+SAVE, WEIGHTS, INFERENCE = 1, 2, 3
+
+# A model may come to a second Trainer or Accelerator.
+_scripts: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass(eq=False)
+class Group:
+    """What the strategy knows as one model: one of the script's, or several that share an optimizer."""
+
+    members: list[nn.Module]
+    optimizers: list[Optimizer]
+    prepared: PreparedModel
+    changes: list[Any] = dataclasses.field(default_factory=list)
+
+    def prefix_of(self, member: nn.Module) -> str:
+        return f"{self.members.index(member)}." if len(self.members) > 1 else ""
+
+
+class Script:
+    """A model waits, unprepared, for the optimizers that belong to it: until it is first called, or `settle` is."""
+
+    def __init__(self, strategy: DistributedStrategy) -> None:
+        if strategy.config.sequence_parallel_size > 1 or strategy.training.backend.keeps_own_weights:
+            raise ConfigError(
+                "Sequence parallelism and ZenFlow need Lockstep's own loop, and can't run under another library's. "
+                "Leave them out, or see docs/migrating.md."
+            )
+        self.strategy = strategy
+        self.groups: list[Group] = []
+        # What `favour("save", ...)` runs on every rank.
+        self.save_together: Callable[[Any], Any] = bool
+        self._state = strategy.training
+        self._waiting: dict[nn.Module, list[Any]] = {}
+        self._optimizers: list[Optimizer] = []
+        self.meetings = Meetings(self._state.comm, self._serve)
+        self._state.on_shutdown(self._leave)
+
+    def _leave(self) -> None:
+        if sys.exception() is None and not hasattr(sys, "last_value"):
+            self.meetings.arrive()
+
+    # Set-up
+
+    def add_model(self, model: nn.Module) -> None:
+        model = uncompiled(model)
+        if model in self._waiting or self.group_of(model):
+            return
+        make_plain(model)
+        if not self.strategy.is_model_parallel():
+            model.to(self.strategy.device)
+        parts = [
+            part for part in model.modules() if part is model or any(True for _ in part.parameters(False))
+        ]
+        hook = Hook(lambda module, args, kwargs: self.settle())
+        self._waiting[model] = [part.register_forward_pre_hook(hook, with_kwargs=True) for part in parts[1:]]
+        # Not a hook, since `forward` has been looked up by the time that one runs.
+        self._waiting[model].append(override(model, "forward", functools.partial(self._first_call, model)))
+
+    def _first_call(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        self.settle()
+        return model.forward(*args, **kwargs)
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        if optimizer in self._optimizers or any(optimizer in group.optimizers for group in self.groups):
+            return
+        for group in list(self.groups):
+            params = [group.prepared.find_param(tensor) for tensor in parameters_of(optimizer)]
+            if any(params) and group.optimizers:
+                raise ConfigError(
+                    "This optimizer came after its model had begun to train with another. Prepare all of a model's "
+                    "optimizers before its first call."
+                )
+            if any(params):
+                # The model was evaluated before it had an optimizer.
+                found = iter(params)
+                for each in optimizer.param_groups:
+                    each["params"] = [info.parameter if (info := next(found)) else p for p in each["params"]]
+                self.dissolve(group)
+                self.add_model(group.members[0])
+        self._optimizers.append(optimizer)
+
+    def settle(self, *, only_complete: bool = False) -> None:
+        """Prepare what waits. With `only_complete`, just models whose trainable parameters all have an optimizer."""
+        for members, optimizers in self._clusters():
+            held = {id(p) for optimizer in optimizers for p in parameters_of(optimizer)}
+            own = {id(p): p.requires_grad for member in members for p in member.parameters()}
+            is_complete = (
+                held and held <= own.keys() and all(key in held for key, trains in own.items() if trains)
+            )
+            if members and (is_complete or not only_complete):
+                self._prepare(members, optimizers)
+
+    def _clusters(self) -> list[tuple[list[nn.Module], list[Optimizer]]]:
+        """Models and optimizers that have parameters in common."""
+        things: list[Any] = [*self._waiting, *self._optimizers]
+        clusters: list[tuple[set[int], list[Any]]] = []
+        for thing in things:
+            ids = set(map(id, thing.parameters() if isinstance(thing, nn.Module) else parameters_of(thing)))
+            joined = [cluster for cluster in clusters if cluster[0] & ids]
+            clusters = [cluster for cluster in clusters if not cluster[0] & ids]
+            clusters.append((ids.union(*(c[0] for c in joined)), [thing, *(t for c in joined for t in c[1])]))
+        ordered = sorted(
+            (sorted(members, key=things.index) for _, members in clusters), key=lambda c: things.index(c[0])
+        )
+        return [
+            ([t for t in c if isinstance(t, nn.Module)], [t for t in c if isinstance(t, Optimizer)])
+            for c in ordered
+        ]
+
+    def freeze(self, model: nn.Module) -> None:
+        """Prepare a model that will have no optimizer, now. Collective."""
+        self.add_model(model)
+        if uncompiled(model) in self._waiting:
+            self._prepare([uncompiled(model)], [])
+
+    def _prepare(self, members: list[nn.Module], optimizers: list[Optimizer]) -> None:
+        for member in members:
+            for change in self._waiting.pop(member):
+                change.remove()
+        self._optimizers = [each for each in self._optimizers if each not in optimizers]
+        whole = members[0] if len(members) == 1 else nn.ModuleDict({str(n): m for n, m in enumerate(members)})
+        modes = {module: module.training for module in whole.modules()}
+        if optimizers:
+            self.strategy.prepare(whole, optimizers if len(optimizers) > 1 else optimizers[0])
+        else:
+            self.strategy.prepare_eval(whole)
+        for module, mode in modes.items():
+            module.training = mode
+        group = Group(members, optimizers, self._state.model(whole, "prepare(model)"))
+        self.groups.append(group)
+        if self.strategy.is_model_parallel() and self.strategy.size() > 1:
+            group.prepared.router.before_call = functools.partial(self._before_call, group)
+        update = self._state.find_update(whole)
+        for optimizer in optimizers:
+            group.changes.append(
+                override(optimizer, "zero_grad", functools.partial(self._zero, update, optimizer))
+            )
+        for member in members:
+            _scripts[member] = weakref.ref(self)
+            if update and member is not whole:
+                group.changes.append(
+                    override(member, "zero_grad", functools.partial(self._zero, update, member))
+                )
+            if not group.prepared.engine.parameters_are_masters:
+                fetch, store = (
+                    functools.partial(self.state_dict, member),
+                    functools.partial(self._load, member),
+                )
+                group.changes += WholeWeights(member, fetch, store).changes
+
+    def group_of(self, model: nn.Module) -> Group | None:
+        return next((group for group in self.groups if uncompiled(model) in group.members), None)
+
+    def dissolve(self, group: Group) -> None:
+        """Its models are plain again, with their whole weights. Collective."""
+        self.meetings.arrive()
+        self.forget(group, self._state.dissolve)
+
+    def forget(self, group: Group, release: Callable[[PreparedModel], None] | None = None) -> None:
+        self.groups.remove(group)
+        for change in reversed(group.changes):
+            change.remove()
+        (release or self._state.release)(group.prepared)
+
+    # Training
+
+    def backward(self, loss: torch.Tensor, share: float = 1.0, *, retain_graph: bool = False) -> None:
+        """Gradients are averaged over the ranks, as under DDP."""
+        self.settle()
+        if not self._state.updates:
+            raise ConfigError(
+                "backward found no model with an optimizer. Prepare the optimizer with its model."
+            )
+        if not self.strategy.is_model_parallel() and not self._state.is_mid_update():
+            self.meetings.arrive()
+        self.strategy.backward(loss, share=share, retain_graph=retain_graph)
+
+    def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+        self.settle()
+        group = self.group_of(model)
+        return (
+            self.strategy.no_sync(group.prepared.module)
+            if group and group.optimizers
+            else contextlib.nullcontext()
+        )
+
+    def step(self, optimizer: Optimizer) -> StepResult:
+        self.settle()
+        update = self._state.update_of(optimizer, "prepare(model, optimizer), and then step()")
+        only = self._state.live_optimizer(optimizer) if len(update.given) > 1 else None
+        return self._state.step(update, self.strategy.config.max_grad_norm, only)
+
+    def _zero(self, update: Update, owner: Any, set_to_none: bool = True) -> None:
+        tensors = owner.parameters() if isinstance(owner, nn.Module) else parameters_of(owner)
+        is_all = owner is update.given[0] and len(update.given) == 1
+        update.zero_grad() if is_all else update.zero_some(self._choose(tensors).get(update, set()))
+
+    def clip_by_norm(self, tensors: Any, limit: float, order: float = 2.0) -> torch.Tensor:
+        return clipping.clip_by_norm(self._state.comm, self._choose(tensors), float(limit), float(order))
+
+    def clip_by_value(self, tensors: Any, limit: float) -> None:
+        clipping.clip_by_value(self._choose(tensors), float(limit))
+
+    def _choose(self, tensors: Any) -> clipping.Chosen:
+        """Of parameters, or of what optimizers hold for them. Frozen and foreign ones have no gradient here."""
+        self.settle()
+        given = set(map(id, [tensors] if isinstance(tensors, torch.Tensor) else tensors))
+        chosen = {}
+        for update in self._state.updates:
+            stepped = [pair for member in update.optimizer.members for pair in member.tensors.items()]
+            params = {info for info, tensor in stepped if id(tensor) in given}
+            if params := params | {info for key, info in update.model.params_by_id.items() if key in given}:
+                chosen[update] = params
+        return chosen
+
+    # Calls on some ranks only
+
+    def _before_call(self, group: Group, entry: EntryPoint) -> None:
+        if torch.is_grad_enabled() and group.optimizers:
+            self.meetings.arrive()
+        elif not group.prepared.engine.is_gathered:
+            self.meetings.ask(Favour(INFERENCE, entry.name, self.groups.index(group)), if_alone=True)
+
+    def _serve(self, favour: Favour, loans: contextlib.ExitStack) -> Any:
+        if favour.urgency == SAVE:
+            return self.save_together(favour.argument)
+        module = self.groups[favour.argument].prepared.module
+        if favour.urgency == WEIGHTS:
+            return self.strategy.full_state_dict(module)
+        return loans.enter_context(self.strategy.gathered(module))
+
+    def state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """With whole weights on the coordinator, which may ask alone. Where they are sharded, other ranks get none."""
+        group = self.group_of(model)
+        if group is None or group.prepared.engine.parameters_are_masters:
+            return model.state_dict()
+        state = self.meetings.ask(Favour(WEIGHTS, "", self.groups.index(group)))
+        prefix = group.prefix_of(uncompiled(model))
+        return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+
+    def _load(self, model: nn.Module, given: Mapping[str, Any], strict: bool) -> list[str]:
+        """Returns the model's keys."""
+        group: Any = self.group_of(model)
+        prefix, prepared = group.prefix_of(model), group.prepared
+        if prepared.guard.editing:
+            type(model).load_state_dict(model, given, strict)
+            return list(type(model).state_dict(model))
+        self.meetings.arrive()
+        state = {prefix + key: value for key, value in given.items()}
+        keys = [*prepared.shards(), *prepared.aliases, *prepared.extra_state()]
+        if prefix or not strict:
+            whole = self.strategy.full_state_dict(prepared.module)
+            kept = {key: value for key, value in whole.items() if not (strict and key.startswith(prefix))}
+            state = kept | {key: value for key, value in state.items() if strict or key in whole}
+        self.strategy.load_full_state_dict(prepared.module, state)
+        return [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
+
+    # Checkpoints
+
+    def parts(self, groups: Iterable[Group] | None = None) -> dict[str, Any]:
+        """The models and optimizers, under the names that Accelerate gives their files."""
+        self.settle()
+        groups = self.groups if groups is None else list(groups)
+        trained = [group for group in groups if group.optimizers]
+        models = [as_part(group) for group in groups]
+        return numbered("model", models) | numbered("optimizer", [group.optimizers for group in trained])
+
+    def handle(self, parts: Mapping[str, Any]) -> CheckpointHandle:
+        return CheckpointHandle(self._state, dict(parts))
+
+    def save(self, parts: Mapping[str, Any], path: Any, step: int = 0) -> None:
+        with self._ignoring_gradients():
+            self.handle(parts).save(path, step)
+
+    def load(self, parts: Mapping[str, Any], path: Any, only: list[str] | None = None) -> int:
+        """From Lockstep's checkpoint, or from the library's own."""
+        self.meetings.arrive()
+        handle = self.handle(parts)
+        return handle.load_foreign(path, only=only) if is_foreign(path) else handle.load(path, only=only)
+
+    @contextlib.contextmanager
+    def _ignoring_gradients(self) -> Iterator[None]:
+        """These libraries save at any moment, and no gradients."""
+        pending = [update for update in self._state.updates if update.is_pending]
+        for update in pending:
+            update.is_pending = False
+        try:
+            yield
+        finally:
+            for update in pending:
+                update.is_pending = True
+
+
+def as_part(group: Group) -> Any:
+    module = group.prepared.module
+    return trained_only(module) if group.optimizers and getattr(module, "peft_config", None) else module
+
+
+def numbered(kind: str, things: Iterable[Any]) -> dict[str, Any]:
+    return {f"{kind}_{number}" if number else kind: thing for number, thing in enumerate(things)}
+
+
+def make_plain(model: nn.Module) -> None:
+    """If a script has prepared it. Collective."""
+    script = _scripts[model]() if model in _scripts else None
+    if script and not script.strategy.training.is_over and (group := script.group_of(model)):
+        script.dissolve(group)

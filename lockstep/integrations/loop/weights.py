@@ -1,0 +1,51 @@
+"""`state_dict`, `load_state_dict` and `save_pretrained` of a model whose parameters are not its master weights."""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from lockstep.internals.torch import incompatible_keys
+from lockstep.overrides import Override, override
+
+SAVERS = ("save_pretrained", "save_lora_adapter")
+
+
+class WholeWeights:
+    """`fetch` returns the model's whole state dict on the coordinator, and `store` takes one from there."""
+
+    def __init__(
+        self, module: nn.Module, fetch: Callable[[], dict[str, Any]], store: Callable[[Any, bool], list[str]]
+    ) -> None:
+        self._fetch, self._store = fetch, store
+        self._fetched: dict[str, Any] | None = None
+        self.changes: list[Override] = [
+            override(module, "state_dict", self._state_dict),
+            override(module, "load_state_dict", self._load_state_dict),
+            *(
+                override(module, name, functools.partial(self._save, getattr(type(module), name), module))
+                for name in SAVERS
+                if hasattr(type(module), name)
+            ),
+        ]
+
+    def _state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
+        weights = self._fetch() if self._fetched is None else self._fetched
+        destination = collections.OrderedDict() if destination is None else destination
+        destination.update({prefix + key: value for key, value in weights.items()})
+        return destination
+
+    def _load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        keys = self._store(state_dict, strict)
+        return incompatible_keys(
+            [key for key in keys if key not in state_dict], [key for key in state_dict if key not in keys]
+        )
+
+    def _save(self, method: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        self._fetched = self._fetch() if kwargs.get("state_dict") is None else kwargs["state_dict"]
+        try:
+            return method(module, *args, **kwargs) if self._fetched else None
+        finally:
+            self._fetched = None

@@ -1,0 +1,198 @@
+"""transformers' `Trainer`, and those built on it such as TRL's, on Lockstep's backends and checkpoints."""
+
+import copy
+import functools
+import os
+import re
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from lockstep.checkpointing.foreign.layouts import is_foreign
+from lockstep.checkpointing.format.manifest import MANIFEST
+from lockstep.errors import CheckpointNotFoundError, ConfigError, require_extra
+from lockstep.integrations.accelerate import Accelerator
+from lockstep.integrations.loop.script import make_plain
+from lockstep.internals import trainer as internals
+from lockstep.strategies.optimizers.schedules import has_concrete_scheduler
+
+require_extra("transformers", "hf", "with_lockstep")
+
+from transformers import Trainer  # noqa: E402
+
+__all__ = ["with_lockstep"]
+
+T = TypeVar("T", bound=type)
+
+# `TrainingArguments` decide these, and transformers has checked that a DeepSpeed file agrees.
+BATCH_KEYS = (
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    "gradient_accumulation_steps",
+    "gradient_clipping",
+)
+
+
+def with_lockstep(kind: T) -> T:
+    """A subclass of the Trainer class `kind` that trains with Lockstep. Not collective.
+
+    It takes one more argument, `strategy`, which is what `create_strategy` takes. Without it, the
+    `TrainingArguments` and `accelerate launch` choose the backend.
+
+    Raises:
+        ConfigError: `kind` is no such class.
+    """
+    if not (isinstance(kind, type) and issubclass(kind, Trainer)):
+        raise ConfigError(
+            f"with_lockstep takes a Trainer class, not {kind!r}. Call with_lockstep(Trainer)(model=...)."
+        )
+    if issubclass(kind, _LockstepTrainer):
+        return kind
+
+    @functools.wraps(kind.__init__)  # type: ignore[misc]
+    def init(self: Any, *args: Any, strategy: Any = None, **kwargs: Any) -> None:
+        self._strategy_spec = strategy
+        kind.__init__(self, *args, **kwargs)
+
+    # Below `kind`, so that its own overrides still run, and reach these through super().
+    bases = (_LockstepTrainer,) if kind is Trainer else (kind, _LockstepTrainer)
+    return type(kind.__name__, bases, {"__init__": init, "__module__": kind.__module__})  # type: ignore[return-value]
+
+
+class _LockstepTrainer(Trainer):
+    """To `Trainer`, every backend looks like DDP. tests/test_internals.py lists the private methods."""
+
+    _strategy_spec: Any
+    model: Any
+
+    def create_accelerator_and_postprocess(self) -> None:
+        with internals.building_accelerators_with(self._build_accelerator):
+            super().create_accelerator_and_postprocess()
+        internals.use_one_device(self.args)
+        internals.undo_zero_init(self.model)
+        # The model is to stay prepared from one `train` to the next, and so are those that a subclass has prepared.
+        self.accelerator.free_memory = lambda *objects: self.accelerator.lists.loaders.clear()
+
+    def _build_accelerator(
+        self, *, deepspeed_plugin: Any = None, mixed_precision: str, **arguments: Any
+    ) -> Any:
+        if deepspeed_plugin is not None:
+            if mismatches := getattr(getattr(self.args, "hf_deepspeed_config", None), "mismatches", None):
+                raise ConfigError(
+                    f"The DeepSpeed config contradicts TrainingArguments: {' '.join(mismatches)}"
+                )
+            deepspeed_plugin = copy.copy(deepspeed_plugin)
+            config = deepspeed_plugin.deepspeed_config
+            deepspeed_plugin.deepspeed_config = {
+                key: value for key, value in config.items() if key not in BATCH_KEYS
+            }
+        accelerator = Accelerator(
+            strategy=self._strategy_spec,
+            cpu=self.args.device.type == "cpu",
+            deepspeed_plugin=deepspeed_plugin,
+            # "no" is also what it says where nothing was chosen.
+            mixed_precision=None if mixed_precision == "no" else mixed_precision,
+            **arguments,
+        )
+        config = accelerator.strategy.config
+        batch = (
+            self.args.per_device_train_batch_size
+            * self.args.gradient_accumulation_steps
+            * accelerator.num_processes
+        )
+        if config.global_batch_size not in (None, batch) or config.gradient_accumulation_steps not in (
+            1,
+            self.args.gradient_accumulation_steps,
+        ):
+            raise ConfigError(
+                f"TrainingArguments set a global batch of {batch}, and its accumulation. Leave global_batch_size and "
+                'gradient_accumulation_steps out of the strategy ("auto" in a file).'
+            )
+        accelerator.leave_batches_to_the_caller()
+        return accelerator
+
+    def _move_model_to_device(self, model: Any, device: torch.device) -> None:
+        if not self.accelerator.strategy.is_model_parallel():
+            super()._move_model_to_device(model, device)
+
+    def _has_mixed_mesh_grads(self, model: Any) -> bool:
+        return False
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        strategy = self.accelerator.strategy
+        if self.lr_scheduler is None and has_concrete_scheduler(strategy.config):  # type: ignore[has-type]
+            params = strategy.config.deepspeed.scheduler.params
+            lengths = {
+                "total_num_steps": num_training_steps,
+                "warmup_num_steps": self.args.get_warmup_steps(num_training_steps),
+            }
+            left_open = {key: length for key, length in lengths.items() if params.get(key) == "auto"}
+            self.lr_scheduler = strategy.create_scheduler(
+                (optimizer or self.optimizer).optimizer, **left_open
+            )
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        script = self.accelerator.script
+        group = script.group_of(self.model)
+        # It has been evaluated, or trained by another trainer or with another optimizer.
+        if not group or getattr(self.optimizer, "optimizer", None) not in group.optimizers:
+            make_plain(self.model)
+        elif self.model_init is not None:
+            script.forget(group)
+            self.accelerator.lists.models.remove(self.model)
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = _last_whole_checkpoint(Path(self.args.output_dir))
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_in_train and not self.accelerator.script.group_of(self.model):
+            self.accelerator.prepare_model(self.model, evaluation_mode=True)
+        return super().evaluation_loop(*args, **kwargs)
+
+    # Checkpoints
+
+    def _parts(self) -> dict[str, Any]:
+        script = self.accelerator.script
+        script.settle()
+        return script.parts([script.group_of(self.model)]) | {"scheduler": self.lr_scheduler}
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        """All ranks are here. Only an export can write a sharded model without holding it whole."""
+        group = self.accelerator.script.group_of(self.model)
+        if state_dict is not None or group is None or group.prepared.engine.parameters_are_masters:
+            return super()._save(output_dir, state_dict)
+        output_dir = output_dir or self.args.output_dir
+        processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+        self.accelerator.wait_for_everyone()
+        self.accelerator.strategy.export(self.model, output_dir, processor=processor)
+        if self.args.should_save:
+            torch.save(self.args, os.path.join(output_dir, "training_args.bin"))
+        return None
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        self.accelerator.wait_for_everyone()
+        self.accelerator.script.save(self._parts(), output_dir, self.state.global_step)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """The weights come with the optimizer's state, once the model is prepared."""
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        parts = self._parts()
+        # Trainer restores the RNG state by itself, so nothing is left out.
+        self.accelerator.script.load(parts, checkpoint, list(parts) if is_foreign(checkpoint) else None)
+
+    def _load_best_model(self) -> None:
+        self.accelerator.script.load(self._parts(), self.state.best_model_checkpoint, ["model"])
+
+
+def _last_whole_checkpoint(root: Path) -> str:
+    """Its `trainer_state.json` is written last."""
+    found = [path.parent for path in root.glob("checkpoint-*/trainer_state.json") if path.stat().st_size]
+    steps = {path: int(match[1]) for path in found if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))}
+    if not (whole := [path for path in steps if (path / MANIFEST).exists() or is_foreign(path)]):
+        raise CheckpointNotFoundError(
+            f"There is no complete checkpoint-N in {root}. Leave resume_from_checkpoint out."
+        )
+    return str(max(whole, key=steps.__getitem__))

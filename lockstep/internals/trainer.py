@@ -1,0 +1,38 @@
+"""The private names of transformers' `Trainer` and `TrainingArguments`, other than the methods that are overridden."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from lockstep.overrides import patched
+
+
+def building_accelerators_with(build: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    from transformers import trainer
+
+    return patched(trainer, "Accelerator", build)
+
+
+def use_one_device(arguments: Any) -> None:
+    """One process that sees several GPUs would wrap the model in `DataParallel`."""
+    arguments._n_gpu = min(arguments._n_gpu, 1)
+
+
+def undo_zero_init(model: nn.Module | None) -> None:
+    """After arguments with a ZeRO-3 config, `from_pretrained` shards a model for an engine of DeepSpeed's own."""
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    unset_hf_deepspeed_config()
+    plain: dict[int, nn.Parameter] = {}
+    for module in model.modules() if model else ():
+        for name, parameter in list(module._parameters.items()):
+            if hasattr(parameter, "ds_id"):
+                import deepspeed
+
+                if id(parameter) not in plain:
+                    with deepspeed.zero.GatheredParameters(parameter):
+                        whole = parameter.data.to("cpu", copy=True)  # type: ignore[union-attr]
+                    plain[id(parameter)] = nn.Parameter(whole, parameter.requires_grad)  # type: ignore[union-attr]
+                module._parameters[name] = plain[id(parameter)]
