@@ -232,3 +232,10 @@ def writes_own_state_dict(module: nn.Module) -> bool:
 def incompatible_keys(missing: list[str], unexpected: list[str]) -> Any:
     """What `load_state_dict` returns."""
     return nn.modules.module._IncompatibleKeys(missing, unexpected)
+
+
+def forget_fsdp_state(module: nn.Module) -> None:
+    """So that `fully_shard` takes the module again."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    _module_state_mapping.pop(module, None)

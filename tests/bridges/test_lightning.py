@@ -24,7 +24,7 @@ QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "e
 
 def strategy_for(backend, real):
     name, _, is_tight = (backend or "").partition("-")
-    return LockstepStrategy(name, timeout=60, **TIGHT[name] if is_tight else {}) if backend else real
+    return LockstepStrategy(name, timeout=20, **TIGHT[name] if is_tight else {}) if backend else real
 
 
 def rows(count, seed=1, batch_size=2):

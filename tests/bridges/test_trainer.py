@@ -1,7 +1,5 @@
 """transformers' and TRL's trainers give their DDP results on every backend, and resume on another."""
 
-import os
-
 import datasets
 import peft
 import pytest
@@ -93,7 +91,13 @@ def causal(backend, folder, resume=None, **changes):
         compute_metrics=metrics,
         **data,
     )
-    before = trainer.evaluate()["eval_loss"]
+    # Once it has evaluated, the real Trainer would train without DDP.
+    first = (
+        trainer
+        if backend
+        else transformers.Trainer(models.tiny_gpt2(), arguments, compute_metrics=metrics, **data)
+    )
+    before = first.evaluate()["eval_loss"]
     found = outcome(trainer, backend, folder, resume)
     assert steps.seen == ([3, 4, 5] if resume else [1, 2, 3, 4, 5])
     losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry][-2:]
@@ -149,8 +153,12 @@ def test_the_arguments_choose_the_backend(backend, changes, peer, tmp_path):
     models.tiny_gpt2().save_pretrained(tmp_path / "base")
 
     def run():
-        os.environ["LOCAL_SIZE"] = "2"
         arguments = transformers.TrainingArguments(tmp_path, **SETTINGS | changes)
+        if backend == "zero3":
+            import deepspeed
+
+            # The arguments do this themselves, but only for a GPU.
+            deepspeed.init_distributed("gloo")
         model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
         trainer = with_lockstep(transformers.Trainer)(
             model=model, args=arguments, train_dataset=models.token_rows(26)

@@ -26,7 +26,7 @@ CONTAINERS = (collections.OrderedDict, collections.defaultdict, collections.Coun
 # Their objects describe a run or a layout, and are read as plain data.
 DESCRIPTIVE = (
     "accelerate. argparse. deepspeed. lightning. lightning_fabric. omegaconf. pathlib. pytorch_lightning. "
-    "torch.distributed. torch.serialization._get_layout transformers. typing. numpy.ndarray "
+    "torch.Tensor torch.distributed. torch.serialization._get_layout transformers. typing. numpy.ndarray "
     "numpy._core.multiarray._reconstruct"
 )
 
@@ -65,6 +65,9 @@ class Unpickler(pickle.Unpickler):
             function = getattr(importlib.import_module(module), name)
             # A pickle can set attributes of whatever it names, so it gets a function of its own.
             return function if isinstance(function, type) else lambda *args: function(*args)
+        if (module, name) == ("torch._tensor", "_rebuild_from_type_v2"):
+            # A tensor with attributes, which are left behind.
+            return lambda rebuild, kind, args, attributes: rebuild(*args)
         if module == "collections" and (found := [kind for kind in CONTAINERS if kind.__name__ == name]):
             return found[0]
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):

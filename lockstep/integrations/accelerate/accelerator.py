@@ -17,6 +17,7 @@ from lockstep.errors import ConfigError
 from lockstep.integrations.accelerate import settings
 from lockstep.integrations.accelerate.saving import States
 from lockstep.integrations.loop import Script
+from lockstep.integrations.loop.weights import with_own_storage
 from lockstep.internals import accelerate as internals
 from lockstep.strategies.base import DistributedStrategy
 from lockstep.strategies.registry import create_strategy
@@ -203,7 +204,7 @@ class Accelerator(accelerate.Accelerator):
     # State
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        return self.script.state_dict(model)
+        return with_own_storage(self.script.state_dict(model))
 
     def save_state(self, output_dir: Any = None, safe_serialization: bool = True) -> Any:
         return self._states.save(output_dir)

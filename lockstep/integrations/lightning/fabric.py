@@ -47,7 +47,7 @@ class _Autocast(Precision):
         return self._connection.autocast()
 
 
-class FabricStrategy(DDPStrategy):
+class FabricStrategy(shared.MeetsFirst, DDPStrategy):
     def __init__(self, connection: shared.Connection) -> None:
         self.connection = connection
         super().__init__(**connection.ddp_arguments)
@@ -115,9 +115,6 @@ class FabricStrategy(DDPStrategy):
 
     def clip_gradients_value(self, module: nn.Module, optimizer: Any, clip_val: float) -> None:
         self.connection.script.clip_by_value(parameters_of(optimizer), clip_val)
-
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        self.connection.meet()
 
     def get_optimizer_state(self, optimizer: Any) -> Any:
         return optimizer.inner.state_dict()

@@ -66,12 +66,34 @@ class Connection:
         return self._script
 
     def meet(self) -> None:
-        if self._script:
+        if self._script and not self._script.strategy.training.is_over:
             self._script.meetings.arrive()
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision)
         return torch.autocast(self.script.strategy.device.type, dtype) if dtype else contextlib.nullcontext()
+
+
+def _after_meeting(name: str) -> Any:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self.connection.meet()
+        return getattr(super(MeetsFirst, self), name)(*args, **kwargs)
+
+    return call
+
+
+class MeetsFirst:
+    """Before one of Lightning's own collectives, a rank may have to serve another, as when it had fewer batches."""
+
+    connection: Connection
+
+    all_gather = _after_meeting("all_gather")
+    all_reduce = _after_meeting("all_reduce")
+    broadcast = _after_meeting("broadcast")
+    reduce = _after_meeting("reduce")
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self.connection.meet()
 
 
 class Values:

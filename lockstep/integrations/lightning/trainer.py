@@ -53,7 +53,7 @@ class _Steps(Precision):
         self._connection.script.clip_by_value(parameters_of(optimizer), clip_val)
 
 
-class LockstepStrategy(DDPStrategy):
+class LockstepStrategy(shared.MeetsFirst, DDPStrategy):
     """For `Trainer` or `Fabric`: what Lightning's DDP computes, on any backend. Building one is not collective.
 
     Args:
@@ -110,6 +110,10 @@ class LockstepStrategy(DDPStrategy):
             for optimizer in self.optimizers:
                 script.add_optimizer(optimizer)
             script.settle()
+            wrappers = module.optimizers()
+            for wrapper in wrappers if isinstance(wrappers, list) else [wrappers]:
+                # A wrapper would call the method of the optimizer's class.
+                wrapper.zero_grad = wrapper.optimizer.zero_grad  # type: ignore[union-attr]
         else:
             script.freeze(module)
         # This moves nothing any more, but tells the module its device.
@@ -133,12 +137,10 @@ class LockstepStrategy(DDPStrategy):
     def model_to_device(self) -> None:
         pass
 
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        self.connection.meet()
-
     def teardown(self) -> None:
         """A sharded model stays so, and its calls stay collective. Any other is plain again."""
         module = self.lightning_module
+        self.connection.meet()
         if module is not None and not self.connection.script.strategy.is_model_parallel():
             make_plain(module)
             super().teardown()

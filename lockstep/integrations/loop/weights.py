@@ -5,12 +5,25 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from lockstep.internals.torch import incompatible_keys
 from lockstep.overrides import Override, override
 
 SAVERS = ("save_pretrained", "save_lora_adapter")
+
+
+def with_own_storage(state: dict[str, Any]) -> dict[str, Any]:
+    """Under ZeRO, weights are views of one buffer. A writer would take them for tied, and keep only the first."""
+    copies: dict[Any, torch.Tensor] = {}
+    for key, value in state.items():
+        if type(value) is torch.Tensor and value.untyped_storage().nbytes() > value.nbytes:
+            place = (value.data_ptr(), value.shape, value.stride())
+            if place not in copies:
+                copies[place] = value.to("cpu", copy=True)
+            state[key] = copies[place]
+    return state
 
 
 class WholeWeights:

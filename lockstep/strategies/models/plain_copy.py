@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from lockstep.internals.torch import own_buffers
+from lockstep.internals.torch import forget_fsdp_state, own_buffers
 from lockstep.overrides import Override
 from lockstep.strategies.models.parameters import ParamInfo
 
@@ -46,6 +46,7 @@ class Blueprint:
             vars(module).clear()
             vars(module).update(state)
             module.__class__ = kind
+            forget_fsdp_state(module)
 
     def build(
         self, params: list[ParamInfo], weights: Mapping[str, torch.Tensor], part: nn.Module | None = None
