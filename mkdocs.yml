@@ -51,6 +51,10 @@ nav:
       - docs/gpus.md
       - docs/options.md
       - docs/launching.md
+      - docs/accelerate.md
+      - docs/trainer.md
+      - docs/lightning.md
+      - docs/old-checkpoints.md
       - docs/migrating.md
       - docs/memory.md
       - docs/sequence-parallelism.md

@@ -39,7 +39,7 @@ WORKLOAD = dataclasses.replace(
     length=4,
 )
 # A collective is small if it carries at most this many bytes for each rank.
-SMALL = 64
+SMALL = 128
 
 
 class Traffic(TorchDispatchMode):

@@ -200,7 +200,9 @@ def _adapt_replicated_engine(kind: Any, names: dict[str, Any]) -> None:
             subclass.gradient_divisor = names["Engine"].gradient_divisor
 
     names["average_gradients"] = average_gradients
-    names["whole_shard"] = lambda slot, team: slot.as_replica(names["ParallelMesh"](team))
+    names["whole_shard"] = lambda slot, team: slot.as_replica(
+        importlib.import_module("lockstep.ranks.mesh").ParallelMesh(team)
+    )
     kind.reduce = lambda self: average_gradients(self.grad_hooks.leaves, self.team)
     kind.__init_subclass__ = classmethod(on_subclass)
 

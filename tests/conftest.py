@@ -36,7 +36,6 @@ if torch.version.cuda is None:
 SHARDS_WEIGHTS = re.compile(r"(fsdp|zero3)(?!-tight)|\b(BACKENDS|DISTRIBUTED|SHARDED_WEIGHTS)\b")
 # Their ranks are not forked from the test, or they list both modes themselves.
 NOT_RUN_AGAIN = ("bridges", "cluster", "gpu", "integrations", "launchers", "libraries", "patterns", "recipes")
-RUN_AGAIN_BY_DEFAULT = ("training",)
 
 
 def pytest_addoption(parser):
@@ -62,8 +61,7 @@ def pytest_collection_modifyitems(items):
             folder = item.path.relative_to(item.config.rootpath).parts[1]
             if folder in NOT_RUN_AGAIN or not _shards_weights(item):
                 continue
-            if folder not in RUN_AGAIN_BY_DEFAULT:
-                item.add_marker(pytest.mark.full)
+            item.add_marker(pytest.mark.full)
         kept.append(item)
     items[:] = kept
 

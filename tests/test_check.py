@@ -37,8 +37,13 @@ def stateful():
     return build(CountsCalls)
 
 
-def whole_matrices():
-    return build(optimizer=lambda model: torch.optim.Adafactor(model.parameters()))
+class Lookup(nn.Embedding):
+    def forward(self, x):
+        return x + super().forward((x[:, 0] > 0).long())
+
+
+def sparse():
+    return build(lambda: Lookup(2, 6, sparse=True), optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1))
 
 
 def misspelled():
@@ -92,9 +97,10 @@ def test_dropout_and_batch_statistics_are_explained_and_are_no_mismatch(check):
 
 
 def test_a_backend_that_refuses_the_job_fails_the_check_with_its_reason(check):
-    code, output, _ = check("job.py:whole_matrices --backends ddp,fsdp")
+    code, output, _ = check("job.py:sparse --backends fsdp")
     assert code == 1
-    assert "fsdp on 2: failed: ConfigError: Adafactor" in output
+    assert "fsdp on 2: failed: ConfigError:" in output
+    assert "sparse" in output.partition("ConfigError:")[2]
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,11 @@ class Communicator(abc.ABC):
         return torch.cat([theirs[self.rank] for theirs in self.allgather_object(parts)]).to(sent.device)
 
     def replicate(self, shard: Shard) -> torch.Tensor:
-        """All-gather each `shard`'s first replica into a new, whole tensor on the device. Collective."""
+        """All-gather each `shard`'s first replica into a new, whole tensor on the device. Collective.
+
+        Raises:
+            NotImplementedError: The shard is a box, and no run of elements.
+        """
         if shard.box:
             raise NotImplementedError("Only a checkpoint can join the boxes of a tensor.")
         whole = torch.zeros(shard.shape, dtype=shard.data.dtype, device=self.device)
@@ -161,7 +165,11 @@ class Communicator(abc.ABC):
         return torch.device("cpu")
 
     def assemble(self, shard: Shard) -> torch.Tensor | None:
-        """Gather each `shard`'s first replica into a new CPU tensor on rank 0. Others get None. Collective."""
+        """Gather each `shard`'s first replica into a new CPU tensor on rank 0. Others get None. Collective.
+
+        Raises:
+            NotImplementedError: The shard is a box, and no run of elements.
+        """
         if shard.box:
             raise NotImplementedError("Only a checkpoint can join the boxes of a tensor.")
         if shard.replicas == self.size:

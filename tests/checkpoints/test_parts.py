@@ -89,7 +89,7 @@ def test_what_cannot_be_saved_whole_is_refused_as_a_part(trainee):
         (3, "is a int, which a checkpoint can't hold"),
         (trainee.model.blocks, "shares parameters with a prepared model"),
         (models.sgd(trainee.model), "is not prepared itself"),
-        (lockstep.per_rank(trainee.optimizer), "Pass it without per_rank"),
+        (lockstep.per_rank(trainee.optimizer), "Pass it alone, without per_rank"),
     ]:
         with pytest.raises(ConfigError, match=message):
             trainee.strategy.create_checkpoint_handle(trainee.model, extra=part)

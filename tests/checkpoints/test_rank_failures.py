@@ -39,10 +39,13 @@ def test_a_write_error_on_one_rank_raises_on_all_and_keeps_the_last_checkpoint(b
         before = files_in(tmp_path)
         job.advance()
         for victim, options in [(1, {}), (0, {}), (1, {"wait": False}), (0, {"export": True})]:
+            # Each rank has listed the files before any begins the next save.
+            strategy.barrier()
             disk = no_room() if strategy.rank() == victim else contextlib.nullcontext()
             with disk, pytest.raises(CheckpointError, match=rf"Errno {errno.EFBIG}.*on rank {victim}"):
                 save_and_wait(job.handle, tmp_path, **options)
             assert (counted_step(tmp_path), files_in(tmp_path)) == (1, before)
+        strategy.barrier()
         job.handle.save(tmp_path, 2)
 
     on_ranks(backend, 2, run)
