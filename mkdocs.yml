@@ -45,6 +45,7 @@ nav:
       - docs/training.md
       - docs/data.md
       - docs/recipes.md
+      - docs/less-work.md
       - docs/same-numbers.md
       - docs/checkpoints.md
       - docs/checkpoint-format.md

@@ -138,7 +138,7 @@ def docs(session: nox.Session) -> None:
 @nox.session(python="3.12")
 def ludwig(session: nox.Session) -> None:
     """Train with the real Ludwig."""
-    install(session, "deepspeed", "test", "ludwig")
+    install(session, "deepspeed,hf", "test", "ludwig")
     session.run(
         "pytest", "-m", "ludwig", "tests/integrations/ludwig", *session.posargs, env={"HF_HUB_OFFLINE": "1"}
     )

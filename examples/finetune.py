@@ -2,7 +2,8 @@
 
     python examples/finetune.py                                  # a small transformer, no download
     python examples/finetune.py --strategy fsdp --ranks 2 --checkpoints runs/small
-    torchrun --nproc-per-node 2 examples/finetune.py --strategy zero3 --model distilbert/distilgpt2
+    torchrun --nproc-per-node 2 examples/finetune.py --strategy zero3 --model distilbert/distilgpt2 \\
+        --length 256 --max-tokens 1024
 
 Run it again with the same --checkpoints and more --steps to go on, on any strategy and number of ranks.
 """
@@ -42,6 +43,7 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     add("--global-batch-size", type=positive, default=24, help="sequences in one update (default: 24)")
     add("--batch-size", type=positive, default=4, help="sequences in one micro-batch (default: 4)")
     add("--length", type=positive, default=64, help="tokens in one sequence (default: 64)")
+    add("--max-tokens", type=positive, help="train on paragraphs, regrouped into micro-batches of this size")
     add("--learning-rate", type=float, help="default: 1e-3, or 5e-5 with --model")
     add("--mixed-precision", choices=["no", "bf16", "fp16"])
     add("--device", help="cpu or cuda (default: cuda where there is a GPU)")
@@ -64,6 +66,7 @@ def strategy_options(arguments: argparse.Namespace) -> dict[str, Any]:
         "global_batch_size": arguments.global_batch_size,
         "mixed_precision": arguments.mixed_precision,
         "compile": arguments.compile,
+        "fused_loss": bool(arguments.model),
         "device": arguments.device,
         "process_group_backend": arguments.process_group_backend,
         "seed": 0,
@@ -113,6 +116,7 @@ class Job:
     loader: Any
     handle: lockstep.CheckpointHandle
     tokenizer: Any
+    max_tokens: int | None
 
 
 def build_job(strategy: lockstep.DistributedStrategy, arguments: argparse.Namespace) -> Job:
@@ -132,6 +136,7 @@ def build_job(strategy: lockstep.DistributedStrategy, arguments: argparse.Namesp
         loader=loader,
         handle=handle,
         tokenizer=tokenizer,
+        max_tokens=arguments.max_tokens,
     )
 
 
@@ -140,7 +145,9 @@ def updates(
 ) -> Iterator[tuple[int, lockstep.StepResult]]:
     """The training loop. It yields after each update, which is when a checkpoint can be saved."""
     while step < last_step:
-        for window in strategy.accumulate(job.loader, weight=lockstep.count_tokens):
+        for window in strategy.accumulate(
+            job.loader, weight=lockstep.count_tokens, max_tokens=job.max_tokens
+        ):
             for batch in window:
                 strategy.backward(job.model(**batch).loss, job.model)
             result = strategy.step(job.optimizer, max_grad_norm=1.0)
@@ -187,6 +194,11 @@ def build_dataset(arguments: argparse.Namespace, tokenizer: Any) -> Any:
         if arguments.text
         else "\n".join(map(topics.get, sorted(topics)))
     )
+    if arguments.max_tokens:
+        paragraphs = (tokenizer.encode(part, verbose=False) for part in text.split("\n\n"))
+        if not (rows := [padded(tokens, arguments.length) for tokens in paragraphs if len(tokens) > 1]):
+            sys.exit("The text has no paragraph of two tokens or more.")
+        return rows
     ids = torch.tensor(tokenizer.encode(text, verbose=False), dtype=torch.long)
     count = len(ids) // arguments.length
     if count == 0:
@@ -194,6 +206,12 @@ def build_dataset(arguments: argparse.Namespace, tokenizer: Any) -> Any:
             f"The text has {len(ids)} tokens, fewer than one sequence. Lower --length from {arguments.length}."
         )
     return [{"input_ids": row, "labels": row} for row in ids[: count * arguments.length].view(count, -1)]
+
+
+def padded(tokens: list[int], length: int) -> dict[str, torch.Tensor]:
+    ids = F.pad(torch.tensor(tokens), (0, length - len(tokens)))
+    mask = torch.arange(length) < len(tokens)
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
 
 
 def build_model(arguments: argparse.Namespace) -> nn.Module:
@@ -260,7 +278,10 @@ class ByteTransformer(nn.Module):
             elif name.endswith("bias"):
                 nn.init.zeros_(parameter)
 
-    def forward(self, input_ids: torch.Tensor, labels: torch.Tensor | None = None) -> Output:
+    def forward(
+        self, input_ids: torch.Tensor, labels: torch.Tensor | None = None, attention_mask: Any = None
+    ) -> Output:
+        """Padding on the right needs no mask, since no token sees a later one."""
         x = self.embedding(input_ids) + self.positions[: input_ids.shape[1]]
         for layer in self.layers:
             x = layer(x)

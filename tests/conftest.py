@@ -35,7 +35,17 @@ if torch.version.cuda is None:
 
 SHARDS_WEIGHTS = re.compile(r"(fsdp|zero3)(?!-tight)|\b(BACKENDS|DISTRIBUTED|SHARDED_WEIGHTS)\b")
 # Their ranks are not forked from the test, or they list both modes themselves.
-NOT_RUN_AGAIN = ("bridges", "cluster", "gpu", "integrations", "launchers", "libraries", "patterns", "recipes")
+NOT_RUN_AGAIN = (
+    "bridges",
+    "cluster",
+    "gpu",
+    "integrations",
+    "launchers",
+    "less_work",
+    "libraries",
+    "patterns",
+    "recipes",
+)
 
 
 def pytest_addoption(parser):

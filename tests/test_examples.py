@@ -43,6 +43,17 @@ def test_finetune_goes_through_a_short_text_many_times_and_exports(example, tmp_
     assert (tmp_path / "out" / "model.safetensors").exists()
 
 
+def test_finetune_on_paragraphs_gives_the_same_losses_however_they_are_regrouped(example, tmp_path):
+    finetune = example("finetune")
+    (tmp_path / "text").write_text("\n\n".join("to be or not " * (1 + n % 4) for n in range(30)))
+    flags = f"--text {tmp_path}/text --steps 3 --length 40 --quiet --strategy ddp --max-tokens"
+    small, large = (
+        lockstep.launch(finetune.main, ranks, finetune.parse_arguments([*flags.split(), limit]))[0]
+        for ranks, limit in [(2, "80"), (1, "1000")]
+    )
+    assert distance(small, large) < 1e-5
+
+
 def test_preference_tuning_learns_the_same_in_one_process_and_sharded(example):
     main = example("preferences").main
     local, sharded = lockstep.launch(main, 1, "local")[0], lockstep.launch(main, 2, "zero3")[0]

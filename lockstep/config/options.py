@@ -69,6 +69,7 @@ OPTIONS = {
     "offload_parameters": Option(False, values.as_bool),
     "activation_checkpointing": Option(False, values.as_bool),
     "compile": Option(False, values.as_bool),
+    "fused_loss": Option(False, values.as_bool),
     "sequence_parallel_size": Option(1, values.as_int),
     "device": Option("auto", _device),
     "process_group_backend": Option("auto", partial(values.as_choice, choices=["auto", "gloo", "nccl"])),

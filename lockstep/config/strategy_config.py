@@ -39,6 +39,7 @@ class StrategyConfig:
         offload_parameters: Keep the shards of the weights in host memory.
         activation_checkpointing: Recompute each repeated block in the backward pass.
         compile: Apply `torch.compile` to each repeated block.
+        fused_loss: Compute a transformers language model's training loss without its whole logits.
         sequence_parallel_size: The ranks that share one sequence.
         device: "auto", "cpu" or "cuda".
         process_group_backend: "auto", "gloo" or "nccl".
@@ -82,6 +83,7 @@ class StrategyConfig:
     timeout: float = NOT_GIVEN
     log_with: Any = NOT_GIVEN
     log_dir: str | None = NOT_GIVEN
+    fused_loss: bool = NOT_GIVEN
 
     # The name given to `register_strategy`.
     type: str | None = None

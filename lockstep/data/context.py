@@ -30,6 +30,7 @@ class MicroBatchInfo:
     is_last: bool = True
     # Its samples or tokens, where they are known.
     weight: float | None = None
+    is_regrouped: bool = False
 
 
 class DataContext:

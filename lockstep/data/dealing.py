@@ -12,6 +12,7 @@ from lockstep.data.comparing import checksum
 from lockstep.data.context import DIFFERENT_DATA, DataContext, MicroBatchInfo
 from lockstep.data.origins import origin_of
 from lockstep.data.passes import NOTHING, HostWindow
+from lockstep.data.regrouping import Regrouper
 from lockstep.data.slices import whole_batch
 from lockstep.errors import ConfigError, RankMismatchError
 
@@ -25,6 +26,13 @@ class DeviceWindow:
     batches: list[Any]
     infos: list[MicroBatchInfo]
     # How far the position moves: one entry, or one for each rank where each has its own data.
+    advance: list[int]
+    is_last: bool
+
+
+class Agreement(NamedTuple):
+    # The micro-batches of the busiest rank.
+    rounds: int
     advance: list[int]
     is_last: bool
 
@@ -44,7 +52,11 @@ class FullWindow(NamedTuple):
 
 
 def deal_window(
-    host: HostWindow, weight: Weight | None, context: DataContext, full: FullWindow | None = None
+    host: HostWindow,
+    weight: Weight | None,
+    context: DataContext,
+    full: FullWindow | None = None,
+    regroup: Regrouper | None = None,
 ) -> DeviceWindow:
     """This rank's micro-batches for one optimizer step. Costs one small all-gather on the CPU process group.
 
@@ -57,12 +69,16 @@ def deal_window(
             "lockstep.count_labels for a model that doesn't shift its labels."
         )
     weights = _weigh(host, weight)
-    dealt, total = _agree(host, sum(weights), context, "accumulate", full)
+    agreed, total = _agree(host, sum(weights), context, "accumulate", full)
     if math.isnan(total):
         raise ConfigError(
             "The `weight` function of accumulate returned a negative or non-finite number on some rank "
             f"(here: {weights}). It must return a batch's count of samples or tokens."
         )
+    if regroup and agreed.rounds:
+        host, weights, rounds = regroup(host)
+        agreed = agreed._replace(rounds=rounds)
+    dealt = _pad(host, *agreed, context)
     weights += [0.0] * (len(dealt.infos) - len(weights))
     dealt.infos = [
         MicroBatchInfo(
@@ -70,6 +86,7 @@ def deal_window(
             share=mine / total if total else 0.0,
             is_last=info is dealt.infos[-1],
             weight=mine,
+            is_regrouped=regroup is not None,
         )
         for info, mine in zip(dealt.infos, weights, strict=False)
     ]
@@ -79,7 +96,7 @@ def deal_window(
 def deal_round(host: HostWindow, context: DataContext, *, is_first: bool) -> DeviceWindow:
     """One batch for each rank. Ranks that walk one order need only check at the start that they do."""
     if is_first or host.rounds is None or context.mesh.sequence.size > 1:
-        return _agree(host, 0.0, context, "iterating a prepared loader")[0]
+        return _pad(host, *_agree(host, 0.0, context, "iterating a prepared loader")[0], context)
     return _pad(host, host.rounds, [host.advance], not host.has_more, context)
 
 
@@ -92,7 +109,7 @@ def _weigh(host: HostWindow, weight: Weight | None) -> list[float]:
 
 def _agree(
     host: HostWindow, weight: float, context: DataContext, call: str, full: FullWindow | None = None
-) -> tuple[DeviceWindow, float]:
+) -> tuple[Agreement, float]:
     content = checksum(whole_batch(host.batches)) if context.mesh.sequence.size > 1 else 0
     mine = [len(host.batches), weight, host.has_more, host.spare is not NOTHING, host.digest, content]
     rows = context.comm.roll_call(call, [*mine, full.count(host) if full else 0])
@@ -105,7 +122,7 @@ def _agree(
         )
     context.for_each_data_rank([int(content) for content in contents], DIFFERENT_DATA)
     if full and sum(context.for_each_data_rank(whole_counts, DIFFERENT_DATA)) < full.batches:
-        return DeviceWindow(batches=[], infos=[], advance=[], is_last=True), 0.0
+        return Agreement(0, [], is_last=True), 0.0
     rounds = int(max(counts))
     if rounds and not all(spares):
         borrowed = context.comm.broadcast_object(host.batches[:1], src=counts.index(rounds))
@@ -114,7 +131,7 @@ def _agree(
     own = [int(count) for count in context.for_each_data_rank(counts, DIFFERENT_DATA)]
     advance = own if host.rounds is None else [host.advance]
     total = sum(context.for_each_data_rank(weights, DIFFERENT_DATA))
-    return _pad(host, rounds, advance, not any(more), context), total
+    return Agreement(rounds, advance, is_last=not any(more)), total
 
 
 def _pad(
@@ -123,7 +140,7 @@ def _pad(
     counts = dict(enumerate(host.sample_counts or ()))
     fillers = [map_tensors(_copy, host.spare) for _ in range(rounds - len(host.batches))]
     return DeviceWindow(
-        batches=[to_device(batch, context.comm.device) for batch in host.batches + fillers],
+        batches=[to_device(batch, context.comm.device) for batch in host.batches[:rounds] + fillers],
         infos=[
             MicroBatchInfo(is_filler=index >= len(host.batches), weight=counts.get(index))
             for index in range(rounds)

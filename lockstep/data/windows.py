@@ -12,6 +12,7 @@ from lockstep.data.context import DIFFERENT_DATA, DataContext
 from lockstep.data.dealing import DeviceWindow, FullWindow, Weight, deal_window
 from lockstep.data.loader import PreparedLoader, count_windows, is_already_sharded
 from lockstep.data.passes import Filler, OwnStreamPass, Peekable
+from lockstep.data.regrouping import Regrouper
 from lockstep.data.sources import count_whole_batches
 from lockstep.errors import ConfigError
 
@@ -47,6 +48,7 @@ class Windows:
         steps: int | None,
         context: DataContext,
         drop_last: bool = False,
+        regroup: Regrouper | None = None,
     ) -> None:
         check_batches(batches, context)
         self._batches = batches
@@ -54,7 +56,9 @@ class Windows:
         self._context = context
         self._drops_last = drop_last
         full = FullWindow(self._window_size, getattr(batches, "batch_size", None)) if drop_last else None
-        self._deal = functools.partial(deal_window, weight=weight, context=context, full=full)
+        self._deal = functools.partial(
+            deal_window, weight=weight, context=context, full=full, regroup=regroup
+        )
         self._running: Iterator[Window] | None = None
         if not isinstance(batches, PreparedLoader):
             own = count_whole_batches(batches) if drop_last else length_of(batches)

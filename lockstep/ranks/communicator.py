@@ -81,6 +81,10 @@ class Communicator(abc.ABC):
             raise different_calls(dict(enumerate(calls)))
         return list(rows)
 
+    def alltoall_object(self, values: Sequence[T]) -> list[T]:
+        """Send each rank its entry of the picklable `values`, and return what each sent here. Collective."""
+        return [theirs[self.rank] for theirs in self.allgather_object(values)]
+
     def exchange(self, call: str, value: T) -> list[T]:
         """All-gather `value`, once all ranks are in `call`. Collective."""
         self.roll_call(call)

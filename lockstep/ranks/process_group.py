@@ -6,6 +6,7 @@ import dataclasses
 import datetime
 import itertools
 import math
+import pickle
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -176,6 +177,19 @@ class ProcessGroupCommunicator(Communicator):
         with self.inside("allgather_object"):
             dist.all_gather_object(values, value, group=self._host_group)
         return values
+
+    def alltoall_object(self, values: Sequence[T]) -> list[T]:
+        if self.size == 1:
+            return list(values)
+        parcels = [pickle.dumps(value) for value in values]
+        sizes = torch.tensor(list(map(len, parcels)), device="cpu")
+        theirs = torch.empty_like(sizes)
+        with self.inside("alltoall_object"):
+            dist.all_to_all_single(theirs, sizes, group=self._host_group)
+            sent = torch.frombuffer(bytearray().join(parcels), dtype=torch.uint8)
+            arrived = sent.new_empty(int(theirs.sum()))
+            dist.all_to_all_single(arrived, sent, theirs.tolist(), sizes.tolist(), group=self._host_group)
+        return [pickle.loads(parcel.numpy().data) for parcel in arrived.split(theirs.tolist())]
 
     def broadcast_object(self, value: T, src: int = 0) -> T:
         box = [value if self.rank == src else None]

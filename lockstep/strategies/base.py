@@ -31,6 +31,7 @@ from lockstep.data.batches import count_tokens, to_device
 from lockstep.data.context import DataContext
 from lockstep.data.dealing import Weight
 from lockstep.data.loader import PreparedLoader
+from lockstep.data.regrouping import Regrouper
 from lockstep.data.windows import Windows, length_of
 from lockstep.errors import ConfigError, RankMismatchError, suggest, warn
 from lockstep.parallel.sequence.group import unsplit
@@ -43,7 +44,7 @@ from lockstep.strategies import current, ray_setup
 from lockstep.strategies.backends.base import Backend
 from lockstep.strategies.backends.replicated import ReplicatedBackend
 from lockstep.strategies.current import also_on_class
-from lockstep.strategies.models.language_models import has_unshifted_labels
+from lockstep.strategies.models.language_models import has_unshifted_labels, traits_of
 from lockstep.strategies.optimizers import recipes, schedules
 from lockstep.strategies.tracking import Trackers
 from lockstep.strategies.training import editing, sync
@@ -563,6 +564,7 @@ class DistributedStrategy(abc.ABC):
         *,
         steps: int | None = None,
         drop_last: bool = False,
+        max_tokens: int | None = None,
     ) -> Windows:
         """Gradient accumulation: one pass over `batches`, as one window for each update. Collective.
 
@@ -572,12 +574,15 @@ class DistributedStrategy(abc.ABC):
                 `count_tokens` is the one for a causal language model.
             steps: The micro-batches on each rank in one update, in place of the strategy's.
             drop_last: Leave out a last window that lacks a micro-batch, or has a short one.
+            max_tokens: Regroup each update's rows over the ranks, into micro-batches of at most this many
+                positions, padding included. The batches must be mappings with an `attention_mask`.
 
         Returns:
             An iterable of windows. Each is an iterable of this rank's micro-batches, on the device.
 
         Raises:
-            ConfigError: `batches` is an unsharded `DataLoader` on several ranks, or the sizes conflict.
+            ConfigError: `batches` is an unsharded `DataLoader` on several ranks, the sizes conflict, or a batch
+                can't be regrouped without changing the result.
 
         Examples:
             >>> model, optimizer = strategy.prepare(nn.Linear(4, 1), lambda m: torch.optim.SGD(m.parameters()))
@@ -605,7 +610,15 @@ class DistributedStrategy(abc.ABC):
                 "count_tokens leaves out each row's first label, as a causal language model does, but this "
                 "model's loss covers all labels. Call accumulate(loader, weight=lockstep.count_labels)."
             )
-        windows = Windows(batches, weight=weight, steps=steps, context=self._data, drop_last=drop_last)
+        regroup = None
+        if max_tokens is not None:
+            _require_count(max_tokens, "accumulate's max_tokens")
+            regroup = Regrouper(
+                limit=max_tokens, weight=weight, traits=traits_of(trained), context=self._data
+            )
+        windows = Windows(
+            batches, weight=weight, steps=steps, context=self._data, drop_last=drop_last, regroup=regroup
+        )
         self._training.backend.epoch_length = functools.partial(length_of, windows)
         return windows
 

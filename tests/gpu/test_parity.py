@@ -7,6 +7,7 @@ import torch
 
 import lockstep
 from tests.gpu.layouts import LAYOUTS, every_layout
+from tests.less_work.test_same_update import BOTH
 from tests.patterns.stacks import Level, on_two_views, stack_job
 from tests.patterns.test_gather_for_loss import joined_jobs, train_joined
 from tests.patterns.test_writes import normalize_tied_rows
@@ -14,7 +15,7 @@ from tests.sequence import jobs as sequence
 from tests.support import gpus, models
 from tests.support.gpu_ranks import on_gpus
 from tests.support.parity import Job, assert_matches, regression_job, train
-from tests.support.ranks import DISTRIBUTED
+from tests.support.ranks import DISTRIBUTED, every_way
 from tests.training.test_models import Encoder, Recurrent, build, lora, unused_job
 
 CLIPPED = Job(max_grad_norm=0.5)
@@ -42,6 +43,12 @@ def assert_jobs_match(jobs, backend, size, **options):
 @pytest.mark.parametrize(("backend", "size"), [*LAYOUTS, ("zero0", 1), ("zero0", 2)])
 def test_weights_loss_and_gradient_norm_match_plain_pytorch(backend, size):
     assert_jobs_match(JOBS, backend, size)
+
+
+@every_way("fsdp-tight")
+def test_regrouped_rows_and_a_fused_loss_match(backend):
+    jobs = [BOTH[name] for name in ("left padding", "soft-capping", "LoRA on the head")]
+    assert_jobs_match(jobs, backend, 2, fused_loss=True)
 
 
 @pytest.mark.parametrize("backend", [*DISTRIBUTED, "zero0", "fsdp-tight", "zero3-tight"])

@@ -25,6 +25,7 @@ class Job:
     batch_size: int = 2
     global_batch_size: int = 12
     epochs: int = 2
+    max_tokens: int | None = None
     max_grad_norm: float | None = None
     scheduler: Callable | None = None
     # Functions of the model, the optimizer and the strategy, which is None in plain PyTorch.
@@ -90,7 +91,7 @@ def train(strategy, job):
     loader = strategy.prepare_loader(DataLoader(job.rows, batch_size=job.batch_size))
     results = []
     for _ in range(job.epochs):
-        for window in strategy.accumulate(loader, weight=job.weight):
+        for window in strategy.accumulate(loader, weight=job.weight, max_tokens=job.max_tokens):
             for batch in window:
                 strategy.backward(job.loss(model, batch), model)
             job.before_step(model, optimizer, strategy)

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from ludwig.backend.base import BackendCapabilities, LocalBackend
-from ludwig.constants import MODEL_ECD
+from ludwig.constants import MODEL_LLM
 from ludwig.distributed import init_dist_strategy
+from ludwig.trainers.registry import get_llm_trainers_registry
 from ludwig.trainers.trainer import Trainer
 from ludwig.utils.torch_utils import get_torch_device
 
@@ -27,6 +28,9 @@ class LockstepTrainer(AgreeingTrainer):
         self._strategy = distributed.strategy
         device = self._strategy.device
         super().__init__(model=copy.deepcopy(model), distributed=distributed, device=device, **arguments)
+        # It gets the adapters that the copy got, whose weights will be replaced.
+        with torch.random.fork_rng():
+            model.prepare_for_training()
 
     def train(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         # The best weights, on the coordinator. With `skip_save_model` there are only the last.
@@ -69,19 +73,20 @@ class LockstepBackend(LocalBackend):
         return init_dist_strategy({"type": NAME, "strategy": self._config})
 
     def create_trainer(self, config: Any, model: Any, **kwargs: Any) -> Any:
-        if model.type() != MODEL_ECD:
-            raise ConfigError(
-                f"The Ludwig bridge trains model_type: ecd, not {model.type()}. Use a backend of Ludwig's."
-            )
+        own = get_llm_trainers_registry()[config.type] if model.type() == MODEL_LLM else Trainer
         if not kwargs:
-            return Trainer(config=config, model=model, distributed=WeightReader())
+            return own(config=config, model=model, distributed=WeightReader())
         distributed = self.initialize()
+        if not issubclass(own, Trainer):
+            # It only evaluates.
+            return own(config=config, model=model, distributed=distributed, **kwargs)
         if distributed.strategy.device.type != torch.device(get_torch_device()).type:
             raise ConfigError(
                 f"The strategy runs on {distributed.strategy.device}, but Ludwig evaluates on "
                 f"{get_torch_device()}. Leave out `device`. CUDA_VISIBLE_DEVICES hides GPUs from both."
             )
-        return LockstepTrainer(config=config, model=model, distributed=distributed, **kwargs)
+        kind = type(own.__name__, (LockstepTrainer, own), {})
+        return kind(config=config, model=model, distributed=distributed, **kwargs)
 
     def sync_model(self, model: Any) -> None:
         self.initialize().sync_model(model)

@@ -47,6 +47,11 @@ class _Join(torch.autograd.Function):
 
 def join_rows(x: torch.Tensor, context: DataContext, pending: list[JoinedRows]) -> torch.Tensor:
     """Adds its result to `pending` if that has a gradient. Collective."""
+    if (info := context.current_batch()[0]) and info.is_regrouped:
+        raise ConfigError(
+            "A loss on gather_for_loss depends on which rows meet, and accumulate(max_tokens=...) has regrouped "
+            "them. Leave max_tokens out."
+        )
     comm, mine = context.comm, torch.atleast_1d(x)
     needs_gradient = x.requires_grad and torch.is_grad_enabled()
     flags = comm.roll_call(f"gather_for_loss of {x.device.type} tensors", [needs_gradient])

@@ -20,6 +20,7 @@ from lockstep.strategies.backends.base import Backend, BackwardMode, ModelPlan
 from lockstep.strategies.models import guards
 from lockstep.strategies.models.blocks import repeated_blocks
 from lockstep.strategies.models.buffers import Buffers
+from lockstep.strategies.models.fused_loss import fuse_losses
 from lockstep.strategies.models.hooks import TensorTrap
 from lockstep.strategies.models.language_models import tune_language_models
 from lockstep.strategies.models.offloaded import ComputeDeviceLabel
@@ -76,9 +77,12 @@ class PreparedModel:
         self._inner_changes += guards.keep_quantized_weights_in_place(module)
         if backend.shards_optimizer:
             self._inner_changes += guards.keep_recurrent_weights_in_place(module)
+        fuses_loss = config.fused_loss and bool(self.trained)
+        if fuses_loss:
+            self._inner_changes += fuse_losses(module, compiles=config.compile)
         for adapter in backend.adapters:
             self._inner_changes += adapter.apply(module)
-        self._inner_changes += tune_language_models(module, compiles=config.compile)
+        self._inner_changes += tune_language_models(module, compiles=config.compile, fuses_loss=fuses_loss)
         if config.compile:
             self._inner_changes += compile_blocks(module, blocks)
         try:

@@ -16,6 +16,7 @@ from lockstep.ranks.communicator import name_ranks
 from lockstep.ranks.mesh import ParallelMesh
 from lockstep.strategies.backends.base import Backend, ModelPlan
 from lockstep.strategies.models.blocks import split_into_units
+from lockstep.strategies.models.fused_loss import check_heads
 from lockstep.strategies.models.parameters import COMPUTE_TYPES, find_params
 from lockstep.strategies.optimizers.elementwise import require_no_closure
 from lockstep.strategies.optimizers.stand_ins import keep_bitsandbytes_overrides
@@ -108,6 +109,8 @@ def _plan_model(
         config=config,
     )
     backend.check(plan)
+    if config.fused_loss and plan.trained:
+        check_heads(module, [unit.block for unit in units if unit.block])
     for adapter in backend.adapters:
         adapter.check(module)
     return plan

@@ -1,0 +1,65 @@
+"""Which rows of an update go to which rank and micro-batch. All ranks work out the same plan from the rows' lengths."""
+
+import bisect
+import heapq
+import math
+from collections.abc import Sequence
+
+# Beyond the fewest micro-batches on a rank, how many more are tried. More of them need less padding.
+EXTRA_ROUNDS = 8
+
+Group = list[int]
+
+
+def level(
+    lengths: Sequence[int], ranks: int, limit: int, *, overhead: int, pads: bool = True
+) -> list[list[Group]]:
+    """For each rank, its micro-batches as indices of rows. Rows of like length go together.
+
+    A micro-batch costs its positions and `overhead` more. Without `pads`, its rows are of one length.
+    """
+    order = sorted(range(len(lengths)), key=lambda row: (-lengths[row], row))
+    descending = [lengths[row] for row in order]
+
+    def cut(capacity: int) -> list[range]:
+        spans, start = [], 0
+        while start < len(order):
+            end = len(order) if pads else bisect.bisect(descending, -descending[start], key=lambda n: -n)
+            spans.append(range(start, min(start + max(capacity // descending[start], 1), end)))
+            start = spans[-1].stop
+        return spans
+
+    def plan(rounds: int) -> tuple[int, list[list[Group]]]:
+        capacity = bisect.bisect_left(range(limit), True, key=lambda each: len(cut(each)) <= rounds * ranks)
+        groups = [
+            (len(span) * descending[span.start], order[span.start : span.stop]) for span in cut(capacity)
+        ]
+        busiest, dealt = _deal(groups, ranks, rounds)
+        return busiest + rounds * overhead, dealt
+
+    fewest = math.ceil(len(cut(limit)) / ranks)
+    return min(map(plan, range(fewest, fewest + EXTRA_ROUNDS + 1)), key=lambda each: each[0])[1]
+
+
+def pack(lengths: Sequence[int], ranks: int, limit: int) -> list[list[Group]]:
+    """Like `level`, for rows that are joined end to end."""
+    rounds = math.ceil(sum(min(length, limit) for length in lengths) / (limit * ranks))
+    while True:
+        _, bins = _deal([(length, [row]) for row, length in enumerate(lengths)], rounds * ranks, len(lengths))
+        groups = [(sum(lengths[row] for (row,) in rows), [row for (row,) in rows]) for rows in bins if rows]
+        if all(cost <= limit or len(rows) == 1 for cost, rows in groups):
+            return _deal(groups, ranks, rounds)[1]
+        rounds += 1
+
+
+def _deal(groups: list[tuple[int, Group]], takers: int, most: int) -> tuple[int, list[list[Group]]]:
+    """The costliest first, each to the least busy that has fewer than `most`. Also returns the busiest one's cost."""
+    dealt: list[list[Group]] = [[] for _ in range(takers)]
+    loads, busiest = [(0, taker) for taker in range(takers)], 0
+    for cost, group in sorted(groups, key=lambda each: -each[0]):
+        load, taker = heapq.heappop(loads)
+        dealt[taker].append(group)
+        busiest = max(busiest, load + cost)
+        if len(dealt[taker]) < most:
+            heapq.heappush(loads, (load + cost, taker))
+    return busiest, dealt

@@ -1,0 +1,110 @@
+"""`accumulate(max_tokens=...)`: an update keeps its rows, and the ranks share them out anew."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+from lockstep.data import levelling, rows
+from lockstep.data.batches import count_samples, count_tokens, rebuild
+from lockstep.data.context import DataContext
+from lockstep.data.passes import HostWindow
+from lockstep.data.rows import ModelTraits, Row
+from lockstep.errors import ConfigError
+
+# The fixed cost of a micro-batch, in positions.
+OVERHEAD = {"cpu": 64, "cuda": 512}
+
+
+class Summary(NamedTuple):
+    """What a rank tells the others of its rows."""
+
+    lengths: list[int]
+    pad_token: int | None
+    is_left_padded: bool
+    can_be_packed: bool
+    fields: set[tuple[str, ...]]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Regrouper:
+    limit: int
+    weight: Any
+    traits: ModelTraits
+    context: DataContext
+
+    def __call__(self, host: HostWindow) -> tuple[HostWindow, list[float], int]:
+        """This rank's new micro-batches, their weights, and the most that any rank has. Collective."""
+        context, own = self.context, []
+        try:
+            own, summary = self._split(host.batches)
+            said: Any = summary
+        except ConfigError as error:
+            said = str(error)
+        everyone = context.comm.allgather_object(said)
+        if refusal := next((each for each in everyone if isinstance(each, str)), None):
+            raise ConfigError(refusal)
+        groups = context.mesh.ranks_by_batch()
+        summaries = [everyone[group[0]] for group in groups]
+        if len(set().union(*(each.fields for each in summaries))) > 1:
+            rows.refuse("they have different fields. Give each batch the same ones")
+        packs = self._may_pack() and all(each.can_be_packed for each in summaries)
+        plan = self._plan(summaries, packs)
+        mine = self._exchange(own, plan, sum(len(each.lengths) for each in summaries[: context.rank]))
+        pad_token = next((s.pad_token for s in summaries if s.pad_token is not None), self.traits.pad_token)
+
+        def join(members: list[Row]) -> Any:
+            batch = (
+                rows.packed(members) if packs else rows.padded(members, pad_token, context.mesh.sequence.size)
+            )
+            return rebuild(host.spare, batch)
+
+        batches = [join([row for row, _ in group]) for group in mine]
+        # Filler only has to make a pass, so one short row will do.
+        spare = join([min(rows.split(host.spare, self.traits)[0], key=len)])
+        regrouped = dataclasses.replace(host, batches=batches, spare=spare, sample_counts=None)
+        return regrouped, [sum(weight for _, weight in group) for group in mine], max(map(len, plan))
+
+    def _may_pack(self) -> bool:
+        is_whole = self.context.mesh.sequence.size == 1
+        return self.traits.keeps_packed_rows_apart and self.weight is count_tokens and is_whole
+
+    def _split(self, batches: list[Any]) -> tuple[list[tuple[Row, float]], Summary]:
+        weigh, own, pad_token = self.weight or count_samples, list[tuple[Row, float]](), None
+        for batch in batches:
+            parts, padding = rows.split(batch, self.traits)
+            pad_token = pad_token if padding is None else padding
+            weights = [float(weigh(rebuild(batch, rows.padded([row], 0)))) for row in parts]
+            if not math.isclose(sum(weights), float(weigh(batch)), rel_tol=1e-5):
+                rows.refuse(
+                    "a batch's weight is not the sum of its rows'. Count samples or tokens, without padding"
+                )
+            own += zip(parts, weights, strict=True)
+        return own, Summary(
+            lengths=[len(row) for row, _ in own],
+            pad_token=pad_token,
+            is_left_padded=any(map(rows.is_left_padded, batches)),
+            can_be_packed=all(rows.can_be_packed(row) for row, _ in own),
+            fields={tuple(sorted(batch)) for batch in batches},
+        )
+
+    def _plan(self, summaries: list[Summary], packs: bool) -> list[list[levelling.Group]]:
+        lengths, ranks = [length for each in summaries for length in each.lengths], self.context.size
+        if packs:
+            return levelling.pack(lengths, ranks, self.limit)
+        # A model that keeps its left padding may read the last position, so none is added after it.
+        pads = self.traits.has_relative_positions or not any(each.is_left_padded for each in summaries)
+        overhead = OVERHEAD.get(self.context.comm.device.type, OVERHEAD["cuda"])
+        return levelling.level(lengths, ranks, self.limit, overhead=overhead, pads=pads)
+
+    def _exchange(self, own: list[Any], plan: list[list[levelling.Group]], first: int) -> list[list[Any]]:
+        """Rows are numbered over all ranks, and this rank's from `first`. Ranks that share a batch each send theirs."""
+        context, groups = self.context, self.context.mesh.ranks_by_batch()
+        column = list(groups[context.rank]).index(context.comm.rank)
+        parcels: list[dict[int, Any]] = [{} for _ in range(context.comm.size)]
+        for group, batches in zip(groups, plan, strict=True):
+            wanted = (row for batch in batches for row in batch if 0 <= row - first < len(own))
+            parcels[group[column]] = {row: own[row - first] for row in wanted}
+        arrived = {
+            row: each for parcel in context.comm.alltoall_object(parcels) for row, each in parcel.items()
+        }
+        return [[arrived[row] for row in batch] for batch in plan[context.rank]]

@@ -1,0 +1,183 @@
+"""`fused_loss`: a language model's output layer and cross-entropy, in chunks of the labelled positions."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+from lockstep.errors import ConfigError, warn
+from lockstep.internals.torch import forward_pre_hooks, own_parameters
+from lockstep.overrides import override
+from lockstep.strategies.models.lazy_logits import LazyLogits, Step
+
+CHUNK_ELEMENTS = 2**23
+
+
+def rows_in_chunk(vocabulary: int, width: int) -> int:
+    """With fewer rows than about the width, adding up the weight's gradient would take most of the time."""
+    return max(CHUNK_ELEMENTS // vocabulary, width // 2)
+
+
+def find_heads(model: nn.Module) -> dict[nn.Module, list[nn.Module]]:
+    """Each output layer, with the transformers models around it that take labels."""
+    heads: dict[nn.Module, list[nn.Module]] = {}
+    module: Any
+    for module in model.modules():
+        is_language_model = (
+            hasattr(type(module), "can_generate") and module.get_output_embeddings() is not None
+        )
+        if is_language_model and "labels" in inspect.signature(type(module).forward).parameters:
+            heads.setdefault(module.get_output_embeddings(), []).append(module)
+    return heads
+
+
+def check_heads(model: nn.Module, blocks: Iterable[nn.Module]) -> None:
+    heads = find_heads(model)
+    if not heads:
+        warn(
+            f"fused_loss has no effect on {type(model).__name__}, which holds no transformers language model."
+        )
+    if any(module in heads for block in blocks for module in block.modules()):
+        raise ConfigError(
+            "fused_loss needs the output layer until the pass ends, but fsdp_config shards it by itself. Wrap by "
+            "transformer_layer_cls_to_wrap, or leave fused_loss out."
+        )
+    if any(forward_pre_hooks(module) for head in heads for module in head.modules()):
+        raise ConfigError(
+            "fused_loss can't run the output layer's forward pre-hooks. Remove them, or leave it out."
+        )
+
+
+def fuse_losses(model: nn.Module, *, compiles: bool) -> list[Any]:
+    """Returns the changes, to be removed when the model is released."""
+    changes = []
+    for head, owners in find_heads(model).items():
+        fused = _FusedHead(head, compiles)
+        changes.append(override(head, "forward", torch.compiler.disable(fused.forward)))
+        for owner in owners:
+            position = list(inspect.signature(type(owner).forward).parameters).index("labels") - 1
+            changes.append(
+                override(owner, "forward", functools.partial(fused.around, owner.forward, position))
+            )
+    return changes
+
+
+class _FusedHead:
+    def __init__(self, head: nn.Module, compiles: bool) -> None:
+        self._head, self._forward = head, head.forward
+        self._is_linear = type(head) is nn.Linear and "forward" not in vars(head)
+        self._loss = torch.compile(_summed_cross_entropy, dynamic=True) if compiles else _summed_cross_entropy
+        self._has_labels = False
+
+    def around(self, forward: Callable[..., Any], position: int, /, *args: Any, **kwargs: Any) -> Any:
+        labels = args[position] if len(args) > position else kwargs.get("labels")
+        before, self._has_labels = self._has_labels, self._has_labels or labels is not None
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._has_labels = before
+
+    def forward(self, hidden: torch.Tensor) -> Any:
+        if not (self._has_labels and self._head.training):
+            return self._forward(hidden)
+        with torch.no_grad():
+            sample = self._forward(hidden.new_zeros(1, hidden.shape[-1]))
+        summed = torch.compiler.disable(functools.partial(self._summed, sample.shape[-1]))
+        return LazyLogits(hidden=hidden, sample=sample, summed_loss=summed)
+
+    def _summed(
+        self,
+        vocabulary: int,
+        hidden: torch.Tensor,
+        target: torch.Tensor,
+        steps: tuple[Step, ...],
+        smoothing: float,
+    ) -> torch.Tensor:
+        head: Any = self._head
+        size = rows_in_chunk(vocabulary, hidden.shape[1])
+        is_plain = self._is_linear and head.bias is None and not steps and not smoothing and len(target)
+        is_fp32 = hidden.dtype == torch.float32 and not torch.is_autocast_enabled(hidden.device.type)
+        if is_plain and is_fp32 and (options := getattr(nn, "LinearCrossEntropyOptions", None)):
+            chunking = options(batch_chunk_size=min(size, len(target)), chunking_method=None)
+            return F.linear_cross_entropy(hidden, head.weight, target, reduction="sum", options=chunking)
+
+        def loss_of(rows: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+            return self._loss(self._forward(rows), labels, steps, smoothing)
+
+        if not torch.is_grad_enabled():
+            return torch.stack(list(map(loss_of, hidden.split(size), target.split(size)))).sum()
+        places = [
+            (table, name)
+            for table in map(own_parameters, head.modules())
+            for name, weight in table.items()
+            if weight is not None and weight.requires_grad
+        ]
+        return _InChunks.apply(
+            loss_of, size, places, target, hidden, *(table[name] for table, name in places)
+        )
+
+
+def _summed_cross_entropy(
+    logits: torch.Tensor, target: torch.Tensor, steps: tuple[Step, ...], smoothing: float
+) -> torch.Tensor:
+    for step in steps:
+        logits = step(logits)
+    return F.cross_entropy(logits.float(), target, reduction="sum", label_smoothing=smoothing)
+
+
+class _InChunks(torch.autograd.Function):
+    """Each chunk is differentiated at once, so that its logits are neither kept nor computed again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        loss_of: Any,
+        size: int,
+        places: Any,
+        target: torch.Tensor,
+        hidden: torch.Tensor,
+        *weights: Any,
+    ) -> torch.Tensor:
+        # Leaves of their own, out of the sight of the engine's gradient hooks.
+        leaves = [weight.detach().requires_grad_() for weight in weights]
+        total, for_rows = hidden.new_zeros((), dtype=torch.float32), []
+        for_weights: list[Any] = [None] * len(weights)
+        try:
+            for (table, name), leaf in zip(places, leaves, strict=True):
+                table[name] = leaf
+            for chunk, labels in zip(hidden.split(size), target.split(size), strict=True):
+                rows = chunk.detach().requires_grad_()
+                with torch.enable_grad():
+                    loss = loss_of(rows, labels)
+                own, *others = torch.autograd.grad(loss, [rows, *leaves], allow_unused=True)
+                total += loss
+                for_rows.append(own)
+                for_weights = list(map(_added, for_weights, others))
+                del others
+        finally:
+            for (table, name), weight in zip(places, weights, strict=True):
+                table[name] = weight
+        ctx.save_for_backward(torch.cat(for_rows), *for_weights)
+        return total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, factor: torch.Tensor) -> Any:  # type: ignore[override]
+        return (
+            None,
+            None,
+            None,
+            None,
+            *(each if each is None else each.float() * factor for each in ctx.saved_tensors),
+        )
+
+
+def _added(total: torch.Tensor | None, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    if gradient is None:
+        return total
+    return gradient.float() if total is None else total.add_(gradient)

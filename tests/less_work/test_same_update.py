@@ -1,0 +1,172 @@
+"""`max_tokens` and `fused_loss` give the update of plain PyTorch on the padded batches."""
+
+import dataclasses
+
+import pytest
+import torch
+import transformers
+from torch.utils.data import DataLoader, default_collate
+
+import lockstep
+from lockstep.data import rows
+from lockstep.strategies.models import fused_loss
+from tests.less_work.jobs import family, job, lora_on_the_head, own_loss, ragged
+from tests.support import models
+from tests.support.parity import TOLERANCE, assert_all_match, assert_matches, distance, train, train_plain
+from tests.support.ranks import EVERY_WAY, on_ranks
+
+pytestmark = pytest.mark.filterwarnings("error::lockstep.LockstepWarning")
+
+
+@pytest.fixture(autouse=True)
+def _several_chunks(monkeypatch):
+    monkeypatch.setattr(fused_loss, "rows_in_chunk", lambda *_: 5)
+
+
+BOTH = {
+    "right padding": job(max_tokens=20),
+    "left padding": job(max_tokens=20, rows=ragged(side="left")),
+    "absolute positions and a tied head": job(
+        max_tokens=50, build=models.tiny_gpt2, rows=ragged(side="left")
+    ),
+    "soft-capping": job(max_tokens=20, build=family("gemma2", head_dim=4, final_logit_softcapping=0.2)),
+    "LoRA on the head": job(max_tokens=20, build=lora_on_the_head),
+}
+BY_DEFAULT = [("ddp", 3), ("fsdp-tight", 2), ("zero3", 2)]
+
+
+@pytest.mark.parametrize(
+    ("backend", "size"),
+    [
+        pytest.param(backend, size, marks=() if (backend, size) in BY_DEFAULT else pytest.mark.full)
+        for backend in EVERY_WAY
+        for size in ((1,) if backend == "local" else (1, 2, 3))
+    ],
+)
+def test_both_options_match_plain_pytorch(backend, size):
+    assert_all_match(BOTH, backend, size, fused_loss=True)
+
+
+def tiny_t5():
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 1, "num_heads": 2, "dropout_rate": 0.0}
+    with models.seeded(0):
+        config = transformers.T5Config(vocab_size=models.VOCABULARY, decoder_start_token_id=0, **sizes)
+        return transformers.T5ForConditionalGeneration(config)
+
+
+def test_other_output_layers_and_losses_match():
+    experts = {"num_local_experts": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+    jobs = {
+        "a scale": job(build=family("cohere", logit_scale=3.0)),
+        "a divisor": job(build=family("granite", logits_scaling=0.3)),
+        "a bias": job(build=family("phi")),
+        "an auxiliary loss": job(build=family("mixtral", **experts)),
+        "a loss of its own": job(build=tiny_t5, weight=lockstep.count_labels),
+    }
+    assert_all_match(jobs, "local", resplit=False, fused_loss=True)
+
+
+def test_rows_keep_what_their_loss_depends_on():
+    def classifier():
+        with models.seeded(0):
+            return transformers.LlamaForSequenceClassification(models.tiny_llama(pad_token_id=0).config)
+
+    classes = [row | {"labels": number % 2} for number, row in enumerate(ragged())]
+    jobs = {
+        "a label predicted from padding": job(max_tokens=20, rows=ragged(side="left", prompt=0)),
+        "one label for each row": job(max_tokens=20, build=classifier, rows=classes, weight=None),
+        "absolute positions": job(max_tokens=20, build=models.tiny_gpt2),
+    }
+    assert_all_match(jobs, "ddp")
+
+
+def test_packed_rows_match(monkeypatch):
+    # This kernel keeps them apart too, by a mask, and it runs on a CPU.
+    monkeypatch.setattr(rows, "PACKING_ATTENTION", ("sdpa",))
+
+    def loss(model, batch):
+        assert batch["input_ids"].shape[0] == 1 == batch["position_ids"].shape[0]
+        return own_loss(model, batch)
+
+    plain = job(max_tokens=30)
+    packing = dataclasses.replace(plain, loss=loss)
+    assert_matches(on_ranks("fsdp", 2, train, packing, global_batch_size=12, fused_loss=True)[0], plain)
+
+
+@pytest.mark.parametrize(("backend", "size"), [("fsdp", 2), pytest.param("ddp", 4, marks=pytest.mark.full)])
+def test_they_match_under_sequence_parallelism(backend, size):
+    jobs = {name: BOTH[name] for name in ("right padding", "left padding")}
+    assert_all_match(jobs, backend, size, fused_loss=True, sequence_parallel_size=2)
+
+
+@pytest.mark.parametrize(
+    ("backend", "precision"),
+    [
+        ("ddp", "bf16"),
+        *(
+            pytest.param(*each, marks=pytest.mark.full)
+            for each in [("fsdp-tight", "bf16"), ("zero3", "fp16")]
+        ),
+    ],
+)
+def test_half_precision_is_as_near_to_fp32_as_without_them(backend, precision):
+    options = {"global_batch_size": 12, "mixed_precision": precision, "activation_checkpointing": True}
+    usual = on_ranks(backend, 2, train, job(epochs=2), **options)[0]
+    lean = on_ranks(backend, 2, train, job(epochs=2, max_tokens=20), fused_loss=True, **options)[0]
+    exact = train_plain(job(epochs=2))
+    assert distance(lean.weights, exact.weights) <= 2 * distance(usual.weights, exact.weights)
+
+
+@pytest.mark.full
+def test_compiled_code_serves_new_lengths():
+    def run(strategy):
+        from torch._dynamo.utils import counters
+
+        return train(strategy, many), counters["stats"]["unique_graphs"]
+
+    many = job(max_tokens=30, rows=ragged(96), build=family("granite", logits_scaling=0.3))
+    trained, graphs = on_ranks(
+        "ddp", 1, run, global_batch_size=12, compile=True, fused_loss=True, timeout=900
+    )[0]
+    assert_matches(trained, many)
+    assert 2 <= graphs <= 8
+
+
+def test_a_run_resumes_at_another_world_size(tmp_path):
+    def run(strategy, resumes):
+        model, optimizer = strategy.prepare(models.tiny_llama(), models.sgd)
+        loader = strategy.prepare_loader(DataLoader(ragged(), 2))
+        handle = strategy.create_checkpoint_handle(model, optimizer=optimizer, loader=loader)
+        if resumes:
+            handle.load(tmp_path)
+        for batch in next(strategy.accumulate(loader, lockstep.count_tokens, max_tokens=20)):
+            strategy.backward(own_loss(model, batch), model)
+        strategy.step(optimizer, max_grad_norm=1.0)
+        strategy.zero_grad(optimizer)
+        handle.save(tmp_path)
+
+    on_ranks("fsdp", 2, run, False, global_batch_size=12)
+    on_ranks("ddp", 3, run, True, global_batch_size=12, fused_loss=True)
+    assert distance(lockstep.read_state_dict(tmp_path), train_plain(job()).weights) <= TOLERANCE
+
+
+def test_only_a_training_pass_with_labels_has_no_logits():
+    batch = default_collate(ragged(2))
+
+    def run(strategy):
+        plain, (model, _) = models.tiny_llama(), strategy.prepare(models.tiny_llama(), models.sgd)
+        logits = model(**batch).logits
+        assert logits.shape == (2, 24, models.VOCABULARY)
+        for use in (lambda: logits.argmax(-1), lambda: torch.softmax(logits, -1), lambda: logits[..., 0]):
+            with pytest.raises(lockstep.ConfigError, match="without labels or in eval mode"):
+                use()
+        with torch.no_grad():
+            assert distance(model(**batch).loss, plain(**batch).loss) <= TOLERANCE
+        assert torch.equal(model(batch["input_ids"]).logits, plain(batch["input_ids"]).logits)
+        assert torch.equal(model.eval()(**batch).logits, plain(**batch).logits)
+        with pytest.warns(lockstep.LockstepWarning, match="no effect on Sequential"):
+            strategy.prepare(models.mlp(), models.sgd)
+
+    on_ranks("local", 1, run, fused_loss=True)
+    with pytest.raises(lockstep.ConfigError, match="shards it by itself"):
+        on_ranks("fsdp", 1, train, job(), fused_loss=True, fsdp_config={"min_num_params": 10})
