@@ -217,6 +217,41 @@ def test_what_only_the_main_process_does_is_served_by_the_others(backend, tmp_pa
     assert_same(found, expected)
 
 
+def averaged(build):
+    """One average is made before `prepare` and one after. Rank 0 alone samples with each, and training goes on."""
+    from diffusers.training_utils import EMAModel
+
+    accelerator, model = build(), models.mlp()
+    next(model.parameters()).requires_grad_(False)
+    early = EMAModel(model.parameters(), min_decay=0.5)
+    model, optimizer = accelerator.prepare(model, models.sgd(model))
+    late = EMAModel(parameters=model.parameters(), min_decay=0.8, foreach=True)
+    rows, samples = torch.linspace(-1, 1, 10).view(2, 5) + accelerator.process_index, []
+    for _ in range(3):
+        accelerator.backward(model(rows).square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+        early.step(model.parameters())
+        for average in (early, late) if accelerator.is_main_process else ():
+            if average is late:
+                late.step(model.parameters())
+            average.store(model.parameters())
+            average.copy_to(model.parameters())
+            with torch.no_grad():
+                samples.append(accelerator.unwrap_model(model)(rows))
+            average.restore(model.parameters())
+    trained = copy.deepcopy(accelerator.get_state_dict(model))
+    early.copy_to(model.parameters())
+    weights = {"trained": trained, "averaged": accelerator.get_state_dict(model)}
+    return weights | {"samples": torch.cat(samples)} if accelerator.is_main_process else None
+
+
+@every_way("ddp", "fsdp-tight", "zero3", among=WAYS)
+def test_the_moving_average_of_diffusers_sees_whole_weights(backend):
+    pytest.importorskip("diffusers.training_utils")
+    assert_same(lockstep.launch(averaged, 2, on(backend))[0], lockstep.launch(averaged, 2, real)[0])
+
+
 def adversaries(build):
     """Each is prepared by itself, one is evaluated before it has optimizers, and its two step in turn."""
     accelerator = build(kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)])

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from lockstep.checkpointing import CheckpointHandle, trained_only
 from lockstep.checkpointing.foreign.layouts import is_foreign
 from lockstep.errors import ConfigError
-from lockstep.integrations.loop import clipping
+from lockstep.integrations.loop import averages, clipping
 from lockstep.integrations.loop.favours import Favour, Meetings
 from lockstep.integrations.loop.weights import WholeWeights
 from lockstep.internals.torch import uncompiled
@@ -62,6 +62,7 @@ class Script:
         self._waiting: dict[nn.Module, list[Any]] = {}
         self._optimizers: list[Optimizer] = []
         self.meetings = Meetings(self._state.comm, self._serve)
+        self._lender = averages.Lender(self._state, self.meetings)
         self._state.on_shutdown(self._leave)
 
     def _leave(self) -> None:
@@ -159,7 +160,9 @@ class Script:
         self.groups.append(group)
         if self.strategy.is_model_parallel() and self.strategy.size() > 1:
             group.prepared.router.before_call = functools.partial(self._before_call, group)
-        update = self._state.find_update(whole)
+        if self.strategy.is_model_parallel():
+            self._lender.add(group.prepared)
+        update: Any = self._state.find_update(whole)
         for optimizer in optimizers:
             group.changes.append(
                 override(optimizer, "zero_grad", functools.partial(self._zero, update, optimizer))
@@ -253,6 +256,11 @@ class Script:
     def _serve(self, favour: Favour, loans: contextlib.ExitStack) -> Any:
         if favour.urgency == SAVE:
             return self.save_together(favour.argument)
+        if favour.urgency == averages.WRITE:
+            # Weights that were all-gathered for sampling would be stale.
+            loans.close()
+        if favour.urgency in (averages.READ, averages.WRITE):
+            return self._lender.serve(favour)
         module = self.groups[favour.argument].prepared.module
         if favour.urgency == WEIGHTS:
             return self.strategy.full_state_dict(module)
