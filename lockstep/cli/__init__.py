@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from lockstep.cli import check, checkpoint, config, env
+from lockstep.cli import check, checkpoint, config, env, plan
 from lockstep.errors import LockstepError
 from lockstep.version import __version__
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.command("config")(config.show_config)
 app.command("env")(env.show_environment)
 app.command("check")(check.check)
+app.command("plan")(plan.plan)
 app.add_typer(checkpoint.app, name="checkpoint")
 
 

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 
+import torch
 import torch.distributed as dist
 
 from lockstep.errors import RankMismatchError
@@ -29,6 +30,16 @@ LEFT = "left the job, by shutdown or exit"
 STORE_IS_LOST = "rank 0, or the launcher that holds the job's store: gone, frozen or cut off"
 # Gloo raises plain RuntimeErrors, which only their text tells from a model's own.
 TRANSPORT_WORDS = ("gloo", "nccl", "connection closed", "connection reset", "timed out")
+OUT_OF_MEMORY = (
+    "To see which strategy and options fit, run `lockstep plan MODEL --devices N --memory 80GB --tokens T` with "
+    "your figures. MODEL is a transformers name, folder or config.json, or file.py:function. It needs no GPU."
+)
+
+
+def point_to_plan(error: BaseException) -> None:
+    """Add a note to an out-of-memory error, once however many calls it passes through."""
+    if isinstance(error, torch.OutOfMemoryError) and OUT_OF_MEMORY not in getattr(error, "__notes__", ()):
+        error.add_note(OUT_OF_MEMORY)
 
 
 def is_transport_failure(error: BaseException) -> bool:
@@ -81,6 +92,7 @@ class Watchdog:
             raise
 
     def _raise_explained(self, call: str, error: RuntimeError) -> None:
+        point_to_plan(error)
         if is_transport_failure(error):
             reported = str(error).strip().partition("\n")[0]
             raise RankMismatchError(f"{self.explain(call)} The collective failed with: {reported}") from error

@@ -12,6 +12,7 @@ from torch import nn
 from lockstep.data.batches import tensors_in
 from lockstep.internals.torch import CALL_METHOD, forward_pre_hooks, is_in_backward_pass, swap_compiler
 from lockstep.overrides import Override, do_nothing, override
+from lockstep.ranks.watchdog import point_to_plan
 from lockstep.strategies.backends.base import Engine, EntryPoint
 from lockstep.strategies.models.blocks import HOLDERS
 from lockstep.strategies.models.precision import autocast, widen
@@ -113,6 +114,9 @@ class ForwardRouter:
             if torch.is_grad_enabled():
                 self.used_nothing_trained = not any(tensor.requires_grad for tensor in tensors_in(output))
             return output if self._compute == torch.float32 else widen(output)
+        except RuntimeError as error:
+            point_to_plan(error)
+            raise
         finally:
             self.is_inside = False
             swap_compiler(compiler)

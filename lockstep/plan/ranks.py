@@ -1,0 +1,375 @@
+"""What one rank holds and sends during an update, for each backend.
+
+Each class replays a trace's events, and allocates what its engine in `strategies/backends` does at that point.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Iterable
+
+from lockstep.plan.tracing import Trace
+from lockstep.strategies.backends.base import SPARE_MEMORY
+from lockstep.strategies.backends.zero_config import LARGEST_BUCKET
+from lockstep.strategies.models.blocks import ShardingUnit
+from lockstep.strategies.models.parameters import ParamInfo
+
+FP32 = 4
+# AdamW's two moments.
+MOMENTS = 8
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Setting:
+    devices: int
+    # One device's capacity in bytes.
+    memory: int
+    accumulation: int = 1
+    offloads: bool = False
+    # Whether FSDP is told to keep neither weights nor gradients whole, even with room to spare.
+    always_reshards: bool = False
+
+
+def compute_bytes(params: Iterable[ParamInfo]) -> int:
+    return sum(info.numel * info.compute_dtype.itemsize for info in params)
+
+
+def count_trained(params: Iterable[ParamInfo]) -> int:
+    return sum(info.numel for info in params if info.is_trained)
+
+
+class Rank:
+    """After `run`, `peak` has the bytes of state, buffers and activations at the fullest moment.
+
+    Attributes:
+        state: The bytes on the device that last from one update to the next.
+        host: The bytes that are offloaded.
+        collectives: By name, the bytes of the whole tensors that an update's collectives carry.
+    """
+
+    def __init__(self, trace: Trace, setting: Setting) -> None:
+        self.trace, self.setting, self.devices = trace, setting, setting.devices
+        self.trained = [info for info in trace.params if info.is_trained]
+        self.frozen = [info for info in trace.params if not info.is_trained]
+        self.numel = count_trained(trace.params)
+        self.frozen_bytes = sum(info.numel * info.master_dtype.itemsize for info in self.frozen)
+        self.state, self.host = trace.buffer_bytes, 0
+        self.collectives: collections.Counter[str] = collections.Counter()
+        self.peak = (0, 0, 0)
+        self.is_last = True
+        self._buffers: dict[object, int] = {}
+        self._buffer_bytes = self._activations = 0
+        self._repeats = 1
+
+    def run(self) -> None:
+        steps = self.setting.accumulation
+        # The passes between the first and the last are alike, so one stands for all.
+        for repeats, is_last in [(min(steps - 1, 1), False), (steps - 2, False), (1, True)]:
+            if repeats > 0:
+                self._repeats, self.is_last = repeats, is_last
+                self._replay()
+        self.step()
+
+    def _replay(self) -> None:
+        self.forward()
+        for kind, subject, peak, live in self.trace.events:
+            self._activations = peak
+            self.borrow(0)
+            self._activations = live
+            getattr(self, kind)(*([subject] if subject else []))
+        self._activations = 0
+
+    def hold(self, key: object, size: int) -> None:
+        self._buffer_bytes += size - self._buffers.get(key, 0)
+        self._buffers[key] = size
+        self.borrow(0)
+
+    def holds(self, key: object) -> bool:
+        return key in self._buffers
+
+    def free(self, key: object) -> None:
+        self._buffer_bytes -= self._buffers.pop(key, 0)
+
+    def borrow(self, size: int) -> None:
+        """Allocate `size` bytes and free them again."""
+        self.peak = max(self.peak, (self.state, self._buffer_bytes + size, self._activations), key=sum)
+
+    def send(self, collective: str, size: int) -> None:
+        if self.devices > 1:
+            self.collectives[collective] += size * self._repeats
+
+    def place(self, size: int) -> None:
+        """Add `size` bytes of the state that offload moves to the host."""
+        if self.setting.offloads:
+            self.host += size
+        else:
+            self.state += size
+
+    def fits_whole(self, size: int) -> bool:
+        return not self.setting.offloads and size <= SPARE_MEMORY * self.setting.memory
+
+    def forward(self) -> None:
+        pass
+
+    def block_forward(self, unit: ShardingUnit) -> None:
+        pass
+
+    def backward(self) -> None:
+        pass
+
+    def block_backward(self, unit: ShardingUnit) -> None:
+        pass
+
+    def gradient(self, info: ParamInfo) -> None:
+        pass
+
+    def end(self) -> None:
+        pass
+
+    def step(self) -> None:
+        pass
+
+
+def _copied(params: Iterable[ParamInfo]) -> int:
+    """The bytes of the compute copies that lie beside master weights of another type."""
+    return compute_bytes(info for info in params if info.compute_dtype != info.master_dtype)
+
+
+class DdpRank(Rank):
+    def __init__(self, trace: Trace, setting: Setting) -> None:
+        super().__init__(trace, setting)
+        # Gradients are views of DDP's buckets, which are never freed.
+        self.state += (FP32 + MOMENTS + FP32) * self.numel + self.frozen_bytes + _copied(trace.params)
+
+    def gradient(self, info: ParamInfo) -> None:
+        self.borrow(FP32 * info.numel + _copied([info]))
+
+    def step(self) -> None:
+        self.send("all-reduce", FP32 * self.numel)
+
+
+class Zero1Rank(Rank):
+    reduces_each_pass = False
+
+    def __init__(self, trace: Trace, setting: Setting) -> None:
+        super().__init__(trace, setting)
+        self.shard = self.numel // self.devices
+        self.bucket = min(LARGEST_BUCKET, self.numel)
+        self.state += compute_bytes(self.trained) + self.frozen_bytes + _copied(self.frozen)
+        # DeepSpeed keeps its master weights even in fp32, where the optimizer steps on the weights themselves.
+        self.place((FP32 + MOMENTS) * self.shard)
+        self.host += FP32 * self.shard if setting.offloads else 0
+
+    def backward(self) -> None:
+        self.waiting = list(self.trained) if self.is_last or self.reduces_each_pass else []
+        self.ready: set[ParamInfo] = set()
+        self.in_bucket: list[ParamInfo] = []
+        self.filled = 0
+
+    def gradient(self, info: ParamInfo) -> None:
+        self.borrow(FP32 * info.numel + _copied([info]))
+        self.hold(info, FP32 * info.numel)
+        self.ready.add(info)
+        while self.waiting and self.waiting[-1] in self.ready:
+            self._put_in_bucket(self.waiting.pop())
+
+    def _put_in_bucket(self, info: ParamInfo) -> None:
+        self.hold("bucket", FP32 * self.bucket)
+        if self.filled + info.numel > self.bucket:
+            self._reduce_bucket()
+        if info.numel <= self.bucket:
+            self.free(info)
+        self.in_bucket.append(info)
+        self.filled += info.numel
+
+    def _reduce_bucket(self) -> None:
+        if self.filled:
+            self.hold("gradient shard", FP32 * self.shard)
+            # DeepSpeed flattens the bucket into a copy, and all-reduces that.
+            self.borrow(FP32 * self.filled)
+            self.send("all-reduce", FP32 * self.filled)
+        while self.in_bucket:
+            self.free(self.in_bucket.pop())
+        self.filled = 0
+
+    def end(self) -> None:
+        while self.waiting:
+            self._put_in_bucket(self.waiting.pop())
+        self._reduce_bucket()
+        self.free("bucket")
+
+    def step(self) -> None:
+        self.send("all-gather", compute_bytes(self.trained))
+
+
+class Zero2Rank(Zero1Rank):
+    reduces_each_pass = True
+
+
+class ShardedRank(Rank):
+    """The schedule that FSDP and ZeRO-3 share. The parameters outside the blocks stay whole for a whole pass."""
+
+    keeps_weights: bool
+
+    def __init__(self, trace: Trace, setting: Setting) -> None:
+        super().__init__(trace, setting)
+        self.root = trace.units[-1]
+        self.order = {
+            kind: [e.subject for e in trace.events if e.kind == kind and isinstance(e.subject, ShardingUnit)]
+            for kind in ("block_forward", "block_backward")
+        }
+        self.current: ShardingUnit | None = None
+        self.coming: list[ShardingUnit] = []
+        self.unreduced: list[ShardingUnit] = []
+
+    def forward(self) -> None:
+        self.coming = self.order["block_forward"][::-1]
+        self._gather(self.root, is_backward=False)
+
+    def block_forward(self, unit: ShardingUnit) -> None:
+        self._leave_block()
+        self.current = self.coming.pop()
+        self._gather(unit, is_backward=False)
+
+    def backward(self) -> None:
+        self._leave_block()
+        self.coming = self.order["block_backward"][::-1]
+        self.unreduced = [unit for unit in self.trace.units if count_trained(unit.params)]
+
+    def block_backward(self, unit: ShardingUnit) -> None:
+        if self.current in self.unreduced and self.current not in self.coming:
+            assert self.current is not None
+            self.unreduced.remove(self.current)
+            self._leave_block(reduces=True)
+        self._leave_block()
+        self.current = self.coming.pop()
+        self._gather(unit, is_backward=True)
+
+    def end(self) -> None:
+        self._leave_block()
+        for unit in self.unreduced:
+            self.reduce(unit)
+        if not self.keeps_weights:
+            self.free(self.root)
+
+    def _leave_block(self, reduces: bool = False) -> None:
+        unit, self.current = self.current, None
+        if not self.keeps_weights:
+            self.free(unit)
+        if unit and reduces:
+            self.reduce(unit)
+
+    def _gather(self, unit: ShardingUnit, is_backward: bool) -> None:
+        if self.holds(unit):
+            return
+        size = compute_bytes(unit.params)
+        self.send("all-gather", size)
+        # The weights are copied out of the all-gather's flat output.
+        self.hold("arriving", size)
+        self.hold(unit, size)
+        self.free("arriving")
+        self.after_gather(size, compute_bytes(self.coming[-1].params) if self.coming else 0, is_backward)
+
+    def after_gather(self, size: int, next_size: int, is_backward: bool) -> None:
+        raise NotImplementedError
+
+    def reduce(self, unit: ShardingUnit) -> None:
+        raise NotImplementedError
+
+
+class FsdpRank(ShardedRank):
+    def __init__(self, trace: Trace, setting: Setting) -> None:
+        super().__init__(trace, setting)
+        self.place(((FP32 + MOMENTS) * self.numel + self.frozen_bytes) // self.devices)
+        self.host += FP32 * self.numel // self.devices if setting.offloads else 0
+        may_keep = not setting.always_reshards
+        self.keeps_weights = may_keep and self.fits_whole(compute_bytes(trace.params))
+        self.keeps_gradients = may_keep and setting.accumulation > 1 and self.fits_whole(FP32 * self.numel)
+
+    def after_gather(self, size: int, next_size: int, is_backward: bool) -> None:
+        if is_backward:
+            self.hold("arriving", next_size)
+        else:
+            # FSDP keeps an all-gather's output until the next one has been copied out.
+            self.borrow(size)
+            self.hold("last output", size)
+
+    def backward(self) -> None:
+        super().backward()
+        self.free("last output")
+
+    def gradient(self, info: ParamInfo) -> None:
+        if self.keeps_gradients:
+            self.borrow(
+                compute_bytes([info]) + (0 if self.holds(info) or not _copied([info]) else FP32 * info.numel)
+            )
+        self.hold(info, FP32 * info.numel if self.keeps_gradients else compute_bytes([info]))
+
+    def reduce(self, unit: ShardingUnit) -> None:
+        if self.keeps_gradients and not self.is_last:
+            return
+        size = FP32 * count_trained(unit.params)
+        self.send("reduce-scatter", size)
+        # The input lives until the next reduce-scatter, so that the pass can go on meanwhile.
+        self.hold("reduce-scatter input", size)
+        for info in unit.params:
+            self.free(info)
+        # Beside it lies the output, and under offload also the sum so far, which is uploaded to be added.
+        uploads = self.setting.offloads and self.setting.accumulation > 1
+        self.borrow((1 + uploads) * size // self.devices)
+        if not self.setting.offloads:
+            self.hold(("gradient shard", unit), size // self.devices)
+
+    def end(self) -> None:
+        super().end()
+        self.free("reduce-scatter input")
+
+
+class Zero3Rank(ShardedRank):
+    def __init__(self, trace: Trace, setting: Setting) -> None:
+        super().__init__(trace, setting)
+        self.bucket = min(LARGEST_BUCKET, self.numel)
+        self.itemsize = self.trained[0].compute_dtype.itemsize
+        weights = _copied(self.trained) + self.frozen_bytes
+        self.place(((FP32 + MOMENTS + FP32) * self.numel + weights) // self.devices)
+        self.state += self.itemsize * self.bucket
+        self.keeps_weights = self.fits_whole(compute_bytes(trace.params))
+        self.in_bucket: list[ParamInfo] = []
+        self.filled = 0
+
+    def after_gather(self, size: int, next_size: int, is_backward: bool) -> None:
+        self.hold("arriving", next_size)
+
+    def gradient(self, info: ParamInfo) -> None:
+        self.hold(info, compute_bytes([info]))
+
+    def reduce(self, unit: ShardingUnit) -> None:
+        for info in reversed(unit.params):
+            if info.is_trained:
+                if self.filled + info.numel > self.bucket:
+                    self._reduce_bucket()
+                if info.numel <= self.bucket:
+                    self.free(info)
+                self.in_bucket.append(info)
+                self.filled += info.numel
+
+    def _reduce_bucket(self) -> None:
+        # DeepSpeed widens the gradients to fp32, and interleaves several by rank in another copy.
+        copies = (self.itemsize != FP32) + (len(self.in_bucket) > 1)
+        self.borrow(copies * FP32 * self.filled)
+        self.send("reduce-scatter", FP32 * self.filled)
+        while self.in_bucket:
+            self.free(self.in_bucket.pop())
+        self.filled = 0
+
+    def end(self) -> None:
+        super().end()
+        self._reduce_bucket()
+
+
+RANKS: dict[str, type[Rank]] = {
+    "ddp": DdpRank,
+    "zero1": Zero1Rank,
+    "zero2": Zero2Rank,
+    "fsdp": FsdpRank,
+    "zero3": Zero3Rank,
+}

@@ -1,0 +1,275 @@
+"""One forward and backward pass on fake tensors, recorded as the memory that it allocates and frees."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import nn
+
+from lockstep.data.batches import tensors_in
+from lockstep.errors import ConfigError, LockstepError
+from lockstep.internals.fake_tensors import NEEDS_VALUES, FakeTensor, FakeTensorMode
+from lockstep.internals.torch import (
+    TorchDispatchMode,
+    first_argument_is_written,
+    is_in_backward_pass,
+    own_buffers,
+    put_buffer,
+    put_parameter,
+)
+from lockstep.internals.transformers import replace_loss
+from lockstep.overrides import override, patched
+from lockstep.plan.workload import JOB, Workload
+from lockstep.strategies.models.blocks import ShardingUnit, repeated_blocks, split_into_units
+from lockstep.strategies.models.language_models import tune_language_models
+from lockstep.strategies.models.parameters import ParamInfo, find_params
+from lockstep.strategies.models.precision import adapt_layers, autocast, widen
+from lockstep.strategies.models.transforms import checkpoint_activations
+
+CPU = torch.device("cpu")
+# A result that depends on no weight is really computed up to this size, since models branch on masks and positions.
+LARGEST_REAL_BYTES = 2**24
+# `fused_loss` holds about this many fp32 chunks of logits at once, each of at least this many elements.
+LOSS_CHUNKS = 3
+LOSS_CHUNK_ELEMENTS = 2**23
+
+
+class Event(NamedTuple):
+    """A point of the pass at which an engine acts."""
+
+    kind: Literal["block_forward", "backward", "block_backward", "gradient", "end"]
+    subject: ShardingUnit | ParamInfo | None
+    # The bytes of activations: the most since the event before, and now.
+    peak: int
+    live: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Trace:
+    params: list[ParamInfo]
+    # The blocks, and last the rest of the model.
+    units: list[ShardingUnit]
+    buffer_bytes: int
+    events: list[Event]
+
+
+class Allocations(TorchDispatchMode):
+    """Counts each storage that an operator creates until it is freed, and keeps large ones fake."""
+
+    def __init__(self, fake_mode: FakeTensorMode) -> None:
+        super().__init__()
+        self.events: list[Event] = []
+        self._fake_mode = fake_mode
+        self._live = self._peak = 0
+        self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def mark(self, kind: Any, subject: ShardingUnit | ParamInfo | None = None) -> None:
+        self.events.append(Event(kind, subject, self._peak, self._live))
+        self._peak = self._live
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function.namespace == "prim":
+            return function(*args, **kwargs)
+        inputs = list(tensors_in((args, kwargs)))
+        if any(isinstance(tensor, FakeTensor) for tensor in inputs):
+            result = function(*args, **kwargs)
+        else:
+            run = functools.partial(function, *args, **kwargs)
+            result = (
+                run() if inputs and first_argument_is_written(function) else self._real_if_small(run, inputs)
+            )
+        self._seen.update(tensor.untyped_storage() for tensor in inputs)
+        for tensor in tensors_in(result):
+            if (storage := tensor.untyped_storage()) not in self._seen:
+                self._seen.add(storage)
+                self._live += storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes())
+        self._peak = max(self._peak, self._live)
+        return result
+
+    def _real_if_small(self, run: Callable[[], Any], inputs: list[torch.Tensor]) -> Any:
+        largest = max([LARGEST_REAL_BYTES, *(tensor.untyped_storage().nbytes() for tensor in inputs)])
+        # The rehearsal has a mode of its own, which takes its fake copies of the inputs with it.
+        with contextlib.suppress(*NEEDS_VALUES), FakeTensorMode(allow_non_fake_inputs=True):
+            rehearsed = run()
+            if any(tensor.untyped_storage().nbytes() > largest for tensor in tensors_in(rehearsed)):
+                with self._fake_mode:
+                    return run()
+        return run()
+
+    def _free(self, size: int) -> None:
+        self._live -= size
+
+
+class Tracer:
+    """Takes the workload's model over: its parameters become fake tensors in their compute type."""
+
+    def __init__(self, workload: Workload, compute: torch.dtype, *, fused_loss: bool) -> None:
+        self._workload, self._compute, self._fused_loss = workload, compute, fused_loss
+        self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        model = workload.model.train()
+        self._blocks = repeated_blocks(model)
+        self._buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
+        self._params = self._make_fake(model, workload.optimized)
+        self._units = split_into_units(self._params, self._blocks)
+        tune_language_models(model, compiles=False)
+        if compute != torch.float32:
+            adapt_layers(model, CPU)
+        if fused_loss:
+            _chunk_the_loss(model)
+
+    def _make_fake(self, model: nn.Module, optimized: set[int]) -> list[ParamInfo]:
+        fakes: dict[int, nn.Parameter] = {}
+        places = [
+            (module, name, parameter)
+            for module in model.modules()
+            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+        ]
+        for module, name, parameter in places:
+            if id(parameter) not in fakes and not nn.parameter.is_lazy(parameter):
+                is_trained = parameter.requires_grad and id(parameter) in optimized
+                fakes[id(parameter)] = nn.Parameter(self._fake(parameter, parameter.dtype), is_trained)
+            put_parameter(module, name, fakes.get(id(parameter), parameter))
+        for module in model.modules():
+            for name, buffer in list(own_buffers(module).items()):
+                if buffer is not None and (buffer.is_meta or type(buffer) is not torch.Tensor):
+                    put_buffer(module, name, self._fake(buffer, buffer.dtype))
+        params = find_params(model, {id(fake) for fake in fakes.values()}, self._compute)
+        if not any(info.is_trained for info in params):
+            raise ConfigError("The optimizer has none of the model's parameters. Build it on that model.")
+        for info in params:
+            info.put(nn.Parameter(self._fake(info.parameter, info.compute_dtype), info.is_trained))
+        return params
+
+    def _fake(self, like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        shape = tuple(like.shape)
+        with self._fake_mode:
+            return torch.empty(shape, dtype=dtype, device=CPU)
+
+    def checkpoint_activations(self) -> None:
+        """For all later traces."""
+        checkpoint_activations(self._workload.model, self._blocks)
+
+    def trace(self) -> Trace:
+        allocations = Allocations(self._fake_mode)
+        try:
+            with self._marking(allocations), _as_on_a_gpu(), torch.enable_grad(), allocations:
+                loss = self._workload.loss(self._workload.model, self._workload.batch)
+                allocations.mark("backward")
+                loss.backward()
+                allocations.mark("end")
+        except LockstepError:
+            raise
+        except NEEDS_VALUES as error:
+            raise ConfigError(
+                f"The model reads the values of its activations ({error}), and a plan has only their shapes. "
+                "Give a function that builds it without that step, such as a router's `nonzero` or an `item()`."
+            ) from error
+        except Exception as error:
+            raise ConfigError(
+                f"A forward and backward pass without weights raised {type(error).__name__}: {error}. If the "
+                f"model takes other inputs than token ids, give a function that returns {JOB}."
+            ) from error
+        return Trace(
+            params=self._params, units=self._units, buffer_bytes=self._buffer_bytes, events=allocations.events
+        )
+
+    @contextlib.contextmanager
+    def _marking(self, allocations: Allocations) -> Iterator[None]:
+        # Reentrant checkpointing builds no graph, so the backward pass reaches a block by calling it again.
+        without_graph: list[ShardingUnit] = []
+
+        def before_block(unit: ShardingUnit, *_: object) -> None:
+            if not is_in_backward_pass():
+                allocations.mark("block_forward", unit)
+                without_graph.extend([] if torch.is_grad_enabled() else [unit])
+            elif unit in without_graph:
+                without_graph.remove(unit)
+                allocations.mark("block_backward", unit)
+
+        def after_block(unit: ShardingUnit, _: nn.Module, args: Any, output: Any) -> None:
+            for tensor in () if is_in_backward_pass() else tensors_in(output):
+                if tensor.grad_fn:
+                    tensor.register_hook(lambda _: allocations.mark("block_backward", unit))
+                    break
+
+        def take_gradient(info: ParamInfo, leaf: torch.Tensor) -> None:
+            leaf.grad = None
+            allocations.mark("gradient", info)
+
+        model = self._workload.model
+        hooks: list[Any] = [override(model, "forward", functools.partial(self._forward, model.forward))]
+        for unit in self._units:
+            if unit.block is not None:
+                hooks.append(unit.block.register_forward_pre_hook(functools.partial(before_block, unit)))
+                hooks.append(unit.block.register_forward_hook(functools.partial(after_block, unit)))
+        for info in self._params:
+            if info.is_trained:
+                take = functools.partial(take_gradient, info)
+                hooks.append(info.current().register_post_accumulate_grad_hook(take))
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """As a prepared model computes: under autocast, with fp32 outputs."""
+        with autocast(CPU, self._compute):
+            return widen(forward(*args, **kwargs))
+
+
+@contextlib.contextmanager
+def _as_on_a_gpu() -> Iterator[None]:
+    """With dropout, attention on a CPU keeps all its probabilities, which a GPU's fused kernels never do."""
+    attention = nn.functional.scaled_dot_product_attention
+
+    def fused(
+        query: Any, key: Any, value: Any, attn_mask: Any = None, _: float = 0.0, *args: Any, **kwargs: Any
+    ) -> Any:
+        kwargs.pop("dropout_p", None)
+        return attention(query, key, value, attn_mask, 0.0, *args, **kwargs)
+
+    # Fake tensors log a traceback for each error that they raise.
+    silenced = patched(logging.getLogger(FakeTensor.__module__), "disabled", True)
+    with patched(nn.functional, "scaled_dot_product_attention", fused), silenced:
+        yield
+
+
+class ChunkedLoss(torch.autograd.Function):
+    """Allocates what `fused_loss` does, and returns one logit for each token."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        vocabulary, width = weight.shape
+        rows = min(max(LOSS_CHUNK_ELEMENTS // vocabulary, width // 2), hidden.numel() // width)
+        weight_gradient = torch.empty_like(weight, dtype=torch.float32) if weight.requires_grad else None
+        ctx.save_for_backward(torch.empty_like(hidden), weight_gradient)
+        ctx.dtype = weight.dtype
+        weight.new_empty((LOSS_CHUNKS, rows, vocabulary), dtype=torch.float32)
+        return hidden.new_empty((*hidden.shape[:-1], 1))
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> Any:
+        hidden, weight = ctx.saved_tensors
+        # The gradients are scaled by that of the loss, which copies them.
+        return hidden.clone(), None if weight is None else weight.clone().to(ctx.dtype)
+
+
+def _chunk_the_loss(model: nn.Module) -> None:
+    module: Any
+    for module in model.modules():
+        head = module.get_output_embeddings() if hasattr(type(module), "get_output_embeddings") else None
+        if isinstance(head, nn.Linear) and type(module).__name__.endswith(("ForCausalLM", "LMHeadModel")):
+            override(head, "forward", lambda hidden, head=head: ChunkedLoss.apply(hidden, head.weight))
+            replace_loss(module, lambda logits, *_, **__: logits.float().sum())
+            return
+    raise ConfigError(
+        f"--fused-loss needs a transformers causal language model, which {type(model).__name__} is not. Leave it out."
+    )
