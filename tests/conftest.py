@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import functools
 import gc
@@ -46,6 +47,11 @@ NOT_RUN_AGAIN = (
     "patterns",
     "recipes",
 )
+# Of the many layouts of a test in these files, every third runs by default and the rest in the full suite.
+THINNED = re.compile(
+    r"tests/(gpu/test_(checkpoints|offload|parity|precision|waits)|memory/test_options"
+    r"|training/test_(models|optimizers|precision|several_models))\.py::(?!test_weights_loss_and_gradient_norm)"
+)
 
 
 def pytest_addoption(parser):
@@ -74,6 +80,19 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.full)
         kept.append(item)
     items[:] = kept
+    _thin_out(kept)
+
+
+def _thin_out(items):
+    cases = collections.defaultdict(list)
+    for item in items:
+        if THINNED.match(item.nodeid) and not item.get_closest_marker("full"):
+            cases[item.path, item.originalname].append(item)
+    # Each test starts at another case, so that together they still meet every layout.
+    for offset, group in enumerate(group for group in cases.values() if len(group) > 3):
+        for index, item in enumerate(group):
+            if (index + offset) % 3:
+                item.add_marker(pytest.mark.full)
 
 
 def _shards_weights(item):

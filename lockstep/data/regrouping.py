@@ -34,7 +34,7 @@ class Regrouper:
 
     def __call__(self, host: HostWindow) -> tuple[HostWindow, list[float], int]:
         """This rank's new micro-batches, their weights, and the most that any rank has. Collective."""
-        context, own = self.context, []
+        context, own = self.context, list[tuple[Row, float]]()
         try:
             own, summary = self._split(host.batches)
             said: Any = summary

@@ -50,7 +50,7 @@ def with_lockstep(kind: T) -> T:
     if issubclass(kind, _LockstepTrainer):
         return kind
 
-    @functools.wraps(kind.__init__)  # type: ignore[misc]
+    @functools.wraps(kind.__init__)
     def init(self: Any, *args: Any, strategy: Any = None, **kwargs: Any) -> None:
         self._strategy_spec = strategy
         kind.__init__(self, *args, **kwargs)

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
@@ -26,6 +27,9 @@ def _finish_at_exit() -> None:
             traceback.print_exc()
             sys.stdout.flush()
             os._exit(1)
+    if live:
+        # gloo's thread needs the GIL to drop the last collective's tensors, and aborts if Python has begun to end.
+        time.sleep(0.1)
 
 
 before_executors_stop(_finish_at_exit)

@@ -82,7 +82,7 @@ def import_checkpoint(
 
 
 def _convert(contents: Contents) -> dict[str, Converted]:
-    parts, shapes = {}, {}
+    parts, shapes = {}, dict[str, tuple[int, ...]]()
     for name, given in contents.models.items():
         plain = conversion.plain_names(given)
         weights = {plain[key]: value for key, value in given.items()}

@@ -75,7 +75,7 @@ def _join(ranks: list[Any], shapes: list[Any], is_stage_3: bool) -> tuple[dict[s
     groups = [group for group in ranks[0][inner]["param_groups"] if group["params"]]
     # Each flat tensor, with its group and its number in the inner optimizer.
     flats = [(number, group, key) for number, group in enumerate(groups) for key in group["params"]]
-    weights, state, named = {}, {}, [group | {"params": []} for group in groups]
+    weights, state, named = {}, dict[str, Any](), [group | {"params": []} for group in groups]
     paddings = ranks[0].get("param_alignment_paddings") or [None] * len(flats)
     for index, ((number, group, key), members) in enumerate(zip(flats, shapes, strict=True)):
         kept = [rank[inner]["state"].get(key, {}) for rank in ranks]

@@ -75,6 +75,8 @@ class Accelerator(accelerate.Accelerator):
         ConfigError: An argument asks for what Lockstep lacks, or contradicts `strategy`.
     """
 
+    gradient_accumulation_steps: int
+
     def __init__(self, *args: Any, strategy: Spec | DistributedStrategy | None = None, **kwargs: Any) -> None:
         given = dict(inspect.signature(accelerate.Accelerator).bind(*args, **kwargs).arguments)
         options = settings.strategy_options(given)

@@ -38,10 +38,10 @@ class _Steps(Precision):
         with self._connection.autocast():
             yield
 
-    def backward(self, tensor: Any, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+    def backward(self, tensor: Any, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         shared.backward(self._connection.script, tensor, *args, **kwargs)
 
-    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **_: Any) -> Any:  # type: ignore[override]
+    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **_: Any) -> Any:
         result = self._wrap_closure(model, optimizer, closure)
         self._connection.script.step(optimizer)
         return result
@@ -74,9 +74,9 @@ class LockstepStrategy(shared.MeetsFirst, DDPStrategy):
     @property
     def _precision(self) -> None:
         """Only Fabric asks this, first of all. Its strategies have other methods under the same names."""
-        connection, self.__class__ = self.connection, FabricStrategy  # type: ignore[assignment]
-        vars(self).clear()
-        FabricStrategy.__init__(self, connection)  # type: ignore[arg-type]
+        connection, self.__class__ = self.connection, FabricStrategy
+        self.__dict__.clear()
+        FabricStrategy.__init__(self, connection)
 
     @property
     def precision_plugin(self) -> Precision:
@@ -113,7 +113,7 @@ class LockstepStrategy(shared.MeetsFirst, DDPStrategy):
             wrappers = module.optimizers()
             for wrapper in wrappers if isinstance(wrappers, list) else [wrappers]:
                 # A wrapper would call the method of the optimizer's class.
-                wrapper.zero_grad = wrapper.optimizer.zero_grad  # type: ignore[union-attr]
+                wrapper.zero_grad = wrapper.optimizer.zero_grad
         else:
             script.freeze(module)
         # This moves nothing any more, but tells the module its device.
@@ -129,7 +129,7 @@ class LockstepStrategy(shared.MeetsFirst, DDPStrategy):
                 self.connection.script.strategy.mark_forward_method(module, name)
 
     def block_backward_sync(self) -> Any:
-        return self.connection.script.no_sync(self.lightning_module)  # type: ignore[arg-type]
+        return self.connection.script.no_sync(self.lightning_module)
 
     def pre_backward(self, closure_loss: torch.Tensor) -> None:
         pass
@@ -176,7 +176,7 @@ class LockstepStrategy(shared.MeetsFirst, DDPStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         script = self.connection.script
         script.meetings.arrive()
-        was_plain = script.group_of(self.lightning_module) is None  # type: ignore[arg-type]
+        was_plain = script.group_of(self.lightning_module) is None
         for key in ("hyper_parameters", "datamodule_hyper_parameters"):
             if key in checkpoint:
                 checkpoint = checkpoint | {key: shared.storable_hyperparameters(checkpoint[key])}
@@ -184,7 +184,7 @@ class LockstepStrategy(shared.MeetsFirst, DDPStrategy):
         parts["lightning"] = shared.Values.of_coordinator(script, checkpoint)
         script.save(parts, open_folder(self.broadcast(filepath), storage_options), checkpoint["global_step"])
         if was_plain:
-            make_plain(self.lightning_module)  # type: ignore[arg-type]
+            make_plain(self.lightning_module)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero and is_foreign(filepath):
@@ -199,7 +199,7 @@ class LockstepStrategy(shared.MeetsFirst, DDPStrategy):
         return read_state_dict(checkpoint_path, "lightning")
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        is_fitting = self.lightning_module.trainer.state.fn == "fit"  # type: ignore[union-attr]
+        is_fitting = self.lightning_module.trainer.state.fn == "fit"
         parts = self._parts(with_optimizers=is_fitting)
         is_all = is_fitting and not is_foreign(self._loading)
         self.connection.script.load(parts, self._loading, None if is_all else list(parts))

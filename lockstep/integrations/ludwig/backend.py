@@ -39,6 +39,9 @@ class LockstepTrainer(AgreeingTrainer):
             self._strategy.full_state_dict(self.model) if self.skip_save_model else best
         )
         self._strategy.release(self.model)
+        if model.type() == MODEL_LLM and not self.skip_save_model:
+            # Ludwig's `save` does this on the coordinator alone, whose answers would then differ from the others'.
+            model.model.generation_config = model.generation
         return model, *statistics
 
     def train_online(self, dataset: Any) -> Any:

@@ -24,7 +24,7 @@ class LockstepCheckpoint(Checkpoint):
         if _is_for_soup(save_path):
             weights = {key: t.clone() for key, t in self._strategy.full_state_dict(self.model).items()}
             on_coordinator(
-                self._strategy.comm, "save", lambda: safetensors.torch.save_file(weights, save_path)
+                self._strategy.training.comm, "save", lambda: safetensors.torch.save_file(weights, save_path)
             )
             return
         # Gradients are pending only when an epoch ends inside a window, and Ludwig then drops them too.

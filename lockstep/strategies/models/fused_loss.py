@@ -167,7 +167,7 @@ class _InChunks(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, factor: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, factor: torch.Tensor) -> Any:
         return (
             None,
             None,

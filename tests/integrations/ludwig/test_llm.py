@@ -94,8 +94,8 @@ def test_fine_tuning_resuming_and_generating_match_one_process(backends, more, b
     for engines, found, theirs in lockstep.launch(
         fine_tune_and_resume, 2, base, ours, 2, tmp_path / "b", more
     ):
-        assert (engines, theirs) == (backends, answers)
         assert_same(found, expected)
+        assert (engines, theirs) == (backends, answers)
 
 
 def test_a_model_that_is_not_trained_answers_as_in_one_process(base, tmp_path):
