@@ -64,6 +64,7 @@ class Lockstep(Contender):
             mixed_precision="bf16" if workload.bf16 else "no",
             gradient_accumulation_steps=workload.accumulation,
             compile=tuned,
+            fused_loss=tuned,
         )
         self.device = strategy.device
         self.model, self.optimizer = strategy.prepare(workload.build_model(), workload.build_optimizer)

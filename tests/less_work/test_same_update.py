@@ -12,7 +12,15 @@ from lockstep.data import rows
 from lockstep.strategies.models import fused_loss
 from tests.less_work.jobs import family, job, lora_on_the_head, own_loss, ragged
 from tests.support import models
-from tests.support.parity import TOLERANCE, assert_all_match, assert_matches, distance, train, train_plain
+from tests.support.parity import (
+    TOLERANCE,
+    assert_all_match,
+    assert_matches,
+    clip,
+    distance,
+    train,
+    train_plain,
+)
 from tests.support.ranks import EVERY_WAY, on_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::lockstep.LockstepWarning")
@@ -170,3 +178,20 @@ def test_only_a_training_pass_with_labels_has_no_logits():
     on_ranks("local", 1, run, fused_loss=True)
     with pytest.raises(lockstep.ConfigError, match="shards it by itself"):
         on_ranks("fsdp", 1, train, job(), fused_loss=True, fsdp_config={"min_num_params": 10})
+
+
+def test_a_fused_loss_may_be_checkpointed_and_differentiated_twice():
+    batch = default_collate(ragged(2))
+
+    def run(strategy):
+        found = []
+        for build in (models.tiny_llama, lora_on_the_head):
+            plain, (model, optimizer) = build(), strategy.prepare(build(), models.sgd)
+            (3 * own_loss(plain, batch)).backward()
+            loss = torch.utils.checkpoint.checkpoint(own_loss, model, batch, use_reentrant=False)
+            strategy.backward(loss, model, retain_graph=True)
+            strategy.backward(2 * loss, model)
+            found.append(strategy.step(optimizer).grad_norm / clip(plain, 1.0))
+        return found
+
+    assert on_ranks("local", 1, run, fused_loss=True)[0] == pytest.approx([1, 1], abs=TOLERANCE)

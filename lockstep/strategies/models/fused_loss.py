@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
 
 from lockstep.errors import ConfigError, warn
@@ -103,7 +104,9 @@ class _FusedHead:
         is_plain = self._is_linear and head.bias is None and not steps and not smoothing and len(target)
         is_fp32 = hidden.dtype == torch.float32 and not torch.is_autocast_enabled(hidden.device.type)
         if is_plain and is_fp32 and (options := getattr(nn, "LinearCrossEntropyOptions", None)):
-            chunking = options(batch_chunk_size=min(size, len(target)), chunking_method=None)
+            chunking = options(
+                batch_chunk_size=min(size, len(target)), chunking_method=None, allow_retain_graph=True
+            )
             return F.linear_cross_entropy(hidden, head.weight, target, reduction="sum", options=chunking)
 
         def loss_of(rows: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -152,7 +155,8 @@ class _InChunks(torch.autograd.Function):
                 table[name] = leaf
             for chunk, labels in zip(hidden.split(size), target.split(size), strict=True):
                 rows = chunk.detach().requires_grad_()
-                with torch.enable_grad():
+                # Nothing here is kept, so it is hidden from any checkpointing or offloading around the model.
+                with torch.enable_grad(), saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
                     loss = loss_of(rows, labels)
                 own, *others = torch.autograd.grad(loss, [rows, *leaves], allow_unused=True)
                 total += loss
