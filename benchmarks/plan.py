@@ -69,6 +69,8 @@ CASES = {
     "vocabulary": Case(vocabulary=8192, tokens=64, layers=2, tied=True, **TIGHT),
     "fused-loss": Case(vocabulary=32768, width=32, layers=2, tokens=512, fused_loss=True, **TIGHT),
     "offload": Case(checkpoints=True, offloads=True, **TIGHT),
+    # There is room to keep the weights whole, and none for the gradients.
+    "larger": Case(width=384, vocabulary=4096, tokens=128, accumulation=3, memory=2**28, bucket=2_000_000),
 }
 
 

@@ -160,8 +160,8 @@ def test_four_billion_parameters_are_planned_with_the_manuals_bytes_for_each():
     state = {name: row.state / result.parameters for name, row in first_rows(result).items()}
     # Except under DDP and ZeRO-3, the gradient is allocated within an update, and is no part of the state.
     expected = {"ddp": 18, "zero1": 2 + 12 / 64, "zero2": 2 + 12 / 64, "fsdp": 12 / 64, "zero3": 18 / 64}
-    # ZeRO-3 also keeps its bucket of 50M gradients in bf16.
-    expected["zero3"] += 2 * 50e6 / result.parameters
+    # ZeRO-3 also keeps its bucket of 50M gradients in fp32.
+    expected["zero3"] += 4 * 50e6 / result.parameters
     assert state == pytest.approx(expected, rel=0.01)
 
 

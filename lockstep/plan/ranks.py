@@ -157,7 +157,10 @@ class Zero1Rank(Rank):
         self.state += compute_bytes(self.trained) + self.frozen_bytes + _copied(self.frozen)
         # DeepSpeed keeps its master weights even in fp32, where the optimizer steps on the weights themselves.
         self.place((FP32 + MOMENTS) * self.shard)
-        self.host += FP32 * self.shard if setting.offloads else 0
+        if setting.offloads:
+            self.host += FP32 * self.shard
+            # DeepSpeed keeps a staging buffer of the largest gradient's size.
+            self.state += FP32 * max(info.numel for info in self.trained)
 
     def backward(self) -> None:
         self.waiting = list(self.trained) if self.is_last or self.reduces_each_pass else []
@@ -328,10 +331,9 @@ class Zero3Rank(ShardedRank):
     def __init__(self, trace: Trace, setting: Setting) -> None:
         super().__init__(trace, setting)
         self.bucket = min(LARGEST_BUCKET, self.numel)
-        self.itemsize = self.trained[0].compute_dtype.itemsize
         weights = _copied(self.trained) + self.frozen_bytes
         self.place(((FP32 + MOMENTS + FP32) * self.numel + weights) // self.devices)
-        self.state += self.itemsize * self.bucket
+        self.state += FP32 * self.bucket
         self.keeps_weights = self.fits_whole(compute_bytes(trace.params))
         self.in_bucket: list[ParamInfo] = []
         self.filled = 0
@@ -353,9 +355,9 @@ class Zero3Rank(ShardedRank):
                 self.filled += info.numel
 
     def _reduce_bucket(self) -> None:
-        # DeepSpeed widens the gradients to fp32, and interleaves several by rank in another copy.
-        copies = (self.itemsize != FP32) + (len(self.in_bucket) > 1)
-        self.borrow(copies * FP32 * self.filled)
+        # DeepSpeed interleaves several gradients by rank in a copy, and widens one that the bucket can't hold.
+        if len(self.in_bucket) > 1 or (self.filled > self.bucket and _copied(self.in_bucket)):
+            self.borrow(FP32 * self.filled)
         self.send("reduce-scatter", FP32 * self.filled)
         while self.in_bucket:
             self.free(self.in_bucket.pop())
