@@ -30,6 +30,12 @@ BY_MODULE = {
         "distributed.distributed_c10d._process_group_name",
         "distributed.ProcessGroup._get_backend",
     ],
+    "torch._subclasses.fake_tensor": [
+        "DataDependentOutputException",
+        "DynamicOutputShapeException",
+        "FakeTensorMode",
+    ],
+    "torch.distributed._composable_state": ["_module_state_mapping"],
     "torch.nn.modules.batchnorm": ["_NormBase"],
     "torch.utils.cpp_extension": ["_get_build_directory"],
     f"{FSDP}._fsdp_common": [

@@ -26,6 +26,7 @@ from lockstep.internals.transformers import replace_loss
 from lockstep.overrides import override, patched
 from lockstep.plan.workload import JOB, Workload
 from lockstep.strategies.models.blocks import ShardingUnit, repeated_blocks, split_into_units
+from lockstep.strategies.models.fused_loss import rows_in_chunk
 from lockstep.strategies.models.language_models import tune_language_models
 from lockstep.strategies.models.parameters import ParamInfo, find_params
 from lockstep.strategies.models.precision import adapt_layers, autocast, widen
@@ -34,9 +35,8 @@ from lockstep.strategies.models.transforms import checkpoint_activations
 CPU = torch.device("cpu")
 # A result that depends on no weight is really computed up to this size, since models branch on masks and positions.
 LARGEST_REAL_BYTES = 2**24
-# `fused_loss` holds about this many fp32 chunks of logits at once, each of at least this many elements.
+# `fused_loss` holds about this many fp32 chunks of logits at once.
 LOSS_CHUNKS = 3
-LOSS_CHUNK_ELEMENTS = 2**23
 
 
 class Event(NamedTuple):
@@ -248,7 +248,7 @@ class ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         vocabulary, width = weight.shape
-        rows = min(max(LOSS_CHUNK_ELEMENTS // vocabulary, width // 2), hidden.numel() // width)
+        rows = min(rows_in_chunk(vocabulary, width), hidden.numel() // width)
         weight_gradient = torch.empty_like(weight, dtype=torch.float32) if weight.requires_grad else None
         ctx.save_for_backward(torch.empty_like(hidden), weight_gradient)
         ctx.dtype = weight.dtype
