@@ -11,6 +11,8 @@ import pytest
 import lockstep
 
 PAGE = (Path(__file__).parents[1] / "docs" / "reference.md").read_text()
+# Their members are the other library's, which documents them. The page leaves them out.
+BRIDGES = re.findall(r"^::: \S+\.(\w+)\n +options:\n +members: false", PAGE, re.M)
 
 
 def listed():
@@ -25,7 +27,9 @@ def callables():
     for each in filter(callable, listed()):
         if not (isinstance(each, type) and issubclass(each, Exception)):
             yield each.__qualname__, each
-            for name, member in vars(each).items() if isinstance(each, type) else ():
+            for name, member in (
+                vars(each).items() if isinstance(each, type) and each.__name__ not in BRIDGES else ()
+            ):
                 is_alias = getattr(getattr(member, "fget", member), "__module__", "") == "lockstep.aliases"
                 if not name.startswith("_") and hasattr(member, "__get__") and not is_alias:
                     yield f"{each.__name__}.{name}", getattr(each, name)

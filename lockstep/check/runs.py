@@ -108,7 +108,10 @@ def run_plain(setup: Setup, batches: list[Any], reordered: bool) -> Reference:
         for parameter in stepped:
             if parameter.grad is not None:
                 parameter.grad /= scale
-        trace.norms.append(float(nn.utils.clip_grad_norm_(stepped, job.max_grad_norm or math.inf)))
+        # `clip_grad_norm_` takes no sparse gradients.
+        norm = nn.utils.get_total_norm([each.grad.to_dense() for each in stepped if each.grad is not None])
+        nn.utils.clip_grads_with_norm_(stepped, job.max_grad_norm or math.inf, norm)
+        trace.norms.append(float(norm))
         trace.losses.append(total)
         optimizer.step()
         optimizer.zero_grad()

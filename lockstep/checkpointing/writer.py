@@ -100,6 +100,7 @@ class Save:
         self._paths = [layout.data_file(header.id, rank, index) for index in range(len(self._files))]
         self._index_path = layout.index_file(header.id, rank)
         self._export_files: list[FileRecord] = []
+        self._begun_exports: list[str] = []
         self._failure: Exception | None = None
         self._made_folder = False
         self._predecessors: list[str] = []
@@ -136,6 +137,7 @@ class Save:
         self._header.export = inner = layout.export_folder(self._header.id)
 
         def write(path: str, chunks: Sequence[Bytes]) -> None:
+            self._begun_exports.append(path)
             self.folder.write(path, chunks)
             self._export_files.append(describe_file(path, chunks))
 
@@ -244,7 +246,7 @@ class Save:
         with contextlib.suppress(CheckpointError):
             was_overtaken = comm.rank == 0 and not self.folder.exists(layout.claim_file(self._header.id))
             # By name, since another job may have removed the list of the export's files.
-            paths = [*self._paths, self._index_path, *(file.path for file in self._export_files)]
+            paths = [*self._paths, self._index_path, *self._begun_exports]
             for path in paths:
                 self.folder.remove(path)
             for parent in sorted({path.rpartition("/")[0] for path in paths}, reverse=True):

@@ -44,7 +44,10 @@ def test_a_write_error_on_one_rank_raises_on_all_and_keeps_the_last_checkpoint(b
             disk = no_room() if strategy.rank() == victim else contextlib.nullcontext()
             with disk, pytest.raises(CheckpointError, match=rf"Errno {errno.EFBIG}.*on rank {victim}"):
                 save_and_wait(job.handle, tmp_path, **options)
-            assert (counted_step(tmp_path), files_in(tmp_path)) == (1, before)
+            assert (counted_step(tmp_path), {*files_in(tmp_path)} ^ {*before}) == (1, set()), (
+                victim,
+                options,
+            )
         strategy.barrier()
         job.handle.save(tmp_path, 2)
 
