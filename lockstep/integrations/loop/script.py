@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lockstep.checkpointing import CheckpointHandle, trained_only
 from lockstep.checkpointing.foreign.layouts import is_foreign
@@ -61,6 +62,8 @@ class Script:
         self._state = strategy.training
         self._waiting: dict[nn.Module, list[Any]] = {}
         self._optimizers: list[Optimizer] = []
+        # An optimizer may have been built on what FSDP held in place of a parameter.
+        self._former_shards = WeakIdKeyDictionary()
         self.meetings = Meetings(self._state.comm, self._serve)
         self._lender = averages.Lender(self._state, self.meetings)
         self._state.on_shutdown(self._leave)
@@ -102,11 +105,13 @@ class Script:
                 )
             if any(params):
                 # The model was evaluated before it had an optimizer.
-                found = iter(params)
-                for each in optimizer.param_groups:
-                    each["params"] = [info.parameter if (info := next(found)) else p for p in each["params"]]
+                for info in group.prepared.params:
+                    if (shard := group.prepared.engine.parameter_at_rest(info)) is not info.parameter:
+                        self._former_shards[shard] = info.parameter
                 self.dissolve(group)
                 self.add_model(group.members[0])
+        for each in optimizer.param_groups:
+            each["params"] = [self._former_shards.get(p, p) for p in each["params"]]
         self._optimizers.append(optimizer)
 
     def settle(self, *, only_complete: bool = False) -> None:
