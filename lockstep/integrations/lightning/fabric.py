@@ -39,9 +39,7 @@ class ScriptOptimizer(Optimizer):
 class _Autocast(Precision):
     def __init__(self, connection: shared.Connection) -> None:
         self._connection = connection
-        self.precision: Any = next(
-            name for name, ours in shared.PRECISIONS.items() if ours == connection.precision
-        )
+        self.precision: Any = connection.lightning_precision
 
     def forward_context(self) -> Any:
         return self._connection.autocast()

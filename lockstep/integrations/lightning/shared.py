@@ -12,6 +12,8 @@ from lockstep.data.batches import to_device
 from lockstep.errors import CheckpointError, ConfigError, warn
 from lockstep.integrations.loop import Script
 from lockstep.randomness import CPU
+from lockstep.strategies.models.parameters import COMPUTE_TYPES
+from lockstep.strategies.models.precision import autocast
 from lockstep.strategies.registry import create_strategy
 
 PRECISIONS = {"32-true": "no", "bf16-mixed": "bf16", "16-mixed": "fp16"}
@@ -38,6 +40,10 @@ class Connection:
         }
         self.precision = config.mixed_precision
         self._script: Script | None = None
+
+    @property
+    def lightning_precision(self) -> str:
+        return next(name for name, ours in PRECISIONS.items() if ours == self.precision)
 
     def take_precision(self, precision: str) -> None:
         if precision not in PRECISIONS:
@@ -70,8 +76,7 @@ class Connection:
             self._script.meetings.arrive()
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision)
-        return torch.autocast(self.script.strategy.device.type, dtype) if dtype else contextlib.nullcontext()
+        return autocast(self.script.strategy.device, COMPUTE_TYPES[self.precision])
 
 
 def _after_meeting(name: str) -> Any:

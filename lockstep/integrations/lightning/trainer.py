@@ -29,9 +29,7 @@ class _Steps(Precision):
 
     def __init__(self, connection: shared.Connection) -> None:
         self._connection = connection
-        self.precision: Any = next(
-            name for name, ours in shared.PRECISIONS.items() if ours == connection.precision
-        )
+        self.precision: Any = connection.lightning_precision
 
     @contextlib.contextmanager
     def forward_context(self) -> Iterator[None]:
