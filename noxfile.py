@@ -66,7 +66,7 @@ def shared_environment(session: nox.Session, extras: str, *groups: str) -> str:
 
 @nox.session(venv_backend="none")
 def demo(session: nox.Session) -> None:
-    """Hand one run from DDP to FSDP to ZeRO-3, beside plain PyTorch."""
+    """Hand one run from DDP to FSDP to ZeRO-3 to tensor parallelism, beside plain PyTorch."""
     python = shared_environment(session, "deepspeed")
     session.run(python, "examples/relay.py", *session.posargs)
 

@@ -27,6 +27,13 @@ from torch.utils.data import DataLoader
 import lockstep
 
 WARMUP_STEPS = 10
+TP_PLAN = {
+    "layers.*.query_key_value": "colwise_gather_output",
+    "layers.*.mix": "rowwise_split_input",
+    "layers.*.mlp.0": "colwise",
+    "layers.*.mlp.2": "rowwise",
+    "head": "colwise_gather_output",
+}
 
 
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
@@ -40,6 +47,9 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     add("--save-every", type=positive, default=100, help="updates between checkpoints (default: 100)")
     add("--export", help="a folder for the trained weights")
     add("--ranks", type=positive, help="start this many ranks here, in place of a launcher")
+    add("--tensor-parallel-size", type=positive, help="ranks that split each layer's matrices")
+    add("--expert-parallel-size", type=positive, help="ranks over which a mixture's experts are spread")
+    add("--pipeline-parallel-size", type=positive, help="stages into which the blocks are split")
     add("--global-batch-size", type=positive, default=24, help="sequences in one update (default: 24)")
     add("--batch-size", type=positive, default=4, help="sequences in one micro-batch (default: 4)")
     add("--length", type=positive, default=64, help="tokens in one sequence (default: 64)")
@@ -66,6 +76,9 @@ def strategy_options(arguments: argparse.Namespace) -> dict[str, Any]:
         "global_batch_size": arguments.global_batch_size,
         "mixed_precision": arguments.mixed_precision,
         "compile": arguments.compile,
+        "tensor_parallel_size": arguments.tensor_parallel_size,
+        "expert_parallel_size": arguments.expert_parallel_size,
+        "pipeline_parallel_size": arguments.pipeline_parallel_size,
         "fused_loss": bool(arguments.model),
         "device": arguments.device,
         "process_group_backend": arguments.process_group_backend,
@@ -126,7 +139,9 @@ def build_job(strategy: lockstep.DistributedStrategy, arguments: argparse.Namesp
     loader = strategy.prepare_loader(DataLoader(dataset, arguments.batch_size, shuffle=arguments.shuffle))
     with strategy.init_context():
         model = build_model(arguments)
-    model, optimizer = strategy.prepare(model, optimizer_recipe(arguments))
+    # A transformers model has a plan of its own.
+    plan = {"tp_plan": TP_PLAN} if strategy.config.tensor_parallel_size > 1 and not arguments.model else {}
+    model, optimizer = strategy.prepare(model, optimizer_recipe(arguments), **plan)
     scheduler = build_scheduler(optimizer)
     handle = strategy.create_checkpoint_handle(model, optimizer=optimizer, scheduler=scheduler, loader=loader)
     return Job(
@@ -148,8 +163,7 @@ def updates(
         for window in strategy.accumulate(
             job.loader, weight=lockstep.count_tokens, max_tokens=job.max_tokens
         ):
-            for batch in window:
-                strategy.backward(job.model(**batch).loss, job.model)
+            strategy.forward_backward(window, lambda batch: job.model(**batch).loss)
             result = strategy.step(job.optimizer, max_grad_norm=1.0)
             strategy.zero_grad(job.optimizer)
             job.scheduler.step()

@@ -1,7 +1,7 @@
 """One run of finetune.py, handed from backend to backend through its checkpoints.
 
-DDP on 2 ranks, FSDP on 3 and ZeRO-3 on 2 each train for a while. Their losses are printed beside those of
-one plain PyTorch process that was never interrupted.
+DDP on 2 ranks, FSDP on 3, ZeRO-3 on 2 and tensor parallelism on 2 each train for a while. Their losses are printed
+beside those of one plain PyTorch process that was never interrupted.
 """
 
 import argparse
@@ -18,7 +18,13 @@ from torch.utils.data import DataLoader
 
 import lockstep
 
-LEGS = [("ddp", 2), ("fsdp", 3), ("zero3", 2)]
+# Each leg's name, ranks and flags.
+LEGS = [
+    ("ddp", 2, "--strategy ddp"),
+    ("fsdp", 3, "--strategy fsdp"),
+    ("zero3", 2, "--strategy zero3"),
+    ("tensor parallel", 2, "--strategy ddp --tensor-parallel-size 2"),
+]
 
 
 def train_plain(arguments: argparse.Namespace, pieces: int) -> list[float]:
@@ -44,17 +50,17 @@ def train_plain(arguments: argparse.Namespace, pieces: int) -> list[float]:
 
 def main(steps_per_leg: int) -> None:
     console = Console()
-    if torch.cuda.device_count() < max(ranks for _, ranks in LEGS):
+    if torch.cuda.device_count() < max(ranks for _, ranks, _ in LEGS):
         # Each rank would need a GPU of its own.
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
     relay: dict[int, tuple[str, float]] = {}
     with tempfile.TemporaryDirectory() as folder:
-        for leg, (strategy, ranks) in enumerate(LEGS, start=1):
-            console.rule(f"{strategy} on {ranks} ranks")
-            flags = f"--strategy {strategy} --steps {leg * steps_per_leg} --no-shuffle".split()
+        for leg, (name, ranks, layout) in enumerate(LEGS, start=1):
+            console.rule(f"{name} on {ranks} ranks")
+            flags = f"{layout} --steps {leg * steps_per_leg} --no-shuffle".split()
             arguments = finetune.parse_arguments([*flags, "--checkpoints", folder])
             losses = lockstep.launch(finetune.main, ranks, arguments)[0]
-            relay |= {step: (f"{strategy} x {ranks}", loss) for step, loss in losses.items()}
+            relay |= {step: (f"{name} x {ranks}", loss) for step, loss in losses.items()}
     with console.status("Training in plain PyTorch"):
         plain, resplit = train_plain(arguments, pieces=1), train_plain(arguments, pieces=6)
     floor = max(abs(one - other) for one, other in zip(plain, resplit, strict=True))

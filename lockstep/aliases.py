@@ -64,6 +64,7 @@ NAMES = _table("""
 # The module that a name has left = where it is now.
 RELOCATED = _table("""
     checkpointing.format.planning:Written=checkpointing.format.index:Written
+    config.deepspeed_values:refuse_groups=overrides:do_nothing
     ranks.rendezvous:LOOPBACK_INTERFACE=ranks.network:LOOPBACK_INTERFACE
     strategies.current:current_strategy=strategies.registry:current_strategy
     strategies.models.guards:refuse_double_backward=strategies.models.hooks:refuse_double_backward

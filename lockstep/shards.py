@@ -13,6 +13,11 @@ def box_shape(shape: tuple[int, ...], box: Box) -> tuple[int, ...]:
     return tuple(size for _, size in box) if box else shape
 
 
+def cut_box(whole: torch.Tensor, box: Box) -> torch.Tensor:
+    """A view."""
+    return whole[tuple(slice(offset, offset + size) for offset, size in box)] if box else whole
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Shard:
     """A shard: consecutive elements of a logical tensor, or of a `box` of it, counted in row-major order.
@@ -47,10 +52,32 @@ class Shard:
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         """The elements of `whole` that this shard covers, shaped like `data`."""
-        whole = whole[tuple(slice(offset, offset + size) for offset, size in self.box)] if self.box else whole
+        whole = cut_box(whole, self.box)
         if self.data.numel() == whole.numel():
             return whole.reshape(self.data.shape)
         return whole.reshape(-1)[self.start : self.stop]
 
     def fill_from(self, whole: torch.Tensor) -> None:
         self.data.detach().copy_(self.cut(whole.detach()))
+
+    def write_into(self, whole: torch.Tensor) -> None:
+        """The inverse of `fill_from`, for a contiguous `whole`."""
+        target = cut_box(whole, self.box)
+        dense = target.contiguous()
+        dense.view(-1)[self.start : self.stop] = self.data.detach().reshape(-1)
+        if dense is not target:
+            target.copy_(dense)
+
+    def places(self, start: int, stop: int) -> torch.Tensor:
+        """Where these elements of `data` lie in the flat logical tensor."""
+        places = torch.arange(self.start + start, self.start + stop, device=self.data.device)
+        if not self.box:
+            return places
+        indices = torch.unravel_index(places, box_shape(self.shape, self.box))
+        strides = torch.empty(self.shape, device="meta").stride()
+        return torch.stack(
+            [
+                (index + offset) * stride
+                for index, (offset, _), stride in zip(indices, self.box, strides, strict=True)
+            ]
+        ).sum(0)

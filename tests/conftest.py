@@ -44,13 +44,14 @@ NOT_RUN_AGAIN = (
     "launchers",
     "less_work",
     "libraries",
+    "model_parallel",
     "patterns",
     "recipes",
 )
 # Of the many layouts of a test in these files, every third runs by default and the rest in the full suite.
 THINNED = re.compile(
     r"tests/(gpu/test_(checkpoints|offload|parity|precision|waits)|memory/test_options"
-    r"|training/test_(models|optimizers|precision|several_models))\.py::(?!test_weights_loss_and_gradient_norm)"
+    r"|training/test_(models|optimizers|precision|several_models))\.py::(?!test_weights_loss_and_gradient_norm.*-2\])"
 )
 
 
@@ -63,17 +64,18 @@ def pytest_addoption(parser):
 @pytest.fixture(
     autouse=True, params=[pytest.param(False, id=pytest.HIDDEN_PARAM), pytest.param(True, id="freed")]
 )
-def _blocks_are_freed(request, monkeypatch):
+def blocks_are_freed(request, monkeypatch):
     """A tiny model stays gathered. So each test of FSDP or ZeRO-3 runs again, as if memory were short."""
     if request.param:
         monkeypatch.setattr(ModelPlan, "fits_whole", functools.partialmethod(ModelPlan.fits_whole, part=0))
+    return request.param
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     kept = []
     for item in items:
-        if hasattr(item, "callspec") and item.callspec.params.get("_blocks_are_freed"):
+        if hasattr(item, "callspec") and item.callspec.params.get("blocks_are_freed"):
             folder = item.path.relative_to(item.config.rootpath).parts[1]
             if folder in NOT_RUN_AGAIN or not _shards_weights(item):
                 continue

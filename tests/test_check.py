@@ -46,6 +46,20 @@ def sparse():
     return build(lambda: Lookup(2, 6, sparse=True), optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1))
 
 
+def blocks():
+    job = build()
+    job["model"] = nn.Sequential(*(nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4)) for _ in range(3)))
+    job["loss"] = lambda model, batch: F.mse_loss(model(batch[0]), batch[0])
+    return job | {"tp_plan": {"*.0": "colwise", "*.2": "rowwise"}, "blocks_per_stage": [1, 2]}
+
+
+def experts():
+    from tests.model_parallel import jobs
+
+    data = torch.utils.data.DataLoader(jobs.ragged_rows(), 2)
+    return {"model": jobs.family("mixtral"), "data": data, "loss": jobs.trimmed_loss}
+
+
 def misspelled():
     return build(optimiser=torch.optim.SGD)
 '''
@@ -75,6 +89,27 @@ def test_a_sound_job_matches_on_every_backend(check):
         *((name, 2, "match") for name in ("ddp", "fsdp", "zero1", "zero2", "zero3")),
     ]
     assert 0 < report["floor"]["grad_norm"] < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "backends"),
+    [
+        ("job.py:blocks --tensor-parallel-size 2 --backends fsdp", 1),
+        ("job.py:blocks --pipeline-parallel-size 2 --backends ddp", 1),
+        pytest.param("job.py:experts --expert-parallel-size 2", 5, marks=pytest.mark.full),
+        pytest.param(
+            "job.py:blocks --tensor-parallel-size 2 --pipeline-parallel-size 2 -b zero1",
+            1,
+            marks=pytest.mark.full,
+        ),
+    ],
+)
+def test_a_job_is_checked_under_model_parallelism(check, arguments, backends):
+    code, output, _ = check(f"{arguments} --json")
+    report = json.loads(output)
+    assert [(row["verdict"], row["detail"]) for row in report["rows"]] == [("match", "")] * backends
+    assert "_parallel_size=2" in report["explanations"][-1]
+    assert code == 0
 
 
 def test_a_mismatch_names_the_first_parameter_and_fails(check):
@@ -112,6 +147,7 @@ def test_a_backend_that_refuses_the_job_fails_the_check_with_its_reason(check):
         ("job.py:misspelled", "Did you mean 'optimizer'?"),
         ("job.py:build --backends fdsp", "Did you mean 'fsdp'?"),
         ("job.py:build --ranks two", "--ranks takes numbers"),
+        ("job.py:blocks --tensor-parallel-size 2 --ranks 2,3", "must divide the number of ranks, which is 3"),
     ],
 )
 def test_bad_input_gets_a_clear_error(check, arguments, message):

@@ -29,9 +29,9 @@ def run_script(name, *arguments):
 def test_the_relay_matches_plain_pytorch():
     result = run_script("relay.py", "--steps-per-leg", 3)
     assert result.returncode == 0, result.stderr
-    assert re.findall(r"resumed at update (\d+)", result.stdout) == ["3", "6"]
+    assert re.findall(r"resumed at update (\d+)", result.stdout) == ["3", "6", "9"]
     assert "Sample: The " in result.stdout
-    assert float(re.findall(r"Largest difference in 9 updates: (\S+)", result.stdout)[0]) < 1e-5
+    assert float(re.findall(r"Largest difference in 12 updates: (\S+)", result.stdout)[0]) < 1e-5
 
 
 def test_finetune_goes_through_a_short_text_many_times_and_exports(example, tmp_path):

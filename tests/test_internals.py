@@ -16,6 +16,7 @@ BY_MODULE = {
     "torch": [
         "_C._current_graph_task_id",
         "_C._current_autograd_node",
+        "_C._autograd._get_current_graph_task_keep_graph",
         "_C._autograd._get_sequence_nr",
         "_C._dynamo.eval_frame.set_eval_frame",
         "_C._has_storage",
@@ -36,8 +37,10 @@ BY_MODULE = {
         "FakeTensorMode",
     ],
     "torch.distributed._composable_state": ["_module_state_mapping"],
+    "torch.nn.utils.parametrize": ["_maybe_set"],
     "torch.nn.modules.batchnorm": ["_NormBase"],
     "torch.utils.cpp_extension": ["_get_build_directory"],
+    f"{FSDP}._fsdp_collectives": ["foreach_reduce_scatter_copy_in"],
     f"{FSDP}._fsdp_common": [
         f"TrainingState.{name}" for name in ("FORWARD", "PRE_BACKWARD", "POST_BACKWARD")
     ],
@@ -48,6 +51,7 @@ BY_MODULE = {
         *(
             f"Trainer._{name}"
             for name in (
+                "get_dataloader",
                 "has_mixed_mesh_grads",
                 "load_best_model",
                 "load_from_checkpoint",
@@ -76,6 +80,7 @@ BY_MODULE = {
         "convert_and_load_state_dict_in_model",
         "PreTrainedModel._keys_to_ignore_on_save",
     ],
+    "transformers.utils.output_capturing": ["_active_collector.get"],
     "transformers.loss.loss_utils": ["LOSS_MAPPING", "ForCausalLMLoss"],
 }
 
@@ -99,6 +104,7 @@ def test_names_in_modules(module):
 def test_names_on_torchs_objects():
     layer = torch.nn.Linear(1, 1)
     module_names = "_parameters _buffers _non_persistent_buffers_set _apply _call_impl _forward_pre_hooks"
+    module_names += " _compiled_call_impl"
     assert missing(layer, module_names.split()) == []
     tensor_names = [
         "_version",
@@ -146,7 +152,7 @@ def of_fsdp(engine):
         _comm_ctx.all_gather_copy_in_stream"""
     on_group = """unshard wait_for_unshard _to_sharded is_unsharded post_backward use_training_state modules
         reshard_after_backward _training_state _all_gather_process_group _module_to_pre_save_state_dict_hook_handle
-        _module_to_pre_load_state_dict_hook_handle"""
+        _module_to_pre_load_state_dict_hook_handle _all_gather_comm _reduce_scatter_comm"""
     on_parameter = """sharded_param._local_tensor _sharded_param_data _unsharded_param unsharded_accumulated_grad
         to_accumulated_grad_if_needed init_all_gather_outputs init_unsharded_param free_unsharded_param
         offload_to_cpu to_sharded_dtensor accumulate_unsharded_grad_if_needed _post_load_hook_handle"""

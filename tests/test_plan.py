@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from lockstep import cli
 from lockstep.cli.plan import parse_memory
 from lockstep.config import load_config
+from lockstep.config.parallel_sizes import ParallelSizes
 from lockstep.plan.choosing import make_plan
 from tests.support import gpu_ranks, gpus
 from tests.support.ranks import on_ranks
@@ -178,6 +179,40 @@ def test_without_room_to_spare_each_micro_batch_all_gathers_twice_and_reduces():
         assert rows[name].collectives == {"all-gather": 5 * 2 * 2 * STACK, "reduce-scatter": 5 * 4 * STACK}
 
 
+def test_tensor_parallelism_splits_the_state_and_all_reduces_activations():
+    options = {"tokens": 64, "mixed_precision": "no", "devices": 2}
+    whole, split = (plan("llama", sizes=sizes, **options) for sizes in (None, ParallelSizes(tensor=2)))
+    row = first_rows(split)["ddp"]
+    assert (split.parameters, row.options["tensor_parallel_size"]) == (whole.parameters, 2)
+    # The norms stay whole.
+    kept = 16 * 5 * 64
+    assert row.state == pytest.approx(kept + (first_rows(whole)["ddp"].state - kept) / 2, rel=0.001)
+    # Four in each block, and one each for the embedding and the output layer, whose logits are all-gathered.
+    assert row.collectives == {"all-reduce": 10 * 4 * 64 * 64, "all-gather": 4 * 64 * 512}
+
+
+def test_experts_are_spread_and_their_tokens_travel():
+    Path("mixture.json").write_text(json.dumps(LLAMA | {"model_type": "mixtral", "num_key_value_heads": 2}))
+    whole, split = (
+        first_rows(plan("mixture.json", tokens=64, sizes=sizes))["ddp"]
+        for sizes in (None, ParallelSizes(expert=8))
+    )
+    experts = 2 * 8 * 3 * 64 * 128
+    # Their gradients are allocated within an update.
+    assert whole.state - split.state == 18 * experts - 14 * experts / 8
+    assert split.collectives["all-to-all"] >= 2 * 4 * (2 * 64) * 64 * 2
+
+
+def test_a_stage_holds_the_activations_of_as_many_micro_batches_as_there_are_stages():
+    options = {"mixed_precision": "no", "devices": 4, "sizes": ParallelSizes(pipeline=4)}
+    few, many = (
+        first_rows(plan("models.py:long_job", accumulation_steps=n, **options))["ddp"] for n in (8, 32)
+    )
+    assert (few.state, few.activations) == (16 * STACK / 4, many.activations)
+    assert few.activations == pytest.approx(17.5 * LAYER_OUTPUT, rel=0.1)
+    assert many.sent == many.collectives["send"] == 32 * LAYER_OUTPUT
+
+
 def test_one_device_sends_nothing():
     assert {row.sent for row in plan(devices=1).rows} == {0}
 
@@ -274,6 +309,9 @@ def test_memory_takes_decimal_and_binary_units():
         ("models.py:stack --tokens 8", "takes other inputs than token ids"),
         ("models.py:job --tokens 8", "Leave out --tokens"),
         ("models.py:job --fused-loss", "needs a transformers"),
+        ("llama --tokens 8 --tensor-parallel-size 4", "must divide the number of ranks"),
+        ("llama --tokens 8 --expert-parallel-size 2", "has no experts"),
+        ("models.py:job --tensor-parallel-size 2", "has no tp_plan"),
         ("models.py:reads_values", "reads the values of its activations"),
     ],
 )
@@ -324,7 +362,7 @@ def test_a_models_own_checkpointing_is_followed_whether_reentrant_or_not():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("case", ["weights-tight", "activations"])
+@pytest.mark.parametrize("case", ["weights-tight", "activations", "tensor", "expert", "pipeline"])
 def test_the_peak_is_within_15_percent_of_a_measured_one(case, monkeypatch):
     if not gpus.count():
         pytest.skip("There is no CUDA device, real or simulated.")
@@ -338,13 +376,18 @@ def test_the_peak_is_within_15_percent_of_a_measured_one(case, monkeypatch):
     assert predicted == pytest.approx(measured, rel=0.15)
 
 
-@pytest.mark.parametrize("backend", ["ddp", "fsdp"])
+@pytest.mark.parametrize("backend", ["local", "ddp", "fsdp"])
 def test_an_out_of_memory_error_points_to_the_plan_once(backend):
     def run(strategy):
         def exhaust(*_):
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
-        model, _ = strategy.prepare(nn.Linear(2, 2), lambda m: torch.optim.AdamW(m.parameters()))
+        model, optimizer = strategy.prepare(nn.Linear(2, 2), lambda m: torch.optim.AdamW(m.parameters()))
+        optimizer.register_step_pre_hook(exhaust)
+        strategy.backward(model(torch.ones(2)).sum(), model)
+        with pytest.raises(torch.OutOfMemoryError) as step:
+            strategy.step(optimizer)
+        strategy.zero_grad(optimizer)
         loss = model(torch.ones(2)).sum()
         loss.register_hook(exhaust)
         with pytest.raises(torch.OutOfMemoryError) as backward:
@@ -354,7 +397,7 @@ def test_an_out_of_memory_error_points_to_the_plan_once(backend):
         failing = strategy.prepare_eval(failing)
         with pytest.raises(torch.OutOfMemoryError) as forward:
             failing(torch.ones(2))
-        return [backward.value.__notes__, forward.value.__notes__]
+        return [step.value.__notes__, backward.value.__notes__, forward.value.__notes__]
 
     for notes in on_ranks(backend, 2, run):
-        assert [["`lockstep plan " in note for note in each] for each in notes] == [[True], [True]]
+        assert [["`lockstep plan " in note for note in each] for each in notes] == [[True]] * 3

@@ -140,5 +140,7 @@ def _explain(plain: Reference, setup: Setup) -> Iterator[str]:
             f"Batch statistics in {abridge(plain.statistics_layers, 3)} are the coordinator's, from its own "
             "batches. They are expected to differ, and were not compared."
         )
+    if sizes := [f"{name}={size}" for name, size in setup.options.items() if name.endswith("_parallel_size")]:
+        yield f"Every backend ran with {' and '.join(sizes)}."
     if setup.options.get("mixed_precision") in ("bf16", "fp16"):
         yield "In half precision, the floor is the difference between plain runs under autocast and in fp32."

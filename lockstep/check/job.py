@@ -4,7 +4,7 @@ import dataclasses
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from lockstep.randomness import seed_rngs
 
 FORM = (
     'It must return {"model": model, "data": loader, "loss": lambda model, batch: ...}, and may add '
-    '"optimizer" (built on the model, or a function of it), "weight" and "max_grad_norm".'
+    '"optimizer" (built on the model, or a function of it), "weight", "max_grad_norm", "tp_plan" and '
+    '"blocks_per_stage".'
 )
 OTHER_NAMES = {
     "loader": "data",
@@ -41,6 +42,8 @@ class CheckJob:
     optimizer: Optimizer | Callable[[nn.Module], Optimizer] = default_optimizer
     weight: Callable[[Any], Any] | None = None
     max_grad_norm: float | None = None
+    tp_plan: Mapping[str, str] | None = None
+    blocks_per_stage: Sequence[int] | None = None
 
     def build_optimizer(self) -> Optimizer:
         return self.optimizer if isinstance(self.optimizer, Optimizer) else self.optimizer(self.model)

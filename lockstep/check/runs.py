@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from lockstep.check.job import CheckJob, build_job
+from lockstep.config import StrategyConfig
 from lockstep.data.batches import count_samples, map_tensors, to_device
 from lockstep.errors import ConfigError
 from lockstep.internals.torch import RunningNorm
@@ -130,17 +131,24 @@ def run_plain(setup: Setup, batches: list[Any], reordered: bool) -> Reference:
     )
 
 
+def _splitting(job: CheckJob, config: StrategyConfig) -> dict[str, Any]:
+    """One job serves runs with and without each option."""
+    plan = {"tp_plan": job.tp_plan} if config.tensor_parallel_size > 1 else {}
+    return plan | ({"blocks_per_stage": job.blocks_per_stage} if config.pipeline_parallel_size > 1 else {})
+
+
 def run_strategy(setup: Setup, batches: list[Any], spec: str) -> Trace:
     with create_strategy(spec, device=setup.device, **setup.options) as strategy:
         job, _ = _start(setup)
-        model, optimizer = strategy.prepare(job.model, job.build_optimizer())
+        model, optimizer = strategy.prepare(
+            job.model, job.build_optimizer(), **_splitting(job, strategy.config)
+        )
         rank, size = strategy.data_parallel_rank(), strategy.data_parallel_size()
         trace = Trace()
         for dealt in _windows(batches, setup):
             own = [strategy.to_device(batch) for batch in dealt[rank::size]]
             for window in strategy.accumulate(own, job.weight, steps=math.ceil(setup.window / size)):
-                for batch in window:
-                    strategy.backward(job.loss(model, batch), model)
+                strategy.forward_backward(window, lambda batch: job.loss(model, batch), model)
             result = strategy.step(optimizer, max_grad_norm=job.max_grad_norm or math.inf)
             strategy.zero_grad(optimizer)
             trace.losses.append(result.loss)

@@ -1,5 +1,6 @@
 """One load. All is read and checked on all ranks before any live state changes."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -19,6 +20,9 @@ KIND_NAMES = {
     "object": "an ordinary object",
     "per_rank": "a per_rank object",
 }
+
+# How much more than an even share a rank may read, and still count as holding a shard of everything.
+UNEVEN_SHARDS = 1.25
 
 LoadPlan = list[tuple[Part, Restoration]]
 
@@ -41,7 +45,7 @@ def restore_from(job: LiveJob, reader: Reader, parts: Sequence[Part]) -> int:
     plan = together(comm, "load", lambda: _prepare(reader, parts))
     # The reading threads don't wait for this stream, which may still be using memory that `plan` just got.
     wait_for_stream(comm.device)
-    together(comm, "load", lambda: reader.read(request for _, step in plan for request in step.requests))
+    together(comm, "load", lambda: _read(reader, plan, comm.local_size))
     # Objects come first: they are the ones that may refuse a state, and they can be put back. And an
     # optimizer that comes later has the last word on learning rates, whatever a scheduler did to them.
     objects = [(part, step) for part, step in plan if isinstance(part, ObjectPart)]
@@ -79,6 +83,17 @@ def _prepare(reader: Reader, parts: Sequence[Part]) -> LoadPlan:
     # Models first: that it is another model says more than what follows from it for the optimizer.
     ordered = sorted(parts, key=lambda part: not isinstance(part, ModelPart))
     return [(part, part.prepare(reader, states.get(part.name))) for part in ordered]
+
+
+def _read(reader: Reader, plan: LoadPlan, local_ranks: int) -> None:
+    requests = [request for _, step in plan for request in step.requests]
+    whole = sum(math.prod(request.tensor.shape) * request.out.itemsize for request in requests)
+    # Ranks that hold replicas read the same bytes, which the page cache then gets from the disk only once.
+    is_sole = sum(request.out.nbytes for request in requests) * local_ranks <= UNEVEN_SHARDS * whole
+    # Another library's checkpoint has only a path, and that library's way to read it.
+    if is_sole and isinstance(reader.folder, Folder):
+        reader.folder = reader.folder.for_sole_reader()
+    reader.read(requests)
 
 
 def _apply_or_undo(comm: Communicator, folder: Folder, plan: LoadPlan) -> None:

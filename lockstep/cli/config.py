@@ -23,13 +23,16 @@ def show_config(
         ),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
+    ranks: Annotated[
+        int | None, typer.Option(min=1, help="Also show the data-parallel size and batch at this world size.")
+    ] = None,
 ) -> None:
     """Show what a config file resolves to, and which of its keys have no effect."""
     is_name = file in names.BUILT_IN or not (os.path.exists(file) or os.path.splitext(file)[1])
     document = None if is_name else read_document(file)
     config = load_config(file if document is None else document)
     launcher_keys = _launcher_keys(document or {})
-    resolved = _resolved(config)
+    resolved = _resolved(config) | ({"update": _update(config, ranks)} if ranks else {})
     if as_json:
         everything = resolved | {"no_effect": sorted(config.notes), "launcher_keys": launcher_keys}
         typer.echo(json.dumps(everything, indent=2, sort_keys=True, default=str))
@@ -56,6 +59,17 @@ def _resolved(config: StrategyConfig) -> dict[str, Any]:
     if config.mixed_precision == "fp16":
         resolved["loss_scaling"] = dataclasses.asdict(config.loss_scaling)
     return resolved
+
+
+def _update(config: StrategyConfig, ranks: int) -> dict[str, int | None]:
+    """None stands for what depends on the loader's batch size."""
+    size, rows = config.parallel_sizes.data_parallel_size(ranks), config.micro_batch_size
+    count = config.micro_batches_per_update(rows, size) if rows or not config.global_batch_size else None
+    return {
+        "data_parallel_size": size,
+        "micro_batches": count,
+        "samples": count * rows if count and rows else config.global_batch_size,
+    }
 
 
 def _launcher_keys(document: Mapping[str, Any]) -> list[str]:

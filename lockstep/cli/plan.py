@@ -12,6 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from lockstep.config.parallel_sizes import ParallelSizes
 from lockstep.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -42,6 +43,9 @@ def plan(
         ),
     ] = 1,
     fused_loss: Annotated[bool, typer.Option("--fused-loss", help="Plan for fused_loss=True.")] = False,
+    tensor_parallel_size: Annotated[int, typer.Option(min=1, help="Ranks that split each layer.")] = 1,
+    expert_parallel_size: Annotated[int, typer.Option(min=1, help="Ranks that spread the experts.")] = 1,
+    pipeline_parallel_size: Annotated[int, typer.Option(min=1, help="Stages of a pipeline.")] = 1,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
 ) -> None:
     """Estimate each strategy's memory and traffic for a model, and say which to take.
@@ -63,6 +67,7 @@ def plan(
             mixed_precision=mixed_precision,
             accumulation_steps=accumulation_steps,
             fused_loss=fused_loss,
+            sizes=ParallelSizes(1, tensor_parallel_size, expert_parallel_size, pipeline_parallel_size),
         )
     if as_json:
         print(json.dumps(dataclasses.asdict(result), indent=2))
@@ -125,6 +130,7 @@ def _show(result: "Plan") -> None:
             advice += f"Most of that is activations: try fewer --tokens, {fused}or sequence parallelism."
         else:
             advice += (
-                "Most of that is whole weights and gradients: use larger devices, or train fewer parameters."
+                "Most of that is whole weights and gradients: use larger devices, train fewer parameters, or split "
+                "the model further with --tensor-parallel-size, --expert-parallel-size or --pipeline-parallel-size."
             )
     console.print(advice, soft_wrap=True)

@@ -57,10 +57,16 @@ KEYS = (
     *NO_EFFECT,
 )
 
-BACKENDS = {"no": "local", "multi_gpu": "ddp", "multi_cpu": "ddp", "fsdp": "fsdp", "deepspeed": "deepspeed"}
+BACKENDS = {
+    "no": "local",
+    "multi_gpu": "ddp",
+    "multi_cpu": "ddp",
+    "fsdp": "fsdp",
+    "deepspeed": "deepspeed",
+    "tp": "ddp",
+}
 REFUSED_TYPES = {
     "megatron_lm": "Megatron-LM",
-    "tp": "tensor parallelism",
     "mps": "MPS devices",
     **dict.fromkeys(["xla", "tpu"], "TPUs (XLA)"),
     **{
@@ -69,13 +75,14 @@ REFUSED_TYPES = {
     },
 }
 
-REFUSED_SIZES = {
-    "tp_size": "tensor parallelism",
-    "cp_size": "context parallelism",
-    "pp_size": "pipeline parallelism",
-    "ep_size": "expert parallelism",
+REFUSED_SIZES = {"cp_size": "context parallelism"}
+SIZE_OPTIONS = {
+    "sp_size": "sequence_parallel_size",
+    "tp_size": "tensor_parallel_size",
+    "ep_size": "expert_parallel_size",
+    "pp_size": "pipeline_parallel_size",
 }
-SIZES = ("dp_replicate_size", "dp_shard_size", "sp_size", *REFUSED_SIZES)
+SIZES = ("dp_replicate_size", "dp_shard_size", *REFUSED_SIZES, *SIZE_OPTIONS)
 SP_DETAILS = ("sp_backend", "sp_seq_length", "sp_seq_length_is_variable", "sp_attn_implementation")
 PARALLELISM_KEYS = (*SIZES, *SP_DETAILS, "cp_backend", "cp_comm_strategy")
 DYNAMO_KEYS = ("backend", "mode", "use_fullgraph", "use_dynamic", "use_regional_compilation", "options")
@@ -173,14 +180,21 @@ def _read_parallelism(given: Mapping[str, Any], said: Statements, source: str) -
     """Returns the ranks that share one copy of the model, where there are to be several copies."""
     prefix = "parallelism_config_"
     block = _unprefixed("parallelism_config", given.get("parallelism_config"), prefix, PARALLELISM_KEYS)
-    block |= _unprefixed("tp_config", given.get("tp_config"), "", ("tp_size",))
     sizes = {key: values.as_int(prefix + key, block.get(key) or 1) for key in SIZES}
     for key, feature in REFUSED_SIZES.items():
         if sizes[key] > 1:
-            hint = " For long sequences, use sequence_parallel_size." if key == "cp_size" else ""
-            raise refuse(f"{prefix}{key}={sizes[key]}", feature, f"Make it 1.{hint}")
+            advice = "Make it 1. For long sequences, use sequence_parallel_size."
+            raise refuse(f"{prefix}{key}={sizes[key]}", feature, advice)
+    for key, option in SIZE_OPTIONS.items():
+        if sizes[key] > 1:
+            said.state(option, sizes[key], f"{prefix}{key} in {source}")
+    older = _unprefixed("tp_config", given.get("tp_config"), "", ("tp_size",))
+    if (size := values.as_int("tp_config.tp_size", older.get("tp_size") or 1)) > 1:
+        said.state("tensor_parallel_size", size, f"tp_config.tp_size in {source}")
+    is_tp = values.word(given.get("distributed_type")).removeprefix("distributedtype.") == "tp"
+    if is_tp and "tensor_parallel_size" not in said.options:
+        raise ConfigError("distributed_type TP needs a size. Add tp_config: {tp_size: N}, or use MULTI_GPU.")
     if sizes["sp_size"] > 1:
-        said.state("sequence_parallel_size", sizes["sp_size"], f"{prefix}sp_size in {source}")
         for key in SP_DETAILS:
             if key in block:
                 said.no_effect(prefix + key, "Lockstep's sequence parallelism takes any length and backend")

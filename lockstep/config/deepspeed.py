@@ -9,9 +9,10 @@ from typing import Any
 
 from lockstep.config import deepspeed_keys as keys
 from lockstep.config import values
+from lockstep.config.deepspeed_parallel import read_parallelism
 from lockstep.config.deepspeed_precision import read_precision
 from lockstep.config.deepspeed_recipes import read_optimizer, read_scheduler
-from lockstep.config.deepspeed_values import engine_value, is_concrete, is_on, refuse_groups, report_fixed
+from lockstep.config.deepspeed_values import engine_value, is_concrete, is_on, report_fixed
 from lockstep.config.deepspeed_zero import read_zero
 from lockstep.config.files import naming_file, path_of, plain_copy, read_document
 from lockstep.config.options import OPTIONS
@@ -78,6 +79,7 @@ def read_deepspeed(
         fixed |= _read_batches(json, said)
         scaling = read_precision(json, said)
         _read_compile(json, said)
+        read_parallelism(json, said)
         # DeepSpeed's default is no ZeRO, and Accelerate's is stage 2.
         default_stage = 0 if set(json) - set(SHARED_KEYS) else 2
         zero = read_zero(json, said, default_stage=default_stage, offloads=offloads)
@@ -126,10 +128,6 @@ def _check_keys(json: Mapping[str, Any], said: Statements) -> dict[str, Any]:
     for key, value in json.items():
         if key in keys.REFUSED and is_on(value):
             raise refuse(key, keys.REFUSED[key])
-        if key in keys.PARALLEL:
-            refuse_groups(key, value, keys.PARALLEL[key])
-            if is_on(value):
-                said.no_effect(key, f"it is for {keys.PARALLEL[key]}")
         if key in keys.FIXED:
             report_fixed(key, value, keys.FIXED[key], said)
         if key in keys.NO_EFFECT and is_on(value):

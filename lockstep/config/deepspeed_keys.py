@@ -125,7 +125,7 @@ NO_EFFECT = {
     "micro_batch_size_per_gpu": "DeepSpeed ignores it too, and reads train_micro_batch_size_per_gpu",
     "seed": "it is not a key of DeepSpeed's; pass the option seed",
     "seq_parallel_communication_data_type": "it is for DeepSpeed's own sequence parallelism",
-    "use_data_before_expert_parallelism": "it is for expert parallelism",
+    "use_data_before_expert_parallelism": "experts are always spread over neighbouring data-parallel ranks",
 }
 ZERO_NO_EFFECT = {
     "stage3_gather_16bit_weights_on_model_save": "strategy.export() always writes whole weights",
@@ -179,15 +179,39 @@ ZERO_REFUSED = {
     "zeropp_loco_param": "quantized gradients (ZeRO++)",
 }
 
-# Refused when they ask for a group of more than one rank.
+# For each block: the option that it sets, the keys that hold its size, and why its other keys have no effect.
 PARALLEL = {
-    "tensor_parallel": "tensor parallelism",
-    "expert_parallel": "expert parallelism",
-    "pipeline": "pipeline parallelism",
+    "tensor_parallel": (
+        "tensor_parallel_size",
+        ("autotp_size", "tp_size"),
+        "the model's tp_plan, or the one given to prepare, says how layers are split",
+    ),
+    "expert_parallel": (
+        "expert_parallel_size",
+        ("autoep_size", "ep_size"),
+        "Lockstep finds the experts by itself, and runs the model's own code for them",
+    ),
+    "pipeline": (
+        "pipeline_parallel_size",
+        ("stages", "num_stages"),
+        "it is for DeepSpeed's PipelineModule; see blocks_per_stage and activation_checkpointing",
+    ),
 }
-# Reported when they do. They only change which ranks a parameter is all-gathered from.
+GROUP_SIZES = tuple(key for _, keys, _ in PARALLEL.values() for key in keys)
+# In `expert_parallel`, these would change the result.
+ROUTING = (
+    "load_balance_coeff",
+    "num_expert_groups",
+    "num_limited_groups",
+    "route_norm",
+    "route_scale",
+    "routed_scaling_factor",
+    "score_apply",
+    "score_func",
+    "top_k",
+)
+# Reported when above 1. They only change which ranks a parameter is all-gathered from.
 ZERO_PARALLEL = {"zero_hpz_partition_size": "hpZ (ZeRO++)", "mics_shard_size": "MiCS"}
-GROUP_SIZES = ("autotp_size", "tp_size", "autoep_size", "ep_size", "stages", "num_stages")
 
 TOP_LEVEL = (*ENGINE, *FIXED, *CARRIED_OUT, *NO_EFFECT, *REFUSED, *PARALLEL)
 ZERO_LEVEL = (

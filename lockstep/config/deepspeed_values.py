@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lockstep.config import values
-from lockstep.config.deepspeed_keys import GROUP_SIZES
-from lockstep.config.statements import Statements, refuse
+from lockstep.config.statements import Statements
 
 
 def is_concrete(value: Any) -> bool:
@@ -25,17 +24,6 @@ def _switches(block: Mapping[str, Any]) -> list[Any]:
     if "enabled" in block:
         return [block["enabled"]]
     return [switch for item in block.values() if isinstance(item, Mapping) for switch in _switches(item)]
-
-
-def refuse_groups(name: str, value: Any, feature: str) -> None:
-    """Refuse a kind of parallelism, unless all its groups are of one rank."""
-    if not isinstance(value, Mapping):
-        if is_on(value) and (value is True or values.as_float(name, value) > 1):
-            raise refuse(f"{name}={value}", feature)
-    elif is_on(value.get("enabled", True)):
-        for key, item in value.items():
-            if key in GROUP_SIZES or isinstance(item, Mapping):
-                refuse_groups(f"{name}.{key}", item, feature)
 
 
 def report_fixed(name: str, value: Any, fixed: tuple[bool, str], said: Statements) -> None:

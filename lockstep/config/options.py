@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from lockstep.config import values
+from lockstep.config.parallel_sizes import ParallelSizes
 from lockstep.errors import ConfigError
 
 BACKENDS = ("local", "ddp", "fsdp", "deepspeed")
@@ -71,6 +72,9 @@ OPTIONS = {
     "compile": Option(False, values.as_bool),
     "fused_loss": Option(False, values.as_bool),
     "sequence_parallel_size": Option(1, values.as_int),
+    "tensor_parallel_size": Option(1, values.as_int),
+    "expert_parallel_size": Option(1, values.as_int),
+    "pipeline_parallel_size": Option(1, values.as_int),
     "device": Option("auto", _device),
     "process_group_backend": Option("auto", partial(values.as_choice, choices=["auto", "gloo", "nccl"])),
     "seed": Option(None, partial(values.as_int, minimum=0, maximum=2**64 - 1)),
@@ -94,6 +98,10 @@ OTHER_NAMES = {
     "train_batch_size": "global_batch_size",
     "cpu_offload": "offload_optimizer",
     "zero_optimization": "deepspeed_config",
+    "tp_size": "tensor_parallel_size",
+    "autotp_size": "tensor_parallel_size",
+    "ep_size": "expert_parallel_size",
+    "pp_size": "pipeline_parallel_size",
     "cpu": "device",
     "accelerator": "device",
     "report_to": "log_with",
@@ -122,10 +130,16 @@ def check_combination(options: Mapping[str, Any]) -> None:
     ):
         if options[option] and name not in able:
             raise ConfigError(f"{option} is not available under {name!r}. Use one of: {', '.join(able)}.")
-    if options["sequence_parallel_size"] > 1 and backend == "local":
+    for option in (f"{kind}_parallel_size" for kind in ParallelSizes._fields):
+        if options[option] > 1 and backend == "local":
+            raise ConfigError(
+                f"{option}={options[option]} needs several ranks, and 'local' is one process. Use 'ddp', 'fsdp' or a "
+                "ZeRO stage."
+            )
+    if options["expert_parallel_size"] > 1 and options["offload_parameters"]:
         raise ConfigError(
-            f"sequence_parallel_size={options['sequence_parallel_size']} needs several ranks, and 'local' is "
-            "one process. Use 'ddp', 'fsdp' or a ZeRO stage."
+            "Under expert parallelism each rank's experts stay on its device, so offload_parameters would miss most "
+            "of the model. Use offload_optimizer, or a larger expert_parallel_size."
         )
     if options["log_dir"] and not options["log_with"]:
         raise ConfigError(

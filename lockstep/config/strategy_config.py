@@ -10,6 +10,7 @@ from lockstep.config.deepspeed import read_deepspeed
 from lockstep.config.files import naming_file, path_of, plain_copy, read_document
 from lockstep.config.fsdp import read_fsdp
 from lockstep.config.options import OPTIONS, check_combination, parse_options
+from lockstep.config.parallel_sizes import ParallelSizes
 from lockstep.config.settings import DeepSpeedSettings, FsdpSettings, LossScaling
 from lockstep.config.statements import Statements
 from lockstep.errors import ConfigError
@@ -41,6 +42,9 @@ class StrategyConfig:
         compile: Apply `torch.compile` to each repeated block.
         fused_loss: Compute a transformers language model's training loss without its whole logits.
         sequence_parallel_size: The ranks that share one sequence.
+        tensor_parallel_size: The ranks that split each layer's matrices and share a batch.
+        expert_parallel_size: The data-parallel ranks over which each layer's experts are spread.
+        pipeline_parallel_size: The stages into which the repeated blocks are split. They share a batch.
         device: "auto", "cpu" or "cuda".
         process_group_backend: "auto", "gloo" or "nccl".
         seed: Seeds the RNGs of Python, NumPy and torch, and fixes the data order.
@@ -84,6 +88,9 @@ class StrategyConfig:
     log_with: Any = NOT_GIVEN
     log_dir: str | None = NOT_GIVEN
     fused_loss: bool = NOT_GIVEN
+    tensor_parallel_size: int = NOT_GIVEN
+    expert_parallel_size: int = NOT_GIVEN
+    pipeline_parallel_size: int = NOT_GIVEN
 
     # The name given to `register_strategy`.
     type: str | None = None
@@ -112,8 +119,18 @@ class StrategyConfig:
         derived = {"fsdp": fsdp, "deepspeed": deepspeed, "loss_scaling": scaling, "notes": notes}
         for name, value in (options | derived).items():
             object.__setattr__(self, name, value)
+        if deepspeed and deepspeed.zenflow is not None and self.parallel_sizes.splits_models:
+            raise ConfigError(
+                "ZenFlow picks its columns from whole gradients, so it can't be combined with tensor, expert or "
+                "pipeline parallelism. Leave one of them out."
+            )
         if self.global_batch_size and self.micro_batch_size:
             self._micro_batches_in_global_batch(self.micro_batch_size)
+
+    @property
+    def parallel_sizes(self) -> ParallelSizes:
+        """The four `*_parallel_size` options. Not collective."""
+        return ParallelSizes(*(getattr(self, f"{kind}_parallel_size") for kind in ParallelSizes._fields))
 
     def micro_batches_per_update(self, micro_batch_size: int | None, data_parallel_size: int) -> int:
         """The micro-batches of one update over all data-parallel ranks. Not collective.

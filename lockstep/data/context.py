@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from lockstep.config import StrategyConfig
@@ -69,6 +69,10 @@ class DataContext:
             if info in self._current:
                 self._current.remove(info)
 
+    def resuming(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        """Makes a context in which the batch that is current now is so again."""
+        return functools.partial(self.during, self._current[-1]) if self._current else contextlib.nullcontext
+
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[list[MicroBatchInfo]]:
         """Collects the micro-batches that a wrapped loader hands out inside. They don't become current."""
@@ -111,5 +115,6 @@ class DataContext:
         groups = self.mesh.ranks_by_batch()
         for group in groups:
             if not all(are_alike(values[group[0]], values[rank]) for rank in group[1:]):
-                raise RankMismatchError(f"The {name_ranks(group)} share each sequence, but {complaint}")
+                shared = "batch" if self.mesh.splits_models else "sequence"
+                raise RankMismatchError(f"The {name_ranks(group)} share each {shared}, but {complaint}")
         return [values[group[0]] for group in groups]

@@ -76,7 +76,7 @@ def deal_window(
             f"(here: {weights}). It must return a batch's count of samples or tokens."
         )
     if regroup and agreed.rounds:
-        host, weights, rounds = regroup(host)
+        host, weights, rounds = regroup(host, weights)
         agreed = agreed._replace(rounds=rounds)
     dealt = _pad(host, *agreed, context)
     weights += [0.0] * (len(dealt.infos) - len(weights))
@@ -95,7 +95,7 @@ def deal_window(
 
 def deal_round(host: HostWindow, context: DataContext, *, is_first: bool) -> DeviceWindow:
     """One batch for each rank. Ranks that walk one order need only check at the start that they do."""
-    if is_first or host.rounds is None or context.mesh.sequence.size > 1:
+    if is_first or host.rounds is None or context.mesh.batch_sharers > 1:
         return _pad(host, *_agree(host, 0.0, context, "iterating a prepared loader")[0], context)
     return _pad(host, host.rounds, [host.advance], not host.has_more, context)
 
@@ -110,7 +110,7 @@ def _weigh(host: HostWindow, weight: Weight | None) -> list[float]:
 def _agree(
     host: HostWindow, weight: float, context: DataContext, call: str, full: FullWindow | None = None
 ) -> tuple[Agreement, float]:
-    content = checksum(whole_batch(host.batches)) if context.mesh.sequence.size > 1 else 0
+    content = checksum(whole_batch(host.batches)) if context.mesh.batch_sharers > 1 else 0
     mine = [len(host.batches), weight, host.has_more, host.spare is not NOTHING, host.digest, content]
     rows = context.comm.roll_call(call, [*mine, full.count(host) if full else 0])
     counts, weights, more, spares, digests, contents, whole_counts = zip(*rows, strict=True)

@@ -12,12 +12,19 @@ Group = list[int]
 
 
 def level(
-    lengths: Sequence[int], ranks: int, limit: int, *, overhead: int, pads: bool = True
+    lengths: Sequence[int],
+    ranks: int,
+    limit: int,
+    *,
+    overhead: int,
+    pads: bool = True,
+    extras: Sequence[int] = (),
 ) -> list[list[Group]]:
     """For each rank, its micro-batches as indices of rows. Rows of like length go together.
 
-    A micro-batch costs its positions and `overhead` more. Without `pads`, its rows are of one length.
+    A micro-batch costs its positions, its rows' `extras` and `overhead`. Without `pads`, its rows are of one length.
     """
+    extras = extras or [0] * len(lengths)
     order = sorted(range(len(lengths)), key=lambda row: (-lengths[row], row))
     descending = [lengths[row] for row in order]
 
@@ -31,9 +38,8 @@ def level(
 
     def plan(rounds: int) -> tuple[int, list[list[Group]]]:
         capacity = bisect.bisect_left(range(limit), True, key=lambda each: len(cut(each)) <= rounds * ranks)
-        groups = [
-            (len(span) * descending[span.start], order[span.start : span.stop]) for span in cut(capacity)
-        ]
+        members = [order[span.start : span.stop] for span in cut(capacity)]
+        groups = [(sum(lengths[rows[0]] + extras[row] for row in rows), rows) for rows in members]
         busiest, dealt = _deal(groups, ranks, rounds)
         return busiest + rounds * overhead, dealt
 
@@ -41,14 +47,16 @@ def level(
     return min(map(plan, range(fewest, fewest + EXTRA_ROUNDS + 1)), key=lambda each: each[0])[1]
 
 
-def pack(lengths: Sequence[int], ranks: int, limit: int) -> list[list[Group]]:
+def pack(lengths: Sequence[int], ranks: int, limit: int, *, extras: Sequence[int] = ()) -> list[list[Group]]:
     """Like `level`, for rows that are joined end to end."""
+    extras = extras or [0] * len(lengths)
     rounds = math.ceil(sum(min(length, limit) for length in lengths) / (limit * ranks))
     while True:
         _, bins = _deal([(length, [row]) for row, length in enumerate(lengths)], rounds * ranks, len(lengths))
         groups = [(sum(lengths[row] for (row,) in rows), [row for (row,) in rows]) for rows in bins if rows]
         if all(cost <= limit or len(rows) == 1 for cost, rows in groups):
-            return _deal(groups, ranks, rounds)[1]
+            costs = [(positions + sum(extras[row] for row in rows), rows) for positions, rows in groups]
+            return _deal(costs, ranks, rounds)[1]
         rounds += 1
 
 

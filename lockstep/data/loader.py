@@ -183,9 +183,16 @@ class PreparedLoader:
         return dict(vars(self._stream)) if self._stream else None
 
     def stream_holder(self, world_size: int | None = None) -> int:
-        """The first rank that reads this rank's stream, here or at another `world_size`. Not collective."""
+        """The number of this rank's stream in a checkpoint, here or at another `world_size`. Not collective."""
         sharing = (world_size or self.context.comm.size) // self.context.size
         return self.context.rank * sharing if self._source.is_own else 0
+
+    def saves_stream(self) -> bool:
+        """Whether this is the first rank that reads its stream. Not collective."""
+        context = self.context
+        return (
+            context.comm.rank == context.mesh.ranks_by_batch()[context.rank if self._source.is_own else 0][0]
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from `state`, which any world size may have saved. Not collective.

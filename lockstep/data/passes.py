@@ -56,7 +56,8 @@ class Pass(abc.ABC):
 class Peekable:
     """An iterator that runs under a forked RNG state, and can tell whether more is to come."""
 
-    def __init__(self, items: Iterable[Any], rng: ForkedRng | None = None) -> None:
+    def __init__(self, items: Iterable[Any], rng: ForkedRng | None = None, *, read_ahead: int = 0) -> None:
+        self._read_ahead = read_ahead
         self._active = rng.active if rng else contextlib.nullcontext
         with self._active():
             self._items = iter(items)
@@ -78,8 +79,9 @@ class Peekable:
 
     def _fill(self, count: int) -> None:
         if len(self._ahead) < count:
+            wanted = count + self._read_ahead - len(self._ahead)
             with self._active():
-                self._ahead.extend(itertools.islice(self._items, count - len(self._ahead)))
+                self._ahead.extend(itertools.islice(self._items, wanted))
 
 
 @dataclasses.dataclass

@@ -11,14 +11,25 @@ from lockstep.data.passes import HostWindow
 from lockstep.data.rows import ModelTraits, Row
 from lockstep.errors import ConfigError
 
-# The fixed cost of a micro-batch, in positions.
+# The fixed cost of a micro-batch, in positions. About half of it is adding to the gradients.
 OVERHEAD = {"cpu": 64, "cuda": 512}
+
+
+class Costs(NamedTuple):
+    """As multiples of what a position without a label costs. The defaults assume nothing."""
+
+    # What a label adds, where only labelled positions go through the output layer.
+    label: float = 0.0
+    # The trained weights over those that each position reads. Every micro-batch adds to all their gradients.
+    gradients: float = 1.0
 
 
 class Summary(NamedTuple):
     """What a rank tells the others of its rows."""
 
     lengths: list[int]
+    labels: list[int]
+    costs: Costs
     pad_token: int | None
     is_left_padded: bool
     can_be_packed: bool
@@ -30,13 +41,14 @@ class Regrouper:
     limit: int
     weight: Any
     traits: ModelTraits
+    costs: Costs
     context: DataContext
 
-    def __call__(self, host: HostWindow) -> tuple[HostWindow, list[float], int]:
+    def __call__(self, host: HostWindow, weights: list[float]) -> tuple[HostWindow, list[float], int]:
         """This rank's new micro-batches, their weights, and the most that any rank has. Collective."""
         context, own = self.context, list[tuple[Row, float]]()
         try:
-            own, summary = self._split(host.batches)
+            own, summary = self._split(host.batches, weights)
             said: Any = summary
         except ConfigError as error:
             said = str(error)
@@ -59,28 +71,32 @@ class Regrouper:
             return rebuild(host.spare, batch)
 
         batches = [join([row for row, _ in group]) for group in mine]
-        # Filler only has to make a pass, so one short row will do.
-        spare = join([min(rows.split(host.spare, self.traits)[0], key=len)])
+        rounds, spare = max(map(len, plan)), host.spare
+        if len(batches) < rounds:
+            # Filler only has to make a pass, so one short row will do.
+            spare = join([min(rows.split(spare, self.traits)[0], key=len)])
         regrouped = dataclasses.replace(host, batches=batches, spare=spare, sample_counts=None)
-        return regrouped, [sum(weight for _, weight in group) for group in mine], max(map(len, plan))
+        return regrouped, [sum(weight for _, weight in group) for group in mine], rounds
 
     def _may_pack(self) -> bool:
         is_whole = self.context.mesh.sequence.size == 1
         return self.traits.keeps_packed_rows_apart and self.weight is count_tokens and is_whole
 
-    def _split(self, batches: list[Any]) -> tuple[list[tuple[Row, float]], Summary]:
+    def _split(self, batches: list[Any], totals: list[float]) -> tuple[list[tuple[Row, float]], Summary]:
         weigh, own, pad_token = self.weight or count_samples, list[tuple[Row, float]](), None
-        for batch in batches:
+        for batch, total in zip(batches, totals, strict=True):
             parts, padding = rows.split(batch, self.traits)
             pad_token = pad_token if padding is None else padding
             weights = [float(weigh(rebuild(batch, rows.padded([row], 0)))) for row in parts]
-            if not math.isclose(sum(weights), float(weigh(batch)), rel_tol=1e-5):
+            if not math.isclose(sum(weights), total, rel_tol=1e-5):
                 rows.refuse(
                     "a batch's weight is not the sum of its rows'. Count samples or tokens, without padding"
                 )
             own += zip(parts, weights, strict=True)
         return own, Summary(
             lengths=[len(row) for row, _ in own],
+            labels=[rows.count_labels(row) for row, _ in own],
+            costs=self.costs,
             pad_token=pad_token,
             is_left_padded=any(map(rows.is_left_padded, batches)),
             can_be_packed=all(rows.can_be_packed(row) for row, _ in own),
@@ -89,12 +105,16 @@ class Regrouper:
 
     def _plan(self, summaries: list[Summary], packs: bool) -> list[list[levelling.Group]]:
         lengths, ranks = [length for each in summaries for length in each.lengths], self.context.size
+        # All ranks must work out one plan, whatever part of a model each holds.
+        costs = summaries[0].costs
+        extras = [round(costs.label * count) for each in summaries for count in each.labels]
         if packs:
-            return levelling.pack(lengths, ranks, self.limit)
+            return levelling.pack(lengths, ranks, self.limit, extras=extras)
         # A model that keeps its left padding may read the last position, so none is added after it.
         pads = self.traits.has_relative_positions or not any(each.is_left_padded for each in summaries)
-        overhead = OVERHEAD.get(self.context.comm.device.type, OVERHEAD["cuda"])
-        return levelling.level(lengths, ranks, self.limit, overhead=overhead, pads=pads)
+        usual = OVERHEAD.get(self.context.comm.device.type, OVERHEAD["cuda"])
+        overhead = round(usual * (1 + costs.gradients) / 2)
+        return levelling.level(lengths, ranks, self.limit, overhead=overhead, pads=pads, extras=extras)
 
     def _exchange(self, own: list[Any], plan: list[list[levelling.Group]], first: int) -> list[list[Any]]:
         """Rows are numbered over all ranks, and this rank's from `first`. Ranks that share a batch each send theirs."""

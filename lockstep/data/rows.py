@@ -87,6 +87,11 @@ def split(batch: Any, traits: ModelTraits) -> tuple[list[Row], int | None]:
     return rows, next(iter(tokens["input_ids"][~is_real][:1].tolist()), None)
 
 
+def count_labels(row: Row) -> int:
+    name = next((name for name in LABELS if name in row.tokens), None)
+    return int((row.tokens[name] != IGNORED_LABEL).sum()) if name else 0
+
+
 def is_left_padded(batch: Any) -> bool:
     return not batch["attention_mask"][:, 0].all()
 

@@ -10,7 +10,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from lockstep.data import webdatasets
 from lockstep.data.context import DataContext
@@ -19,6 +26,11 @@ from lockstep.data.shuffling import CompactRandomSampler, UnshardedSampler
 from lockstep.data.streams import Stream, StreamState, keeper_of_state
 from lockstep.data.workers import starting_workers
 from lockstep.randomness import ForkedRng, derive_seed, seed_rngs
+
+# Samplers whose order is settled when a pass starts. Any other may follow the training, as a curriculum does.
+FIXED_ORDERS = (BatchSampler, SequentialSampler, CompactRandomSampler, UnshardedSampler)
+# Their batches of indices are drawn this many at a time, since swapping the RNG state costs more than drawing them.
+READ_AHEAD = 64
 
 
 class BatchSource(abc.ABC):
@@ -155,7 +167,8 @@ class IndexedSource(BatchSource):
         done = position[0]
         if self.counts_samples:
             batches, done = self._batches_around(done), -(-done // self._sampler.batch_size)
-        order = Peekable(batches, ForkedRng(seed))
+        is_fixed = all(type(part) in FIXED_ORDERS for part in sampler_chain(self._sampler))
+        order = Peekable(batches, ForkedRng(seed), read_ahead=READ_AHEAD if is_fixed else 0)
         before = order.skip(done, remember=window_size)
         mine = before[self.context.rank :: self.context.size] if replay else []
         plans, ahead = itertools.tee(self._plan(order, window_size, position[0], mine[-1:]))

@@ -77,6 +77,11 @@ class _LockstepTrainer(Trainer):
     def _build_accelerator(
         self, *, deepspeed_plugin: Any = None, mixed_precision: str, **arguments: Any
     ) -> Any:
+        if (getattr(self.model, "tp_size", None) or 1) > 1:
+            raise ConfigError(
+                "transformers has already split this model. Load it without tp_plan or distributed_config, and give "
+                "the strategy a tensor_parallel_size."
+            )
         if deepspeed_plugin is not None:
             if mismatches := getattr(getattr(self.args, "hf_deepspeed_config", None), "mismatches", None):
                 raise ConfigError(
@@ -111,6 +116,16 @@ class _LockstepTrainer(Trainer):
             )
         accelerator.leave_batches_to_the_caller()
         return accelerator
+
+    # The accelerator counts data-parallel ranks, so Trainer needs no tensor-parallel size. These read the world's.
+
+    def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        with self.accelerator.data_ranks.as_world():
+            return super()._get_dataloader(*args, **kwargs)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        with self.accelerator.data_ranks.as_world():
+            return super().get_total_train_batch_size(args)
 
     def _move_model_to_device(self, model: Any, device: torch.device) -> None:
         if not self.accelerator.strategy.is_model_parallel():

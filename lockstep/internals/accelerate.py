@@ -53,6 +53,20 @@ def describing(comm: Any, mixed_precision: str) -> Iterator[None]:
     AcceleratorState._shared_state["_mixed_precision"] = mixed_precision
 
 
+@contextlib.contextmanager
+def as_ranks(rank: int, size: int) -> Iterator[None]:
+    """Accelerate's state has this rank and world size inside, where its collectives would therefore fail."""
+    states = [PartialState._shared_state, AcceleratorState._shared_state]
+    before = {key: states[0][key] for key in ("process_index", "num_processes")}
+    try:
+        for state in states:
+            state.update(process_index=rank, num_processes=size)
+        yield
+    finally:
+        for state in states:
+            state.update(before)
+
+
 class Lists:
     """What an `Accelerator` has prepared or registered."""
 

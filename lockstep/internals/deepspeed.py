@@ -5,6 +5,7 @@ uses ZeRO's partitioning, bucketed reduction and all-gather, which lie below the
 """
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from torch import nn
 
 from lockstep.environment import changed_environment
 from lockstep.errors import ConfigError
+from lockstep.internals.torch import all_gather_flat, reduce_scatter_flat
 from lockstep.overrides import do_nothing, override, patched
 from lockstep.transfers import copy_flat, pin_together, upload
 
@@ -76,7 +78,9 @@ def building(group: Any, device: torch.device, local_size: int) -> Iterator[None
         "WORLD_SIZE": str(dist.get_world_size()),
     }
     level = logger.level
-    with changed_environment(place), _without_shared_memory_op(), _offloading_in_own_type():
+    # Its barriers would span all pipeline stages, which need not all build an engine.
+    own_barrier = patched(deepspeed.comm, "barrier", functools.partial(deepspeed.comm.barrier, group=group))
+    with changed_environment(place), _without_shared_memory_op(), _offloading_in_own_type(), own_barrier:
         # Its warnings are about the stand-in optimizer.
         logger.setLevel(logging.ERROR)
         try:
@@ -97,12 +101,10 @@ def _use_torchs_collectives() -> None:
     from deepspeed.comm import comm
 
     backend = comm.cdb
-    all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-    reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-    backend.all_gather_into_tensor = lambda output_tensor, input_tensor, **options: all_gather(
+    backend.all_gather_into_tensor = lambda output_tensor, input_tensor, **options: all_gather_flat(
         output_tensor, input_tensor, **options
     )
-    backend.reduce_scatter_tensor = lambda output_tensor, input_tensor, op, **options: reduce_scatter(
+    backend.reduce_scatter_tensor = lambda output_tensor, input_tensor, op, **options: reduce_scatter_flat(
         output_tensor, input_tensor, backend._reduce_op(op), **options
     )
 
@@ -127,6 +129,14 @@ def forget_process_group(group: Any) -> None:
         groups._WORLD_GROUP = None
         if group is dist.group.WORLD:
             comm.cdb = None
+
+
+def destroy_engine(engine: Any) -> None:
+    """Also after the caller's `destroy_process_group`: DeepSpeed asks for its rank, if only to log."""
+    import deepspeed
+
+    with patched(deepspeed.comm, "get_rank", lambda group=None: engine.global_rank):
+        engine.destroy()
 
 
 def _take_over(optimizer: Any) -> None:

@@ -1,12 +1,16 @@
 """FSDP2's private names."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+
+from lockstep.overrides import patched
 
 
 def local_tensor(sharded: Any) -> torch.Tensor:
@@ -19,6 +23,7 @@ class ParamGroup:
 
     def __init__(self, group: Any) -> None:
         self._group = group
+        self._copy_in: Callable[..., None] | None = None
 
     def start_gather(self, *, is_prefetched: bool) -> None:
         with self._in_pass(is_prefetched):
@@ -94,9 +99,28 @@ class ParamGroup:
 
         self._group.post_backward = diverted
 
+    def replace_collectives(self, all_gather: Any, reduce_scatter: Any, copy_in: Callable[..., None]) -> None:
+        """`copy_in` fills the reduce-scatter's input from the gradients, for a number of ranks."""
+        self._group._all_gather_comm, self._group._reduce_scatter_comm = all_gather, reduce_scatter
+        self._copy_in = copy_in
+
     def reduce(self) -> None:
         self._group.reshard_after_backward = False
-        self._group.post_backward()
+        name = "foreach_reduce_scatter_copy_in"
+        with patched(_fsdp_collectives, name, self._copy_in) if self._copy_in else contextlib.nullcontext():
+            self._group.post_backward()
+
+    def hand_over_gradients(self) -> None:
+        """In place of `reduce` on one rank, where FSDP would copy each gradient three times."""
+        for member in self._group.fsdp_params:
+            member.accumulate_unsharded_grad_if_needed()
+            whole, sharded = member.unsharded_accumulated_grad, member.sharded_param
+            whole = member._unsharded_param.grad if whole is None else whole
+            member.unsharded_accumulated_grad = member._unsharded_param.grad = None
+            if whole is not None and sharded.grad is None:
+                sharded.grad = member.to_sharded_dtensor(whole.detach().to(sharded.dtype).contiguous())
+            elif whole is not None:
+                local_tensor(sharded.grad).add_(whole.detach())
 
     def accumulators(self) -> dict[int, Callable[[], None]]:
         """By the id of each sharded parameter: adds its new gradient to a sum in the type of the reduction."""

@@ -1,10 +1,12 @@
 """PyTorch's private names, other than FSDP's."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from lockstep.overrides import do_nothing, patched
@@ -63,6 +65,22 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+@contextlib.contextmanager
+def parametrizing_without_writes() -> Iterator[None]:
+    """Registering a parametrization sets a weight to itself, which counts as a write. peft does so in each pass."""
+    assign = parametrize._maybe_set
+    parametrize._maybe_set = lambda dest, src: None if src is dest else assign(dest, src)
+    try:
+        yield
+    finally:
+        parametrize._maybe_set = assign
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What a view is a view of. Any other tensor is its own base."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def untie_from_base(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, but no view to autograd, which drops a view's hooks when it is changed in place."""
     if tensor.requires_grad and tensor._is_view():
@@ -79,6 +97,11 @@ def run_as_soon_as_ready(tensor: torch.Tensor) -> None:
 def backward_pass_id() -> int:
     """-1 outside one. Reentrant checkpointing runs a pass of its own within the caller's."""
     return torch._C._current_graph_task_id()
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass has `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def is_in_backward_pass() -> bool:
@@ -239,3 +262,15 @@ def forget_fsdp_state(module: nn.Module) -> None:
     from torch.distributed._composable_state import _module_state_mapping
 
     _module_state_mapping.pop(module, None)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By `torch.compile(module)` or `module.compile()`."""
+    return uncompiled(module) is not module or module._compiled_call_impl is not None
+
+
+# PyTorch 2.13 renamed both, and warns of the old names.
+all_gather_flat = getattr(torch.distributed, "all_gather_single", torch.distributed.all_gather_into_tensor)
+reduce_scatter_flat = getattr(
+    torch.distributed, "reduce_scatter_single", torch.distributed.reduce_scatter_tensor
+)

@@ -1,9 +1,12 @@
 """transformers' private names, other than those of its attention functions."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
+
+import torch
 
 from lockstep.environment import changed_environment
 from lockstep.overrides import Hook, patched
@@ -54,3 +57,19 @@ def as_it_saves(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     return revert_weight_conversion(
         model, {key: tensor for key, tensor in state.items() if key not in ignored}
     )
+
+
+def captured_outputs() -> dict[str, Any]:
+    """The live lists into which the running model records each block's hidden states, attentions or router logits."""
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    collected = capturing._active_collector.get() if capturing else None
+    return {} if collected is None else collected
+
+
+def place_of_wanted_attentions(output: Any, kwargs: dict[str, Any]) -> int | None:
+    """Where an attention layer's output has its weights, if they were asked for. Eager layers always return them."""
+    members = output[1:] if isinstance(output, tuple) else ()
+    places = [n for n, each in enumerate(members, 1) if isinstance(each, torch.Tensor) and each.ndim == 4]
+    if places and (kwargs.get("output_attentions") or any("attentions" in key for key in captured_outputs())):
+        return places[0]
+    return None

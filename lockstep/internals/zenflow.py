@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from lockstep.errors import LockstepError
+from lockstep.internals.deepspeed import destroy_engine
 from lockstep.internals.deepspeed_adam import load_kernel
 from lockstep.overrides import do_nothing, override
 from lockstep.shards import Shard
@@ -150,7 +151,7 @@ class ZenFlow:
     def close(self) -> None:
         if self._worker:
             self._worker.close()
-        self._engine.destroy()
+        destroy_engine(self._engine)
 
     # State, for checkpoints
 

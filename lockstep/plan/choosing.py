@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from lockstep.config.parallel_sizes import ParallelSizes
 from lockstep.errors import ConfigError, suggest
-from lockstep.plan.ranks import RANKS, Setting, count_trained
+from lockstep.plan.ranks import RANKS, Setting
+from lockstep.plan.stages import cut_into_stages
 from lockstep.plan.tracing import Trace, Tracer
 from lockstep.plan.workload import load_workload
 from lockstep.strategies.models.parameters import COMPUTE_TYPES
@@ -50,11 +52,12 @@ class Plan:
     choice: Row | None
 
 
-def estimate(strategy: str, trace: Trace, setting: Setting, options: dict[str, Any]) -> Row:
-    rank = RANKS[strategy](trace, setting)
-    rank.run()
-    # An all-reduce is a reduce-scatter and an all-gather.
-    carried = rank.collectives.total() + rank.collectives["all-reduce"]
+def estimate(strategy: str, stages: list[Trace], setting: Setting, options: dict[str, Any]) -> Row:
+    """For the stage with the highest peak."""
+    ranks = [RANKS[strategy](trace, setting) for trace in stages]
+    for rank in ranks:
+        rank.run()
+    rank = max(ranks, key=lambda each: sum(each.peak))
     state, buffers, activations = rank.peak
     return Row(
         strategy=strategy,
@@ -64,7 +67,7 @@ def estimate(strategy: str, trace: Trace, setting: Setting, options: dict[str, A
         buffers=buffers,
         activations=activations,
         host=rank.host,
-        sent=carried * (setting.devices - 1) // setting.devices,
+        sent=rank.sent,
         collectives=dict(rank.collectives),
         fits=sum(rank.peak) <= USABLE * setting.memory,
     )
@@ -80,26 +83,34 @@ def make_plan(
     mixed_precision: str = "bf16",
     accumulation_steps: int = 1,
     fused_loss: bool = False,
+    sizes: ParallelSizes | None = None,
 ) -> Plan:
     """Each strategy has a row without activation checkpointing, one with it, and then more until one fits."""
     if mixed_precision not in COMPUTE_TYPES:
         raise ConfigError(
             f"--mixed-precision can't be {mixed_precision!r}. {suggest(mixed_precision, COMPUTE_TYPES)}"
         )
+    sizes = sizes or ParallelSizes()
+    sizes.check(devices)
     workload = load_workload(target, tokens, sequence_length)
-    tracer = Tracer(workload, COMPUTE_TYPES[mixed_precision], fused_loss=fused_loss)
-    plain = tracer.trace()
+    counts = {id(each): (each.numel(), each.requires_grad) for each in workload.model.parameters()}
+    tracer = Tracer(
+        workload, COMPUTE_TYPES[mixed_precision], fused_loss=fused_loss, sizes=sizes, devices=devices
+    )
+    plain = cut_into_stages(tracer.trace(), tracer.parts.stages)
     tracer.checkpoint_activations()
-    checkpointed = tracer.trace()
-    setting = Setting(devices=devices, memory=memory, accumulation=accumulation_steps)
-    common: dict[str, Any] = {"mixed_precision": mixed_precision}
+    checkpointed = cut_into_stages(tracer.trace(), tracer.parts.stages)
+    setting = Setting(devices=devices, sizes=sizes, memory=memory, accumulation=accumulation_steps)
+    common: dict[str, Any] = {"mixed_precision": mixed_precision, **sizes.in_use()}
     common |= {"gradient_accumulation_steps": accumulation_steps} if accumulation_steps > 1 else {}
     common |= {"fused_loss": True} if fused_loss else {}
     rows = [row for name in RANKS for row in _rows_of(name, plain, checkpointed, setting, common)]
     return Plan(
         model=type(workload.model).__name__,
-        parameters=sum(info.numel for info in plain.params),
-        trained_parameters=count_trained(plain.params),
+        parameters=sum(count for count, _ in counts.values()),
+        trained_parameters=sum(
+            count for key, (count, needs) in counts.items() if needs and key in workload.optimized
+        ),
         devices=devices,
         memory=memory,
         usable_memory=int(USABLE * memory),
@@ -112,7 +123,7 @@ def make_plan(
 
 
 def _rows_of(
-    strategy: str, plain: Trace, checkpointed: Trace, setting: Setting, common: dict[str, Any]
+    strategy: str, plain: list[Trace], checkpointed: list[Trace], setting: Setting, common: dict[str, Any]
 ) -> Iterator[Row]:
     recomputing = common | {"activation_checkpointing": True}
     for trace, options in ((plain, common), (checkpointed, recomputing)):
@@ -122,7 +133,9 @@ def _rows_of(
             resharded = estimate(strategy, trace, lean, options | {"fsdp_config": dict(ALWAYS_RESHARD)})
             if resharded.peak < row.peak:
                 yield (row := resharded)
-    if strategy != "ddp" and not row.fits:
+    # Spread experts can't be offloaded with the parameters.
+    can_offload = strategy != "ddp" and (strategy != "zero3" or setting.sizes.expert == 1)
+    if can_offload and not row.fits:
         offload = {"offload_optimizer": True} | ({"offload_parameters": True} if strategy == "zero3" else {})
         yield estimate(
             strategy, checkpointed, dataclasses.replace(setting, offloads=True), recomputing | offload

@@ -7,6 +7,8 @@ import collections
 import dataclasses
 from collections.abc import Iterable
 
+from lockstep.config.parallel_sizes import ParallelSizes
+from lockstep.plan.splitting import Traffic
 from lockstep.plan.tracing import Trace
 from lockstep.strategies.backends.base import SPARE_MEMORY
 from lockstep.strategies.backends.zero_config import LARGEST_BUCKET
@@ -21,6 +23,7 @@ MOMENTS = 8
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Setting:
     devices: int
+    sizes: ParallelSizes = dataclasses.field(default_factory=ParallelSizes)
     # One device's capacity in bytes.
     memory: int
     accumulation: int = 1
@@ -44,16 +47,25 @@ class Rank:
         state: The bytes on the device that last from one update to the next.
         host: The bytes that are offloaded.
         collectives: By name, the bytes of the whole tensors that an update's collectives carry.
+        sent: What this rank sends of those, with ring collectives.
     """
 
     def __init__(self, trace: Trace, setting: Setting) -> None:
-        self.trace, self.setting, self.devices = trace, setting, setting.devices
+        # The backend spans the ranks that hold the same part of the model.
+        self.setting, self.devices = (
+            setting,
+            setting.devices // (setting.sizes.tensor * setting.sizes.pipeline),
+        )
+        self._holders = dict.fromkeys(trace.experts, self.devices // setting.sizes.expert)
+        self._holders |= dict.fromkeys(trace.tied, 2 * self.devices)
+        self.trace = trace = trace.without(self._holders)
         self.trained = [info for info in trace.params if info.is_trained]
         self.frozen = [info for info in trace.params if not info.is_trained]
         self.numel = count_trained(trace.params)
         self.frozen_bytes = sum(info.numel * info.master_dtype.itemsize for info in self.frozen)
         self.state, self.host = trace.buffer_bytes, 0
         self.collectives: collections.Counter[str] = collections.Counter()
+        self.sent = 0
         self.peak = (0, 0, 0)
         self.is_last = True
         self._buffers: dict[object, int] = {}
@@ -62,21 +74,44 @@ class Rank:
 
     def run(self) -> None:
         steps = self.setting.accumulation
+        self._place_subgroups()
+        each = next(event.live for event in self.trace.events if event.kind == "backward")
         # The passes between the first and the last are alike, so one stands for all.
-        for repeats, is_last in [(min(steps - 1, 1), False), (steps - 2, False), (1, True)]:
+        for repeats, left in [(min(steps - 1, 1), steps), (steps - 2, steps - 1), (1, 1)]:
             if repeats > 0:
-                self._repeats, self.is_last = repeats, is_last
-                self._replay()
+                self._repeats, self.is_last = repeats, left == 1
+                self._replay(in_flight=each * (min(self.trace.depth, left) - 1))
+        self._reduce_subgroups()
         self.step()
 
-    def _replay(self) -> None:
+    def _replay(self, in_flight: int) -> None:
+        """`in_flight` are the activations of the other micro-batches that a pipeline's stage holds."""
         self.forward()
         for kind, subject, peak, live in self.trace.events:
-            self._activations = peak
+            self._activations = peak + in_flight
             self.borrow(0)
-            self._activations = live
-            getattr(self, kind)(*([subject] if subject else []))
+            self._activations = live + in_flight
+            if isinstance(subject, ParamInfo) and subject in self._holders:
+                self.borrow(compute_bytes([subject]))
+                self.hold(subject, FP32 * subject.numel)
+            else:
+                getattr(self, kind)(*([subject] if subject else []))
         self._activations = 0
+
+    def _place_subgroups(self) -> None:
+        for info, holders in self._holders.items():
+            self.state += compute_bytes([info])
+            if info.is_trained:
+                has_master = _copied([info]) or self.setting.offloads
+                self.place((MOMENTS + (FP32 if has_master else 0)) * info.numel // holders)
+
+    def _reduce_subgroups(self) -> None:
+        for holders in set(self._holders.values()) - {1}:
+            params = [info for info, count in self._holders.items() if count == holders and info.is_trained]
+            size = FP32 * count_trained(params)
+            self.borrow(size + size // holders)
+            self.traffic(Traffic("reduce-scatter", size, holders))
+            self.traffic(Traffic("all-gather", compute_bytes(params), holders))
 
     def hold(self, key: object, size: int) -> None:
         self._buffer_bytes += size - self._buffers.get(key, 0)
@@ -94,8 +129,15 @@ class Rank:
         self.peak = max(self.peak, (self.state, self._buffer_bytes + size, self._activations), key=sum)
 
     def send(self, collective: str, size: int) -> None:
-        if self.devices > 1:
+        self.traffic(Traffic(collective, size, self.devices))
+
+    def traffic(self, traffic: Traffic) -> None:
+        collective, size, ranks = traffic
+        if ranks > 1:
             self.collectives[collective] += size * self._repeats
+            # An all-reduce is a reduce-scatter and an all-gather. A send has no part that stays.
+            rounds = 2 if collective in ("all-reduce", "send") else 1
+            self.sent += rounds * size * self._repeats * (ranks - 1) // ranks
 
     def place(self, size: int) -> None:
         """Add `size` bytes of the state that offload moves to the host."""
@@ -138,7 +180,7 @@ class DdpRank(Rank):
     def __init__(self, trace: Trace, setting: Setting) -> None:
         super().__init__(trace, setting)
         # Gradients are views of DDP's buckets, which are never freed.
-        self.state += (FP32 + MOMENTS + FP32) * self.numel + self.frozen_bytes + _copied(trace.params)
+        self.state += (FP32 + MOMENTS + FP32) * self.numel + self.frozen_bytes + _copied(self.trace.params)
 
     def gradient(self, info: ParamInfo) -> None:
         self.borrow(FP32 * info.numel + _copied([info]))
@@ -160,7 +202,7 @@ class Zero1Rank(Rank):
         if setting.offloads:
             self.host += FP32 * self.shard
             # DeepSpeed keeps a staging buffer of the largest gradient's size.
-            self.state += FP32 * max(info.numel for info in self.trained)
+            self.state += FP32 * max((info.numel for info in self.trained), default=0)
 
     def backward(self) -> None:
         self.waiting = list(self.trained) if self.is_last or self.reduces_each_pass else []
@@ -215,9 +257,11 @@ class ShardedRank(Rank):
 
     def __init__(self, trace: Trace, setting: Setting) -> None:
         super().__init__(trace, setting)
-        self.root = trace.units[-1]
+        self.root = self.trace.units[-1]
         self.order = {
-            kind: [e.subject for e in trace.events if e.kind == kind and isinstance(e.subject, ShardingUnit)]
+            kind: [
+                e.subject for e in self.trace.events if e.kind == kind and isinstance(e.subject, ShardingUnit)
+            ]
             for kind in ("block_forward", "block_backward")
         }
         self.current: ShardingUnit | None = None
@@ -285,7 +329,7 @@ class FsdpRank(ShardedRank):
         self.place(((FP32 + MOMENTS) * self.numel + self.frozen_bytes) // self.devices)
         self.host += FP32 * self.numel // self.devices if setting.offloads else 0
         may_keep = not setting.always_reshards
-        self.keeps_weights = may_keep and self.fits_whole(compute_bytes(trace.params))
+        self.keeps_weights = may_keep and self.fits_whole(compute_bytes(self.trace.params))
         self.keeps_gradients = may_keep and setting.accumulation > 1 and self.fits_whole(FP32 * self.numel)
 
     def after_gather(self, size: int, next_size: int, is_backward: bool) -> None:
@@ -312,13 +356,14 @@ class FsdpRank(ShardedRank):
             return
         size = FP32 * count_trained(unit.params)
         self.send("reduce-scatter", size)
+        copies = self.devices > 1 or self.setting.offloads
         # The input lives until the next reduce-scatter, so that the pass can go on meanwhile.
-        self.hold("reduce-scatter input", size)
+        self.hold("reduce-scatter input", copies * size)
         for info in unit.params:
             self.free(info)
         # Beside it lies the output, and under offload also the sum so far, which is uploaded to be added.
         uploads = self.setting.offloads and self.setting.accumulation > 1
-        self.borrow((1 + uploads) * size // self.devices)
+        self.borrow((copies + uploads) * size // self.devices)
         if not self.setting.offloads:
             self.hold(("gradient shard", unit), size // self.devices)
 
@@ -334,7 +379,7 @@ class Zero3Rank(ShardedRank):
         weights = _copied(self.trained) + self.frozen_bytes
         self.place(((FP32 + MOMENTS + FP32) * self.numel + weights) // self.devices)
         self.state += FP32 * self.bucket
-        self.keeps_weights = self.fits_whole(compute_bytes(trace.params))
+        self.keeps_weights = self.fits_whole(compute_bytes(self.trace.params))
         self.in_bucket: list[ParamInfo] = []
         self.filled = 0
 

@@ -5,12 +5,13 @@ import dataclasses
 import functools
 import logging
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
 
+from lockstep.config.parallel_sizes import ParallelSizes
 from lockstep.data.batches import tensors_in
 from lockstep.errors import ConfigError, LockstepError
 from lockstep.internals.fake_tensors import NEEDS_VALUES, FakeTensor, FakeTensorMode
@@ -24,6 +25,7 @@ from lockstep.internals.torch import (
 )
 from lockstep.internals.transformers import replace_loss
 from lockstep.overrides import override, patched
+from lockstep.plan.splitting import Parts, Traffic
 from lockstep.plan.workload import JOB, Workload
 from lockstep.strategies.models.blocks import ShardingUnit, repeated_blocks, split_into_units
 from lockstep.strategies.models.fused_loss import rows_in_chunk
@@ -42,8 +44,8 @@ LOSS_CHUNKS = 3
 class Event(NamedTuple):
     """A point of the pass at which an engine acts."""
 
-    kind: Literal["block_forward", "backward", "block_backward", "gradient", "end"]
-    subject: ShardingUnit | ParamInfo | None
+    kind: Literal["block_forward", "backward", "block_backward", "gradient", "traffic", "end"]
+    subject: ShardingUnit | ParamInfo | Traffic | None
     # The bytes of activations: the most since the event before, and now.
     peak: int
     live: int
@@ -56,6 +58,25 @@ class Trace:
     units: list[ShardingUnit]
     buffer_bytes: int
     events: list[Event]
+    block_output_bytes: int
+    # The parameters that other ranks hold than the backend's own: spread experts, and those that stages share.
+    experts: frozenset[ParamInfo]
+    tied: frozenset[ParamInfo] = frozenset()
+    # The micro-batches whose activations a pipeline's stage holds at once.
+    depth: int = 1
+
+    def without(self, others: Collection[ParamInfo]) -> "Trace":
+        """As an engine sees it that doesn't hold `others`. Their gradients' events stay."""
+        units = {
+            unit: ShardingUnit(block=unit.block, params=[info for info in unit.params if info not in others])
+            for unit in self.units
+        }
+        events = [
+            event._replace(subject=units[event.subject]) if isinstance(event.subject, ShardingUnit) else event
+            for event in self.events
+        ]
+        params = [info for info in self.params if info not in others]
+        return dataclasses.replace(self, params=params, units=list(units.values()), events=events)
 
 
 class Allocations(TorchDispatchMode):
@@ -65,10 +86,10 @@ class Allocations(TorchDispatchMode):
         super().__init__()
         self.events: list[Event] = []
         self._fake_mode = fake_mode
-        self._live = self._peak = 0
+        self.block_output_bytes = self._live = self._peak = 0
         self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
-    def mark(self, kind: Any, subject: ShardingUnit | ParamInfo | None = None) -> None:
+    def mark(self, kind: Any, subject: ShardingUnit | ParamInfo | Traffic | None = None) -> None:
         self.events.append(Event(kind, subject, self._peak, self._live))
         self._peak = self._live
 
@@ -110,19 +131,29 @@ class Allocations(TorchDispatchMode):
 class Tracer:
     """Takes the workload's model over: its parameters become fake tensors in their compute type."""
 
-    def __init__(self, workload: Workload, compute: torch.dtype, *, fused_loss: bool) -> None:
+    def __init__(
+        self,
+        workload: Workload,
+        compute: torch.dtype,
+        *,
+        fused_loss: bool,
+        sizes: ParallelSizes,
+        devices: int,
+    ) -> None:
         self._workload, self._compute, self._fused_loss = workload, compute, fused_loss
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
         model = workload.model.train()
         self._blocks = repeated_blocks(model)
         self._buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
+        self.parts = Parts(model, self._blocks, sizes, devices, workload.splitting)
+        self._experts: set[int] = set()
         self._params = self._make_fake(model, workload.optimized)
         self._units = split_into_units(self._params, self._blocks)
         tune_language_models(model, compiles=False)
         if compute != torch.float32:
             adapt_layers(model, CPU)
         if fused_loss:
-            _chunk_the_loss(model)
+            _chunk_the_loss(model, self.parts)
 
     def _make_fake(self, model: nn.Module, optimized: set[int]) -> list[ParamInfo]:
         fakes: dict[int, nn.Parameter] = {}
@@ -134,21 +165,23 @@ class Tracer:
         for module, name, parameter in places:
             if id(parameter) not in fakes and not nn.parameter.is_lazy(parameter):
                 is_trained = parameter.requires_grad and id(parameter) in optimized
-                fakes[id(parameter)] = nn.Parameter(self._fake(parameter, parameter.dtype), is_trained)
+                where = self.parts.place(parameter)
+                shape = [length for _, length in where.box] or parameter.shape
+                fakes[id(parameter)] = fake = nn.Parameter(self._fake(shape, parameter.dtype), is_trained)
+                self._experts |= {id(fake)} if where.serves_other_ranks else set()
             put_parameter(module, name, fakes.get(id(parameter), parameter))
         for module in model.modules():
             for name, buffer in list(own_buffers(module).items()):
                 if buffer is not None and (buffer.is_meta or type(buffer) is not torch.Tensor):
-                    put_buffer(module, name, self._fake(buffer, buffer.dtype))
+                    put_buffer(module, name, self._fake(buffer.shape, buffer.dtype))
         params = find_params(model, {id(fake) for fake in fakes.values()}, self._compute)
         if not any(info.is_trained for info in params):
             raise ConfigError("The optimizer has none of the model's parameters. Build it on that model.")
         for info in params:
-            info.put(nn.Parameter(self._fake(info.parameter, info.compute_dtype), info.is_trained))
+            info.put(nn.Parameter(self._fake(info.shape, info.compute_dtype), info.is_trained))
         return params
 
-    def _fake(self, like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        shape = tuple(like.shape)
+    def _fake(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         with self._fake_mode:
             return torch.empty(shape, dtype=dtype, device=CPU)
 
@@ -158,8 +191,9 @@ class Tracer:
 
     def trace(self) -> Trace:
         allocations = Allocations(self._fake_mode)
+        reporting = self.parts.reporting(functools.partial(allocations.mark, "traffic"))
         try:
-            with self._marking(allocations), _as_on_a_gpu(), torch.enable_grad(), allocations:
+            with self._marking(allocations), reporting, _as_on_a_gpu(), torch.enable_grad(), allocations:
                 loss = self._workload.loss(self._workload.model, self._workload.batch)
                 allocations.mark("backward")
                 loss.backward()
@@ -177,7 +211,12 @@ class Tracer:
                 f"model takes other inputs than token ids, give a function that returns {JOB}."
             ) from error
         return Trace(
-            params=self._params, units=self._units, buffer_bytes=self._buffer_bytes, events=allocations.events
+            params=self._params,
+            units=self._units,
+            buffer_bytes=self._buffer_bytes,
+            events=allocations.events,
+            block_output_bytes=allocations.block_output_bytes,
+            experts=frozenset(info for info in self._params if id(info.given) in self._experts),
         )
 
     @contextlib.contextmanager
@@ -196,6 +235,7 @@ class Tracer:
         def after_block(unit: ShardingUnit, _: nn.Module, args: Any, output: Any) -> None:
             for tensor in () if is_in_backward_pass() else tensors_in(output):
                 if tensor.grad_fn:
+                    allocations.block_output_bytes = tensor.nbytes
                     tensor.register_hook(lambda _: allocations.mark("block_backward", unit))
                     break
 
@@ -246,8 +286,8 @@ class ChunkedLoss(torch.autograd.Function):
     """Allocates what `fused_loss` does, and returns one logit for each token."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        vocabulary, width = weight.shape
+    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, vocabulary: int) -> torch.Tensor:
+        width = hidden.shape[-1]
         rows = min(rows_in_chunk(vocabulary, width), hidden.numel() // width)
         weight_gradient = torch.empty_like(weight, dtype=torch.float32) if weight.requires_grad else None
         ctx.save_for_backward(torch.empty_like(hidden), weight_gradient)
@@ -258,16 +298,21 @@ class ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: torch.Tensor) -> Any:
         hidden, weight = ctx.saved_tensors
-        # The gradients are scaled by that of the loss, which copies them.
-        return hidden.clone(), None if weight is None else weight.clone().to(ctx.dtype)
+        return hidden, None if weight is None else weight.to(ctx.dtype), None
 
 
-def _chunk_the_loss(model: nn.Module) -> None:
+def _chunked(head: Any, parts: Parts, hidden: torch.Tensor) -> torch.Tensor:
+    if len(head.weight) < head.out_features:
+        parts.report_split_head(hidden.numel() * head.weight.itemsize, head.out_features / hidden.shape[-1])
+    return ChunkedLoss.apply(hidden, head.weight, head.out_features)
+
+
+def _chunk_the_loss(model: nn.Module, parts: Parts) -> None:
     module: Any
     for module in model.modules():
         head = module.get_output_embeddings() if hasattr(type(module), "get_output_embeddings") else None
         if isinstance(head, nn.Linear) and type(module).__name__.endswith(("ForCausalLM", "LMHeadModel")):
-            override(head, "forward", lambda hidden, head=head: ChunkedLoss.apply(hidden, head.weight))
+            override(head, "forward", functools.partial(_chunked, head, parts))
             replace_loss(module, lambda logits, *_, **__: logits.float().sum())
             return
     raise ConfigError(

@@ -29,6 +29,8 @@ class Workload:
     optimized: set[int]
     # The sequences in the micro-batch and their length, where it consists of token ids.
     shape: tuple[int, int] | None
+    # The job's `tp_plan` and `blocks_per_stage`.
+    splitting: dict[str, Any]
 
 
 def load_workload(target: str, tokens: int | None, length: int | None) -> Workload:
@@ -46,18 +48,18 @@ def load_workload(target: str, tokens: int | None, length: int | None) -> Worklo
     if length and not tokens:
         tokens = length
     shape = _split_into_sequences(model, tokens, length) if tokens else None
+    splitting = {key: job[key] for key in ("tp_plan", "blocks_per_stage") if key in job}
+    given = {"model": model, "optimized": optimized, "splitting": splitting}
     if "data" in job:
         batch = next(iter(job["data"]), None)
         if batch is None:
             raise ConfigError(f"The data of {target} is empty. Give it at least one batch.")
         batch = _resized(batch, shape) if shape else batch
-        return Workload(
-            model=model, batch=batch, loss=job["loss"], optimized=optimized, shape=_shape_of(batch)
-        )
+        return Workload(batch=batch, loss=job["loss"], shape=_shape_of(batch), **given)
     if shape is None:
         raise ConfigError("Say how many tokens one micro-batch has on one rank, as in --tokens 4096.")
     ids = torch.ones(shape, dtype=torch.long)
-    return Workload(model=model, batch=ids, loss=_token_loss, optimized=optimized, shape=shape)
+    return Workload(batch=ids, loss=_token_loss, shape=shape, **given)
 
 
 def _names_function(target: str) -> bool:

@@ -148,16 +148,10 @@ class Communicator(abc.ABC):
         return torch.cat([theirs[self.rank] for theirs in self.allgather_object(parts)]).to(sent.device)
 
     def replicate(self, shard: Shard) -> torch.Tensor:
-        """All-gather each `shard`'s first replica into a new, whole tensor on the device. Collective.
-
-        Raises:
-            NotImplementedError: The shard is a box, and no run of elements.
-        """
-        if shard.box:
-            raise NotImplementedError("Only a checkpoint can join the boxes of a tensor.")
+        """All-gather each `shard`'s first replica into a new, whole tensor on the device. Collective."""
         whole = torch.zeros(shard.shape, dtype=shard.data.dtype, device=self.device)
         if shard.replica == 0:
-            whole.view(-1)[shard.start : shard.stop] = shard.data.detach().reshape(-1)
+            shard.write_into(whole)
         # A sum of bytes is exact, and needs neither padding nor word of how the others' shards lie.
         if self.size > 1 and whole.numel():
             self.allreduce_(as_bytes(whole))
@@ -169,13 +163,10 @@ class Communicator(abc.ABC):
         return torch.device("cpu")
 
     def assemble(self, shard: Shard) -> torch.Tensor | None:
-        """Gather each `shard`'s first replica into a new CPU tensor on rank 0. Others get None. Collective.
-
-        Raises:
-            NotImplementedError: The shard is a box, and no run of elements.
-        """
+        """Gather each `shard`'s first replica into a new CPU tensor on rank 0. Others get None. Collective."""
         if shard.box:
-            raise NotImplementedError("Only a checkpoint can join the boxes of a tensor.")
+            joined = self.replicate(shard)
+            return joined.cpu() if self.rank == 0 else None
         if shard.replicas == self.size:
             return shard.data.detach().to("cpu", copy=True).reshape(shard.shape) if self.rank == 0 else None
         run = shard.data.detach().reshape(-1) if shard.replica == 0 else shard.data.new_empty(0)

@@ -1,12 +1,14 @@
 """The mesh: which ranks share a batch, hold copies of a parameter, reduce a gradient, and share an RNG stream."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from lockstep.config import StrategyConfig
+from lockstep.config.parallel_sizes import ParallelSizes
 from lockstep.errors import ConfigError
 from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.process_group import ProcessGroupCommunicator
@@ -29,39 +31,77 @@ class MeshDim:
 class ParallelMesh:
     """The job's ranks as named dimensions. Coordinates are arithmetic, so they need no process group.
 
-    `gradient` spans the ranks that train the same parameters. It is factored in two ways, outermost first:
-    `data` x `sequence` for batches, and `replicate` x `shard` for sharded tensors. They are separate because
-    an HSDP shard group need not hold whole sequence groups. Building a mesh is collective.
+    Outermost first, they are `pipeline` x `gradient` x `tensor`. `gradient` spans the ranks that train the same
+    parameters, and is factored in three ways: `data` x `sequence` for batches, `replicate` x `shard` for sharded
+    tensors, and `expert_replicate` x `expert` for experts. They are separate because an HSDP shard group, or a group
+    of experts, need not hold whole sequence groups. Building a mesh is collective.
     """
 
-    def __init__(self, comm: Communicator, *, sequence_size: int = 1, shard_size: int | None = None) -> None:
-        shard_size = shard_size or comm.size
-        if comm.size % sequence_size:
+    def __init__(
+        self,
+        comm: Communicator,
+        *,
+        sequence_size: int = 1,
+        shard_size: int | None = None,
+        tensor_size: int = 1,
+        expert_size: int = 1,
+        pipeline_size: int = 1,
+    ) -> None:
+        sizes = ParallelSizes(sequence_size, tensor_size, expert_size, pipeline_size)
+        sizes.check(comm.size)
+        size = comm.size // (tensor_size * pipeline_size)
+        shard_size = shard_size or size
+        if size % shard_size:
             raise ConfigError(
-                f"sequence_parallel_size={sequence_size} must divide the number of ranks, which is "
-                f"{comm.size}. Launch a multiple of {sequence_size} ranks, or choose another size."
-            )
-        if comm.size % shard_size:
-            raise ConfigError(
-                f"FSDP can't shard over groups of {shard_size} ranks: there are {comm.size} in all. For HSDP, "
-                "choose a shard size that divides the world size."
+                f"FSDP can't shard over groups of {shard_size} ranks: {size} hold the same parameters. For HSDP, "
+                "choose a shard size that divides that."
             )
         self.comm = comm
-        self.gradient = self._dim("gradient", comm.size, stride=1)
-        self.data = self._dim("data", comm.size // sequence_size, stride=sequence_size)
-        self.sequence = self._dim("sequence", sequence_size, stride=1)
-        self.replicate = self._dim("replicate", comm.size // shard_size, stride=shard_size)
-        self.shard = self._dim("shard", shard_size, stride=1)
+        self.splits_models = sizes.splits_models
+        self.pipeline = self._dim("pipeline", pipeline_size, stride=size * tensor_size)
+        self.gradient = self._dim("gradient", size, stride=tensor_size)
+        self.tensor = self._dim("tensor", tensor_size, stride=1)
+        self.data, self.sequence = self._factor("data", "sequence", sequence_size)
+        self.replicate, self.shard = self._factor("replicate", "shard", shard_size)
+        self.expert_replicate, self.expert = self._factor("expert_replicate", "expert", expert_size)
+        # True on one of the ranks that share a batch, and that has its loss.
+        self.reports_loss = (
+            not (self.sequence.rank or self.tensor.rank) and self.pipeline.rank == pipeline_size - 1
+        )
         self.gradient_comm = comm
+        # Each is None where its kind of parallelism is not in use.
         self.sequence_comm: ProcessGroupCommunicator | None = None
+        self.tensor_comm: ProcessGroupCommunicator | None = None
+        self.expert_comm: ProcessGroupCommunicator | None = None
+        self.expert_replicate_comm: ProcessGroupCommunicator | None = None
+        self.pipeline_comm: ProcessGroupCommunicator | None = None
+        # Gradients have a process group of their own: NCCL would queue them behind activations, and deadlock.
+        self.pipeline_return_comm: ProcessGroupCommunicator | None = None
+        # The `gradient` dimensions of the first and the last stage together, for tied embeddings.
+        self.pipeline_ends_comm: ProcessGroupCommunicator | None = None
         if isinstance(comm, ProcessGroupCommunicator):
             self._create_groups(comm)
 
     @classmethod
     def from_config(cls, comm: Communicator, config: StrategyConfig) -> "ParallelMesh":
-        wanted = config.fsdp.shard_size
-        shard_size = comm.local_size if wanted == "node" else wanted
-        return cls(comm, sequence_size=config.sequence_parallel_size, shard_size=shard_size)
+        sizes, shard_size = config.parallel_sizes, config.fsdp.shard_size
+        if shard_size == "node":
+            shard_size = max(min(comm.local_size, comm.size // sizes.pipeline) // sizes.tensor, 1)
+        return cls(
+            comm,
+            sequence_size=sizes.sequence,
+            shard_size=shard_size,
+            tensor_size=sizes.tensor,
+            expert_size=sizes.expert,
+            pipeline_size=sizes.pipeline,
+        )
+
+    def _factor(self, outer: str, inner: str, inner_size: int) -> tuple[MeshDim, MeshDim]:
+        stride = self.tensor.size
+        return (
+            self._dim(outer, self.gradient.size // inner_size, stride=inner_size * stride),
+            self._dim(inner, inner_size, stride=stride),
+        )
 
     def _dim(self, name: str, size: int, *, stride: int) -> MeshDim:
         coordinate = self.comm.rank // stride % size
@@ -70,14 +110,29 @@ class ParallelMesh:
 
     def _create_groups(self, comm: ProcessGroupCommunicator) -> None:
         """Each rank creates only the groups that it is in, and all do so in one order."""
-        self.gradient.group = self.data.group = self.shard.group = comm.group
+        self.gradient_comm = gradient = (
+            comm if self.gradient.size == comm.size else comm.subset(self.gradient.ranks)
+        )
+        self.gradient.group = self.data.group = self.shard.group = gradient.group
         if self.sequence.size > 1:
-            self.sequence_comm = comm.subset(self.sequence.ranks)
-            self.sequence.group = self.sequence_comm.group
+            self.sequence_comm = _connect(comm, self.sequence)
             self.data.group = comm.new_group(self.data.ranks)
         if self.replicate.size > 1:
             self.shard.group = comm.new_group(self.shard.ranks)
             self.replicate.group = comm.new_group(self.replicate.ranks)
+        if self.tensor.size > 1:
+            self.tensor_comm = _connect(comm, self.tensor)
+        if self.expert.size > 1:
+            self.expert_comm = _connect(comm, self.expert)
+            self.expert_replicate_comm = _connect(comm, self.expert_replicate)
+        if self.pipeline.size > 1:
+            self.pipeline_comm = _connect(comm, self.pipeline)
+            self.pipeline_return_comm = comm.subset(self.pipeline.ranks)
+            ends = [
+                self.pipeline.ranks[end] - comm.rank + rank for end in (0, -1) for rank in self.gradient.ranks
+            ]
+            # The stages in between make as many groups, since their names are counted.
+            self.pipeline_ends_comm = comm.subset(ends if comm.rank in ends else [comm.rank])
 
     def device_mesh(self, *dims: MeshDim) -> DeviceMesh:
         """torch's `DeviceMesh` over one factoring's dimensions, leaving out those with no process group."""
@@ -86,10 +141,19 @@ class ParallelMesh:
         groups, names = [dim.group for dim in used], tuple(dim.name for dim in used)
         return DeviceMesh.from_group(groups, self.comm.device.type, grid, mesh_dim_names=names)
 
-    def ranks_by_batch(self) -> list[range]:
+    @property
+    def batch_sharers(self) -> int:
+        """How many ranks work on each batch."""
+        return self.comm.size // self.data.size
+
+    def ranks_by_batch(self) -> list[Sequence[int]]:
         """For each data-parallel rank, the global ranks that share its batch."""
-        sharing = self.sequence.size
-        return [range(first, first + sharing) for first in range(0, self.comm.size, sharing)]
+        width = self.sequence.size * self.tensor.size
+        stages = range(0, self.comm.size, self.data.size * width)
+        return [
+            [stage + rank for stage in stages for rank in range(first, first + width)]
+            for first in range(0, self.data.size * width, width)
+        ]
 
     @property
     def rng_stream(self) -> int:
@@ -97,7 +161,7 @@ class ParallelMesh:
         return self.data.rank
 
     def replicated(self, tensor: torch.Tensor, shape: tuple[int, ...] | None = None) -> Shard:
-        """Describe a tensor that every rank holds whole."""
+        """Describe a tensor that every rank along `gradient` holds whole."""
         shape = tuple(tensor.shape) if shape is None else shape
         return Shard(shape=shape, data=tensor, replica=self.gradient.rank, replicas=self.gradient.size)
 
@@ -110,3 +174,9 @@ class ParallelMesh:
         return Shard(
             shape=shape, data=data, start=start, chunk=chunk, replica=copies.rank, replicas=copies.size
         )
+
+
+def _connect(comm: ProcessGroupCommunicator, dim: MeshDim) -> ProcessGroupCommunicator:
+    subset = comm.subset(dim.ranks)
+    dim.group = subset.group
+    return subset

@@ -1,5 +1,6 @@
 """A communicator on `torch.distributed` process groups."""
 
+import array
 import atexit
 import contextlib
 import dataclasses
@@ -16,11 +17,13 @@ import torch.distributed as dist
 
 from lockstep.config.launcher import Launcher
 from lockstep.environment import changed_environment
+from lockstep.errors import LockstepError
 from lockstep.internals.python import spare_at_exit
 from lockstep.internals.torch import abort_nccl, drop_process_group, new_subgroup
 from lockstep.ranks import network
 from lockstep.ranks.communicator import Communicator, different_calls
 from lockstep.ranks.devices import choose_device, choose_transport, require_own_gpu
+from lockstep.ranks.local_sockets import LocalSockets
 from lockstep.ranks.rendezvous import find_place, job_store, wait_for_ranks
 from lockstep.ranks.watchdog import Watchdog
 from lockstep.transfers import as_bytes
@@ -35,7 +38,7 @@ class ProcessGroupCommunicator(Communicator):
     """Two process groups: `group` carries the engine's tensors, and a gloo group on the CPU the roll calls.
 
     Every roll call is an all-gather of one size, so ranks in different calls meet there and can say so. In
-    the engine's group they would hang or abort.
+    the engine's group they would hang or abort. Ranks on one machine make roll calls over Unix sockets instead.
     """
 
     def __init__(self, place: Launcher, device: torch.device, transport: str, timeout: float) -> None:
@@ -43,7 +46,7 @@ class ProcessGroupCommunicator(Communicator):
         super().__init__(rank=place.rank, size=place.size, device=device, **local)
         self.transport = transport
         # The global rank of each member.
-        self.ranks = range(place.size)
+        self.ranks: Sequence[int] = range(place.size)
         self._subgroups = itertools.count()
         self._place = place
         self._timeout = timeout
@@ -53,10 +56,12 @@ class ProcessGroupCommunicator(Communicator):
         self.watchdog: Watchdog | None = None
         self.group: Any = None
         self._host_group: Any = None
+        self._sockets: LocalSockets | None = None
         self._gloo_settings: dict[str, str] = {}
         # Each process group that this communicator made, with its transport.
         self._groups: list[tuple[Any, str]] = []
         self._is_aborted = False
+        self._refusal = ""
 
     @classmethod
     def connect(
@@ -91,8 +96,14 @@ class ProcessGroupCommunicator(Communicator):
                 self.group = self.new_group() if adopted else self._init_default_group(store)
             with network.explaining_gloo_failure():
                 self._host_group = self.new_group(transport="gloo")
+            self._connect_sockets(self._cleanup)
             if not is_gloo:
                 require_own_gpu(self)
+
+    def _connect_sockets(self, cleanup: contextlib.ExitStack) -> None:
+        self._sockets = LocalSockets.connect(self, self._timeout)
+        if self._sockets:
+            cleanup.callback(self._sockets.close)
 
     def _init_default_group(self, store: dist.Store) -> Any:
         """With no `device_id`, NCCL starts only at its first collective."""
@@ -128,12 +139,13 @@ class ProcessGroupCommunicator(Communicator):
         self._cleanup.callback(self._destroy, group, transport)
         self._groups.append((group, transport))
 
-    def subset(self, ranks: range) -> "ProcessGroupCommunicator":
+    def subset(self, ranks: Sequence[int]) -> "ProcessGroupCommunicator":
         """A communicator over `ranks`, on process groups of its own, which this one closes. Collective."""
         place = dataclasses.replace(self._place, rank=ranks.index(self.rank), size=len(ranks))
         subset = ProcessGroupCommunicator(place, self.device, self.transport, self._timeout)
         subset.ranks, subset.watchdog = ranks, self.watchdog
         subset.group, subset._host_group = self.new_group(ranks), self.new_group(ranks, transport="gloo")
+        subset._connect_sockets(self._cleanup)
         return subset
 
     def inside(self, call: str) -> contextlib.AbstractContextManager[None]:
@@ -141,26 +153,43 @@ class ProcessGroupCommunicator(Communicator):
             return self._foreground.watchdog.explaining(call)
         return self.watchdog.inside(call) if self.watchdog else contextlib.nullcontext()
 
+    @contextlib.contextmanager
+    def refusing_roll_calls(self, reason: str) -> Iterator[None]:
+        """For a stretch in which the ranks are known to be at different places. Not collective."""
+        self._refusal = reason
+        try:
+            yield
+        finally:
+            self._refusal = ""
+
     def pass_milestone(self, number: int) -> None:
         if self.watchdog:
             self.watchdog.milestone = number
 
     def meet_before_milestone(self, number: int, complaint: str) -> None:
         if self.watchdog:
-            self.watchdog.meet_before_milestone(number, complaint)
+            self.watchdog.meet_before_milestone(number, complaint, self.ranks)
 
     def roll_call(self, call: str, values: Sequence[float] = ()) -> list[list[float]]:
+        if self._refusal:
+            raise LockstepError(f"{call} {self._refusal}")
         if self.size == 1:
             return [[float(value) for value in values]]
         padding = [0.0] * (ROLL_CALL_WIDTH - 1 - len(values))
-        mine = torch.tensor([zlib.crc32(call.encode()), *values, *padding], dtype=torch.float64, device="cpu")
-        everyone = mine.new_empty(self.size, ROLL_CALL_WIDTH)
         with self.inside(call):
-            dist.all_gather(list(everyone), mine, group=self._host_group)
-        rows = everyone.tolist()
+            rows = self._allgather_rows([zlib.crc32(call.encode()), *values, *padding])
         if any(row[0] != rows[0][0] for row in rows):
             raise different_calls(dict(zip(self.ranks, self.allgather_object(call), strict=True)))
         return [row[1 : 1 + len(values)] for row in rows]
+
+    def _allgather_rows(self, row: list[float]) -> list[list[float]]:
+        if self._sockets:
+            flat = array.array("d", self._sockets.allgather(array.array("d", row).tobytes())).tolist()
+            return [flat[start : start + len(row)] for start in range(0, len(flat), len(row))]
+        mine = torch.tensor(row, dtype=torch.float64, device="cpu")
+        everyone = mine.new_empty(self.size, len(row))
+        dist.all_gather(list(everyone), mine, group=self._host_group)
+        return everyone.tolist()
 
     def total(self, call: str, values: torch.Tensor) -> list[float]:
         if self.transport != "nccl" or self.size == 1:
@@ -229,6 +258,21 @@ class ProcessGroupCommunicator(Communicator):
             dist.all_to_all_single(received, sent, lengths, sent_lengths, group=self.group_for(sent))
         return received
 
+    def isend(self, tensor: torch.Tensor, dst: int) -> Any:
+        """Start sending a contiguous `tensor` to a rank that calls `recv_`. The result has `wait()`."""
+        # Gloo sends from host memory only.
+        sent = tensor if self.transport == "nccl" else tensor.cpu()
+        return dist.isend(sent, group_dst=dst, group=self.group_for(sent))
+
+    def recv_(self, tensor: torch.Tensor, src: int) -> None:
+        """Overwrite a contiguous `tensor` with what the rank `src` sends next."""
+        is_direct = self.transport == "nccl" or tensor.is_cpu
+        arriving = tensor if is_direct else torch.empty_like(tensor, device="cpu")
+        with self.inside(f"receiving from rank {self.ranks[src]}"):
+            dist.recv(arriving, group_src=src, group=self.group_for(arriving))
+        if not is_direct:
+            tensor.copy_(arriving)
+
     def collect_runs(self, run: torch.Tensor, start: int, whole: torch.Tensor) -> None:
         spans = self.roll_call("gathering a tensor", [start, len(run)])
         with self.inside("gathering a tensor"):
@@ -239,9 +283,10 @@ class ProcessGroupCommunicator(Communicator):
                 for rank, (begin, length) in enumerate(spans):
                     if rank and length:
                         part = whole[int(begin) : int(begin + length)]
-                        dist.recv(as_bytes(part), group_src=rank, group=self._host_group)
+                        # Unlike `dist.recv`, this still serves a background save after `destroy_process_group`.
+                        self._host_group.recv([as_bytes(part)], rank, 0).wait()
             elif len(run):
-                dist.send(as_bytes(run.cpu()), group_dst=0, group=self._host_group)
+                self._host_group.send([as_bytes(run.cpu())], 0, 0).wait()
 
     def _collect_over_nccl(self, run: torch.Tensor, spans: list[list[float]], whole: torch.Tensor) -> None:
         """One uneven all-to-all. With send and recv, NCCL would set up a communicator for each pair of ranks."""

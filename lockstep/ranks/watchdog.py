@@ -9,7 +9,7 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -40,6 +40,15 @@ def point_to_plan(error: BaseException) -> None:
     """Add a note to an out-of-memory error, once however many calls it passes through."""
     if isinstance(error, torch.OutOfMemoryError) and OUT_OF_MEMORY not in getattr(error, "__notes__", ()):
         error.add_note(OUT_OF_MEMORY)
+
+
+@contextlib.contextmanager
+def pointing_to_plan() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        point_to_plan(error)
+        raise
 
 
 def is_transport_failure(error: BaseException) -> bool:
@@ -127,20 +136,22 @@ class Watchdog:
         except RuntimeError:
             self._is_store_lost = True
 
-    def meet_before_milestone(self, number: int, complaint: str) -> None:
+    def meet_before_milestone(self, number: int, complaint: str, ranks: Sequence[int]) -> None:
         """Through the store, since a rank that has gone on waits in some other collective."""
         deadline = time.monotonic() + self._timeout
-        arrived = self._store.add(f"meeting/{number}", 1)
+        key = f"meeting/{ranks[0]}/{number}"
+        arrived = self._store.add(key, 1)
         is_first = arrived == 1
-        while arrived < self._size:
+        while arrived < len(ranks):
             time.sleep(self._interval * min(1.0, max(self._size, 20) / 1000))
-            has_gone_on = is_first and any(passed >= number for *_, passed in self._read_positions().values())
+            positions = self._read_positions() if is_first else {}
+            has_gone_on = any(passed >= number and rank in ranks for rank, (*_, passed) in positions.items())
             if has_gone_on or self._verdict or time.monotonic() > deadline:
                 self._verdict = self._store.compare_set("verdict", "", complaint).decode()
                 # As in `explain`.
                 time.sleep(2 * self._interval)
                 raise RankMismatchError(self._verdict)
-            arrived = self._store.add(f"meeting/{number}", 0)
+            arrived = self._store.add(key, 0)
 
     def close(self) -> None:
         if self._stopped.is_set():

@@ -13,7 +13,7 @@ import inspect
 import math
 import numbers
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -41,14 +41,16 @@ from lockstep.ranks.launch import rank_finalizers
 from lockstep.ranks.mesh import ParallelMesh
 from lockstep.ranks.process_group import ProcessGroupCommunicator
 from lockstep.strategies import current, ray_setup
-from lockstep.strategies.backends.base import Backend
+from lockstep.strategies.backends.base import Backend, SplitOptions
 from lockstep.strategies.backends.replicated import ReplicatedBackend
+from lockstep.strategies.backends.split import SplitBackend
 from lockstep.strategies.current import also_on_class
 from lockstep.strategies.models.language_models import has_unshifted_labels, traits_of
 from lockstep.strategies.optimizers import recipes, schedules
 from lockstep.strategies.tracking import Trackers
 from lockstep.strategies.training import editing, sync
 from lockstep.strategies.training.average import Decay, ExponentialAverage
+from lockstep.strategies.training.costs import estimate_costs
 from lockstep.strategies.training.joined_rows import join_rows
 from lockstep.strategies.training.router import FORWARD_PREFIX
 from lockstep.strategies.training.state import Models, Optimizers, TrainingState
@@ -98,7 +100,9 @@ class DistributedStrategy(abc.ABC):
             comm.require_equal("create_strategy", "configurations", config.fingerprint())
             self._parallel_mesh = self.create_mesh(comm)
             self._data = DataContext(self._parallel_mesh, config)
-            backend = self.create_backend(comm)
+            backend = self.create_backend(self._parallel_mesh.gradient_comm)
+            if self._parallel_mesh.splits_models:
+                backend = SplitBackend(backend, self._parallel_mesh)
             cleanup.callback(backend.close)
             self._training = TrainingState(backend, self._data)
             cleanup.callback(self._training.close)
@@ -125,9 +129,12 @@ class DistributedStrategy(abc.ABC):
         Raises:
             ConfigError: They don't divide the world size, or need process groups that `comm` lacks.
         """
-        if self.config.sequence_parallel_size > 1 and not isinstance(comm, ProcessGroupCommunicator):
+        for option in (
+            () if isinstance(comm, ProcessGroupCommunicator) else self.config.parallel_sizes.in_use()
+        ):
             raise ConfigError(
-                f"{type(self).__name__} has no sequence parallelism. Use 'ddp', 'fsdp' or a ZeRO stage."
+                f"{type(self).__name__} has no {option.partition('_')[0]} parallelism. "
+                "Use 'ddp', 'fsdp' or a ZeRO stage."
             )
         return ParallelMesh.from_config(comm, self.config)
 
@@ -185,6 +192,18 @@ class DistributedStrategy(abc.ABC):
     def sequence_parallel_group(self) -> Any:
         """The process group that shares this rank's sequences, or None where none is shared. Not collective."""
         return self._parallel_mesh.sequence.group
+
+    def tensor_parallel_rank(self) -> int:
+        """Which slice of each split matrix this rank holds. Not collective."""
+        return self._parallel_mesh.tensor.rank
+
+    def expert_parallel_rank(self) -> int:
+        """Which part of each layer's experts this rank holds. Not collective."""
+        return self._parallel_mesh.expert.rank
+
+    def pipeline_parallel_rank(self) -> int:
+        """This rank's stage. Not collective."""
+        return self._parallel_mesh.pipeline.rank
 
     @property
     def device(self) -> torch.device:
@@ -349,6 +368,8 @@ class DistributedStrategy(abc.ABC):
         base_learning_rate: float | None = None,
         *,
         trainer_config: Any = None,
+        tp_plan: Mapping[str, str] | None = None,
+        blocks_per_stage: Sequence[int] | None = None,
     ) -> tuple[M, Any]:
         """Distribute a model for training, from the coordinator's weights. Collective.
 
@@ -358,6 +379,9 @@ class DistributedStrategy(abc.ABC):
                 the model to either, a framework's trainer config, or None for a DeepSpeed file's `optimizer` block.
             base_learning_rate: The learning rate for a trainer config or an `optimizer` block.
             trainer_config: Another name for such an `optimizer`.
+            tp_plan: For `tensor_parallel_size`: styles such as "colwise", by the names of layers, with `*` for a
+                block's number. None is a transformers model's own plan.
+            blocks_per_stage: For `pipeline_parallel_size`: how many blocks each stage gets. None balances their cost.
 
         Returns:
             The model, and its optimizer or their list.
@@ -378,16 +402,26 @@ class DistributedStrategy(abc.ABC):
             raise ConfigError("prepare got both an optimizer and a trainer_config. Pass only one of them.")
         recipe = trainer_config if optimizer is None else optimizer
         built = recipes.build_optimizer(model, recipe, base_learning_rate, self.config)
-        self._training.add(model, recipes.as_list(built))
+        self._training.add(model, recipes.as_list(built), splitting=SplitOptions(tp_plan, blocks_per_stage))
         return model, built
 
-    def prepare_eval(self, model: M, offload: bool = False, *, mixed_precision: str | None = None) -> M:
+    def prepare_eval(
+        self,
+        model: M,
+        offload: bool = False,
+        *,
+        mixed_precision: str | None = None,
+        tp_plan: Mapping[str, str] | None = None,
+        blocks_per_stage: Sequence[int] | None = None,
+    ) -> M:
         """Distribute a frozen model, such as a teacher, and return it in eval mode. Collective.
 
         Args:
             model: A plain module. FSDP and ZeRO-3 shard it.
             offload: Keep its weights in host memory between uses.
             mixed_precision: "no", "bf16" or "fp16" for this model. None is the strategy's.
+            tp_plan: As in `prepare`.
+            blocks_per_stage: As in `prepare`.
 
         Raises:
             ConfigError: The model is wrapped or already prepared, or the backend can't serve it.
@@ -403,7 +437,8 @@ class DistributedStrategy(abc.ABC):
         precision = (
             None if mixed_precision is None else values.as_precision("mixed_precision", mixed_precision)
         )
-        self._training.add(model, [], offload=offload, mixed_precision=precision)
+        splitting = SplitOptions(tp_plan, blocks_per_stage)
+        self._training.add(model, [], offload=offload, mixed_precision=precision, splitting=splitting)
         return model.eval()
 
     def create_ema(self, model: nn.Module, decay: Decay) -> ExponentialAverage:
@@ -613,8 +648,11 @@ class DistributedStrategy(abc.ABC):
         regroup = None
         if max_tokens is not None:
             _require_count(max_tokens, "accumulate's max_tokens")
+            costs = estimate_costs(
+                [update.model for update in self._training.updates], fuses_loss=self.config.fused_loss
+            )
             regroup = Regrouper(
-                limit=max_tokens, weight=weight, traits=traits_of(trained), context=self._data
+                limit=max_tokens, weight=weight, traits=traits_of(trained), costs=costs, context=self._data
             )
         windows = Windows(
             batches, weight=weight, steps=steps, context=self._data, drop_last=drop_last, regroup=regroup
@@ -667,7 +705,8 @@ class DistributedStrategy(abc.ABC):
             retain_graph: As in PyTorch.
 
         Raises:
-            ConfigError: The loss is no scalar or has no gradient, or a model is frozen or not prepared.
+            ConfigError: The loss is no scalar or has no gradient, a model is frozen or not prepared, or there is a
+                pipeline, which needs `forward_backward`.
             LockstepError: It is called in a window but outside the loop over its batches.
 
         Examples:
@@ -676,14 +715,39 @@ class DistributedStrategy(abc.ABC):
             >>> strategy.full_gradient(model.weight)
             tensor([[0.5000, 0.5000]])
         """
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
-            raise ConfigError(
-                f"The loss must be a tensor of one element, not {found}. Call backward(loss, model)."
-            )
+        _checked_loss(loss, "backward(loss, model)")
         if share is not None and not (_is_number(share) and 0 <= share < math.inf):
             raise ConfigError(f"backward's share must be a number from 0 up, not {share!r}.")
         self._training.backward(loss, model, None if share is None else float(share), retain_graph)
+
+    def forward_backward(
+        self, window: Iterable[Any], fn: Callable[[Any], torch.Tensor], model: Models = None
+    ) -> None:
+        """Call `backward(fn(batch), model)` for each batch of `window`, or run a pipeline's schedule. Collective.
+
+        Args:
+            window: What `accumulate` yields.
+            fn: Calls the model on a batch, and returns its mean loss. Under a pipeline it makes one call of one
+                model and no collective call, and only the last stage runs what follows that call.
+            model: As in `backward`.
+
+        Raises:
+            ConfigError: `fn` returns no scalar with a gradient, or a model is frozen or not prepared.
+            LockstepError: The model or `fn` can't run in stages.
+
+        Examples:
+            >>> model, optimizer = strategy.prepare(nn.Linear(2, 1), lambda m: torch.optim.SGD(m.parameters()))
+            >>> for window in strategy.accumulate([torch.ones(3, 2)]):
+            ...     strategy.forward_backward(window, lambda batch: model(batch).mean())
+            ...     strategy.step(optimizer).weight
+            3.0
+        """
+        right_call = "forward_backward(window, lambda batch: model(**batch).loss)"
+        if not callable(fn) or isinstance(window, Mapping | torch.Tensor) or not isinstance(window, Iterable):
+            raise ConfigError(
+                f"forward_backward takes a window of batches and a function. Call it as {right_call}."
+            )
+        self._training.forward_backward(window, lambda batch: _checked_loss(fn(batch), right_call), model)
 
     def gather_for_loss(self, x: torch.Tensor) -> torch.Tensor:
         """The current batch's rows of `x` from all data-parallel ranks, in order and without filler. Collective.
@@ -1182,3 +1246,10 @@ def _is_failure(error: BaseException | None) -> bool:
 
 def _describe(tensor: torch.Tensor) -> str:
     return f"a {tensor.device.type} tensor {tuple(tensor.shape)} of {tensor.dtype}"
+
+
+def _checked_loss(loss: Any, right_call: str) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+        raise ConfigError(f"The loss must be a tensor of one element, not {found}. Call {right_call}.")
+    return loss

@@ -31,9 +31,15 @@ from tests.support.ranks import DISTRIBUTED, TIGHT, backend_of, every_way
 
 WAYS = [*DISTRIBUTED, "fsdp-tight", "zero3-tight"]
 
+# After Accelerate's `end_training`, DDP's reducer would free the group, joining Gloo's threads while it holds the
+# GIL that they may be waiting for.
+KEPT_GROUPS = []
+
 
 def real(**arguments):
-    return accelerate.Accelerator(cpu=True, **arguments)
+    accelerator = accelerate.Accelerator(cpu=True, **arguments)
+    KEPT_GROUPS.append(torch.distributed.group.WORLD)
+    return accelerator
 
 
 def on(backend):

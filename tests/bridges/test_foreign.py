@@ -250,7 +250,7 @@ def snapshot(path):
 
 
 @pytest.mark.parametrize(
-    ("name", "backend"), zip(PEERS, ["fsdp", "zero3", "ddp", "zero2", "zero1"] * 2, strict=True)
+    ("name", "backend"), list(zip(PEERS, ["fsdp", "zero3", "ddp", "zero2", "zero1"] * 2, strict=True))
 )
 def test_a_peers_run_goes_on_and_converts(name, backend, tmp_path):
     run, make, step, is_named = PEERS[name]

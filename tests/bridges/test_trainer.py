@@ -157,6 +157,8 @@ def test_the_arguments_choose_the_backend(backend, changes, peer, tmp_path):
         if backend == "zero3":
             import deepspeed
 
+            # It would compile an all-reduce for a minute.
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
             # The arguments do this themselves, but only for a GPU.
             deepspeed.init_distributed("gloo")
         model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")

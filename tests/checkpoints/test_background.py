@@ -13,7 +13,7 @@ from lockstep.checkpointing.storage.local import LocalFolder
 from lockstep.checkpointing.writer import Staging
 from lockstep.shards import Shard
 from tests.checkpoints.jobs import Counting, counted_step, names_in
-from tests.support.ranks import on_ranks
+from tests.support.ranks import DISTRIBUTED, every_way, on_ranks
 
 
 class SlowDisk(LocalFolder):
@@ -44,6 +44,18 @@ def test_training_goes_on_and_the_checkpoint_holds_the_state_as_of_the_call(back
         # The commit needs no further call from the training thread.
         assert committed.result(300) == str(tmp_path)
         job.assert_at(4)
+
+    on_ranks(backend, 2, run)
+    assert counted_step(tmp_path) == 1
+
+
+@every_way("zero2", "zero3", among=DISTRIBUTED)
+def test_a_script_may_end_with_destroy_process_group_while_its_save_is_written(backend, tmp_path):
+    def run(strategy):
+        job, disk = Counting(strategy), SlowDisk(tmp_path)
+        job.handle.save(disk, job.advance(), wait=False)
+        torch.distributed.destroy_process_group()
+        disk.go.set()
 
     on_ranks(backend, 2, run)
     assert counted_step(tmp_path) == 1

@@ -14,6 +14,7 @@ import lockstep
 from tests.checkpoints.jobs import counted_step
 from tests.cluster.processes import kill_with_children, started, wait_until
 from tests.support import machines
+from tests.support.ports import free_port
 
 SCRIPT = ["-m", "tests.cluster.script"]
 
@@ -42,12 +43,6 @@ def test_ranks_meet_in_a_store_that_earlier_attempts_have_used_whatever_their_re
                 with pytest.raises(lockstep.RankMismatchError, match=f"rank {absent}: never arrived"):
                     lockstep.launch(attempt, 2, None, absent)
     del store
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @pytest.mark.full

@@ -95,6 +95,17 @@ def test_compilation_and_parallelism_become_options(read):
     assert (config.compile, config.fsdp.shard_size, config.sequence_parallel_size) == (True, 4, 2)
 
 
+def test_the_sizes_of_model_parallelism_become_options(read):
+    config = read(
+        "distributed_type: FSDP\n"
+        "parallelism_config: {dp_replicate_size: 2, dp_shard_size: 4, tp_size: 8, ep_size: 2, pp_size: 3}"
+    )
+    assert (tuple(config.parallel_sizes), config.fsdp.shard_size) == ((1, 8, 2, 3), 4)
+    assert config.parallel_sizes.data_parallel_size(2 * 4 * 8 * 3) == 2 * 4
+    older = read("distributed_type: TP\ntp_config: {tp_size: 4}")
+    assert (older.backend, older.tensor_parallel_size) == ("ddp", 4)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -103,7 +114,8 @@ def test_compilation_and_parallelism_become_options(read):
         ("distributed_type: TPU", "TPU"),
         ("distributed_type: MULTI_XPU", "XPU"),
         ("distributed_type: FSDP\nmixed_precision: fp8", "fp8"),
-        ("distributed_type: FSDP\nparallelism_config: {parallelism_config_tp_size: 2}", "tensor parallelism"),
+        ("distributed_type: FSDP\nparallelism_config: {tp_size: 2}\ntp_config: {tp_size: 4}", "conflicts"),
+        ("distributed_type: TP", "needs a size"),
         ("distributed_type: FSDP\nparallelism_config: {cp_size: 2}", "context parallelism"),
         ("distributed_type: FSDP\ndynamo_backend: TENSORRT", "TENSORRT"),
         ("distributed_type: DEEPSPEED\ndeepspeed_config: {offload_param_device: nvme}", "NVMe"),

@@ -46,6 +46,18 @@ def test_config_shows_the_options_and_the_keys_with_no_effect(command, file):
     assert "not acted on here: num_processes" in out
 
 
+def test_config_counts_ranks_that_share_a_batch_once(command, tmp_path):
+    file = tmp_path / "zero.json"
+    batches = {"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": 5}
+    file.write_text(json.dumps({"tensor_parallel": {"autotp_size": 2}, "pipeline": {"stages": 4}} | batches))
+    shown = json.loads(command("config", file, "--ranks", 16, "--json")[1])
+    assert (shown["tensor_parallel_size"], shown["pipeline_parallel_size"]) == (2, 4)
+    assert shown["update"] == {"data_parallel_size": 2, "micro_batches": 2 * 5, "samples": 2 * 5 * 3}
+    code, _, errors = command("config", file, "--ranks", 12)
+    assert code == 1
+    assert "tensor_parallel_size=2 must divide" in errors
+
+
 def test_config_prints_json_for_a_file_or_a_name(command, file):
     shown = json.loads(command("config", file, "--json")[1])
     assert (shown["backend"], shown["launcher_keys"], len(shown["no_effect"])) == (

@@ -156,7 +156,8 @@ def test_floats_reach_the_engine_as_integers():
         ({"communication_data_type": "bf16"}, "communication_data_type"),
         ({"data_types": {"grad_accum_dtype": "bf16"}}, "data_types.grad_accum_dtype"),
         ({"zero_force_ds_cpu_optimizer": True}, "zero_force_ds_cpu_optimizer"),
-        ({"pipeline": {"activation_checkpoint_interval": 1}}, "pipeline"),
+        ({"pipeline": {"activation_checkpoint_interval": 1}}, "pipeline.activation_checkpoint_interval"),
+        ({"tensor_parallel": {"autotp_size": 2, "preset_model": "llama"}}, "tensor_parallel.preset_model"),
         ({"compile": {"backend": "inductor"}}, "compile"),
         ({"my_own_setting": 1}, "my_own_setting"),
         ({"seed": 42}, "seed"),
@@ -173,6 +174,25 @@ def test_a_key_that_cannot_act_is_reported(written, key):
     assert note.startswith(f"{key} has no effect: ")
 
 
+@pytest.mark.parametrize(
+    ("written", "sizes"),
+    [
+        ({"tensor_parallel": {"autotp_size": 2, "tp": {"tp_size": 1}}}, {"tensor_parallel_size": 2}),
+        ({"tensor_parallel": {"tp": {"tp_size": "4"}}}, {"tensor_parallel_size": 4}),
+        ({"tensor_parallel": {"autotp_size": 0}, "pipeline": {"stages": "auto"}}, {}),
+        (
+            {"expert_parallel": {"enabled": True, "autoep_size": 8, "route_scale": 1.0}},
+            {"expert_parallel_size": 8},
+        ),
+        ({"expert_parallel": {"enabled": False, "autoep_size": 8}}, {}),
+        ({"pipeline": {"stages": 2}}, {"pipeline_parallel_size": 2}),
+    ],
+)
+def test_the_sizes_of_model_parallelism_become_options(written, sizes):
+    config = load_config(zero() | written)
+    assert (config.parallel_sizes.in_use(), config.notes) == (sizes, ())
+
+
 def test_what_is_switched_off_or_holds_anyway_is_not_reported():
     written = {
         "wall_clock_breakdown": False,
@@ -187,9 +207,11 @@ def test_what_is_switched_off_or_holds_anyway_is_not_reported():
 @pytest.mark.parametrize(
     ("written", "message"),
     [
-        ({"tensor_parallel": {"autotp_size": 2}}, "autotp_size=2 asks for tensor parallelism"),
-        ({"tensor_parallel": {"tp": {"tp_size": 4}}}, "tensor parallelism"),
-        ({"pipeline": {"stages": 2}}, "pipeline parallelism"),
+        ({"tensor_parallel": {"autotp_size": 2, "tp": {"tp_size": 4}}}, "conflicts with .*tp.tp_size"),
+        ({"tensor_parallel": {"auto_tp_size": 2}}, "Did you mean 'autotp_size'"),
+        ({"tensor_parallel": True}, "tensor_parallel must be a whole number"),
+        ({"expert_parallel": {"autoep_size": 2, "top_k": 1}}, "routing other than the model's own"),
+        ({"expert_parallel": {"expert_tensor_parallel_size": 2}}, "a larger expert_parallel_size"),
         ({"amp": {"enabled": True}}, "amp asks for Apex"),
         ({"gradient_allreduce_op": "sum"}, "gradient_allreduce_op"),
         ({"compile": {"deepcompile": True}}, "DeepCompile"),

@@ -46,9 +46,13 @@ def test_a_real_file_means_what_its_label_says(row):
 
 
 @pytest.mark.parametrize("row", [row for row in ROWS if row not in LOADABLE], ids=name_of)
-def test_a_real_file_that_asks_for_too_much_is_refused_by_name(row):
-    with pytest.raises(ConfigError, match=r"_size=2 asks for (tensor|context) parallelism"):
-        load_config(FOLDER / row["file"])
+def test_a_real_file_gets_tensor_parallelism_and_is_refused_context_parallelism(row):
+    if "autotp" in row["file"]:
+        config = load_config(FOLDER / row["file"])
+        assert (config.tensor_parallel_size, config.zero_stage) == (2, int(row["zero_stage"]))
+    else:
+        with pytest.raises(ConfigError, match="cp_size=2 asks for context parallelism"):
+            load_config(FOLDER / row["file"])
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.parent.glob("more-configs/*-*")), ids=lambda path: path.name)

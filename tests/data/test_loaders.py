@@ -146,6 +146,21 @@ def test_iterating_draws_nothing_from_the_global_generators():
         assert draws() == expected
 
 
+def test_a_sampler_that_follows_the_training_is_read_only_one_batch_ahead():
+    class Curriculum:
+        level = 0
+
+        def __iter__(self):
+            return (self.level for _ in range(5))
+
+    with running("local") as s:
+        sampler, seen = Curriculum(), []
+        for window in s.accumulate(s.prepare_loader(DataLoader(Numbers(9), sampler=sampler))):
+            seen += map(int, window)
+            sampler.level += 1
+    assert seen == [0, 0, 1, 2, 3]
+
+
 def test_a_map_style_rank_loads_only_its_own_samples():
     def loaded(strategy):
         dataset = Numbers(9)

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 import lockstep
 from tests.checkpoints.jobs import identical
 from tests.support import gpus
-from tests.support.gpu_ranks import free_port
 from tests.support.parity import distance
+from tests.support.ports import free_port
 from tests.test_examples import EXAMPLES, example  # noqa: F401
 
 SMALL = ["--length", "16", "--batch-size", "3", "--global-batch-size", "12", "--save-every", "2"]
@@ -21,7 +21,7 @@ BACKENDS = {"default": "backend='ddp'", "fsdp": "backend='fsdp'", "zero3": "zero
 # Each strategy on one rank and on two is once the one that is killed, and once the one that resumes.
 LEGS = [
     (("default", 1, "python"), ("zero3", 2, "python")),
-    (("fsdp", 2, "torchrun"), ("default", 1, "torchrun")),
+    pytest.param(("fsdp", 2, "torchrun"), ("default", 1, "torchrun"), marks=pytest.mark.full),
     pytest.param(("zero3", 2, "python"), ("fsdp", 1, "python"), marks=pytest.mark.full),
     pytest.param(("fsdp", 1, "torchrun"), ("default", 2, "python"), marks=pytest.mark.full),
     pytest.param(("default", 2, "torchrun"), ("zero3", 1, "torchrun"), marks=pytest.mark.full),

@@ -12,8 +12,9 @@ import torch.distributed as dist
 import lockstep
 from lockstep.environment import changed_environment
 from tests.support import gpus, models
-from tests.support.gpu_ranks import free_port, launch_on_gpus, place_of
+from tests.support.gpu_ranks import launch_on_gpus, place_of
 from tests.support.parity import Job, assert_matches, train
+from tests.support.ports import free_port
 from tests.support.ranks import backend_of, running
 
 

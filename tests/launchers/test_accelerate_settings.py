@@ -70,8 +70,8 @@ def test_precision_compilation_and_the_cpu_are_picked_up():
         ({"ACCELERATE_MIXED_PRECISION": "fp8"}, "accelerate", "fp8"),
         (
             FSDP | {"ACCELERATE_USE_PARALLELISM_CONFIG": "true", "PARALLELISM_CONFIG_TP_SIZE": "2"},
-            "accelerate",
-            "tensor parallelism",
+            {"tensor_parallel_size": 4},
+            "tensor_parallel_size=4 conflicts with parallelism_config_tp_size .* makes it 2",
         ),
     ],
 )

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +16,7 @@ import yaml
 from lockstep.config import FsdpSettings
 from tests.launchers import script
 from tests.support.parity import Run, assert_matches
+from tests.support.ports import free_port
 from tests.support.s3 import s3_server
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
@@ -24,11 +24,6 @@ pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
 SCRIPT = script.__file__
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
 TWO_ON_ONE_MACHINE = [(0, 2, 0, 2), (1, 2, 1, 2)]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @contextlib.contextmanager

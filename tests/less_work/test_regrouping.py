@@ -44,6 +44,21 @@ def test_the_busiest_rank_does_little_more_than_its_share():
     assert busiest <= 1.15 * sum(lengths) / 4
 
 
+def test_with_a_fused_loss_the_ranks_get_equally_many_labels_too():
+    def run(strategy):
+        strategy.prepare(models.tiny_llama(), models.sgd)
+        ids = torch.ones(4, 24, dtype=torch.int64)
+        # Dealt by length alone, both rows with labels would go to one rank.
+        labels = ids * torch.tensor([[1], [-100], [1], [-100]])
+        batch = {"input_ids": ids, "attention_mask": ids, "labels": labels}
+        (window,) = strategy.accumulate(
+            [] if strategy.rank() else [batch], lockstep.count_tokens, max_tokens=24
+        )
+        return sum(map(lockstep.count_tokens, window))
+
+    assert on_ranks("fsdp", 2, run, fused_loss=True) == [23, 23]
+
+
 def test_a_rank_with_no_data_gets_its_share_with_each_rows_text():
     def run(strategy):
         named = [row | {"name": f"row {number}"} for number, row in enumerate(ragged(12))]

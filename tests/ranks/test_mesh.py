@@ -31,9 +31,21 @@ def test_each_dimension_is_a_row_or_a_column_of_its_grid(rank):
     assert (shard.replica, shard.replicas) == (rank // 3, 4)
 
 
+@pytest.mark.parametrize("rank", range(0, 48, 5))
+def test_stages_are_outermost_and_tensor_parallel_ranks_are_neighbours(rank):
+    mesh = ParallelMesh(Place(rank, 48), pipeline_size=3, sequence_size=2, tensor_size=2, expert_size=4)
+    grid = torch.arange(48).view(3, 4, 2, 2)
+    stage, data, sequence, tensor = mesh.pipeline.rank, mesh.data.rank, mesh.sequence.rank, mesh.tensor.rank
+    assert grid[stage, data, sequence, tensor] == rank
+    assert list(mesh.pipeline.ranks) == grid[:, data, sequence, tensor].tolist()
+    assert list(mesh.gradient.ranks) == grid[stage, :, :, tensor].flatten().tolist()
+    assert list(mesh.expert.ranks) == grid[stage, :, :, tensor].reshape(2, 4)[data // 2].tolist()
+    assert mesh.ranks_by_batch()[data] == grid[:, data].flatten().tolist()
+
+
 @pytest.mark.parametrize("sizes", [{"sequence_size": 4}, {"shard_size": 4}])
 def test_a_dimension_that_does_not_divide_the_world_size_is_refused(sizes):
-    with pytest.raises(lockstep.ConfigError, match=r"which is 6|there are 6"):
+    with pytest.raises(lockstep.ConfigError, match=r"which is 6|6 hold"):
         ParallelMesh(Place(0, 6), **sizes)
 
 

@@ -2,13 +2,17 @@
 
 import os
 import signal
+import tempfile
 import time
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import lockstep
+from lockstep.ranks import local_sockets
 from tests.support import models
 from tests.support.ranks import DISTRIBUTED, FREED, SHARDED_WEIGHTS, on_ranks, running
 
@@ -41,6 +45,45 @@ def test_ranks_in_different_calls_are_named_and_can_go_on(backend):
         assert "ranks 0, 2: in barrier; rank 1: in broadcast_object" in calls
         assert "ranks 0, 2: in step; rank 1: in full_state_dict" in step
         assert "rank 1: in allreduce (sum) of a cpu tensor (2,)" in shapes
+
+
+@pytest.mark.parametrize("obstacle", [None, "listen", "introduce"])
+def test_roll_calls_use_gloo_only_where_a_rank_cannot_reach_the_socket(obstacle, monkeypatch, tmp_path):
+    introduce = local_sockets._introduce
+    if obstacle == "listen":
+        # No socket's path may be this long.
+        (tmp_path / ("long" * 30)).mkdir()
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / ("long" * 30)))
+    if obstacle == "introduce":
+        # Rank 2 has a file system of its own, as in a container.
+        monkeypatch.setattr(
+            local_sockets,
+            "_introduce",
+            lambda stack, path, rank: introduce(stack, path + "x" * (rank == 2), rank),
+        )
+
+    def run(s):
+        with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as all_gather:
+            s.barrier()
+        assert all_gather.called == bool(obstacle)
+        assert s._training.comm.roll_call("test", [s.rank(), 0.1]) == [[0, 0.1], [1, 0.1], [2, 0.1]]
+        return mismatch_of(lambda: s.broadcast_object(1) if s.rank() == 1 else s.barrier())
+
+    for error in on_ranks("ddp", 3, run):
+        assert "ranks 0, 2: in barrier; rank 1: in broadcast_object" in error
+
+
+def test_a_rank_that_died_before_a_roll_call_is_named_on_every_other_rank(tmp_path, monkeypatch):
+    def run(s):
+        s.barrier()
+        if s.rank() == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        record_error(tmp_path / str(s.rank()), s.barrier)
+
+    monkeypatch.setattr("lockstep.ranks.launch.GRACE_SECONDS", 60)
+    with pytest.raises(lockstep.LockstepError, match="Rank 2 ended with exit code -9"):
+        on_ranks("ddp", 3, run, timeout=TIMEOUT)
+    assert all("rank 2: died or frozen" in (tmp_path / name).read_text() for name in "01")
 
 
 def test_different_configurations_models_and_optimizers_are_told_at_set_up():
@@ -106,16 +149,18 @@ def wait_for(path):
 @pytest.mark.parametrize(
     "backend", ["fsdp", *(pytest.param(b, marks=pytest.mark.full) for b in DISTRIBUTED if b != "fsdp")]
 )
-def test_a_rank_inside_the_engines_collective_fails_with_the_same_diagnosis(backend):
+def test_a_rank_inside_the_engines_collective_fails_with_the_same_diagnosis(backend, blocks_are_freed):
     def run(s):
         model, optimizer = s.prepare(models.mlp(), models.sgd)
         if s.rank() == 1:
             return mismatch_of(s.barrier)
         return mismatch_of(lambda: (s.backward(model(X).sum(), model), s.step(optimizer)))
 
+    # Where blocks are freed, the ranks already meet as the call begins.
+    places = ["a call of the model"] if blocks_are_freed else ["a forward pass", "backward"]
     for error in on_ranks(backend, 2, run, timeout=TIMEOUT):
         assert "rank 1: in barrier" in error
-        assert "rank 0: in a forward pass" in error or "rank 0: in backward" in error
+        assert any(f"rank 0: in {place}" in error for place in places)
 
 
 def test_a_rank_that_stays_in_its_own_code_is_named(tmp_path):

@@ -12,8 +12,9 @@ from torch.utils.data import default_collate
 
 import lockstep
 from lockstep.checkpointing import export_checkpoint, inspect_checkpoint
+from tests.model_parallel.jobs import job, with_lora
 from tests.support import models
-from tests.support.parity import distance, named
+from tests.support.parity import assert_all_match, distance, named
 from tests.support.ranks import every_way, on_ranks, running
 
 pytestmark = pytest.mark.filterwarnings("error::lockstep.LockstepWarning", "ignore::UserWarning:peft")
@@ -105,7 +106,14 @@ MERGED = {
     "a saved head": lambda: adapted(models.tiny_llama(tie_word_embeddings=True), modules_to_save=["lm_head"]),
     "IA3": lambda: adapted(models.tiny_llama(), peft.IA3Config),
     "add_adapter": with_loose_adapter,
+    "experts": lambda: with_lora("mixtral"),
 }
+
+
+@every_way("fsdp-tight")
+def test_adapters_on_experts_match(backend):
+    """peft registers a parametrization for these in each pass, and so again where a block is recomputed."""
+    assert_all_match({"mixtral": job(MERGED["experts"])}, backend, activation_checkpointing=True)
 
 
 @every_way("fsdp-tight")

@@ -44,7 +44,9 @@ def test_weights_loss_and_gradient_norm_match_plain_pytorch(backend, size, shari
 
 
 @pytest.mark.parametrize("backend", ["fsdp-tight", *[pytest.param(b, marks=full) for b in DISTRIBUTED]])
-def test_activation_checkpointing_does_not_change_the_numbers(backend):
+def test_activation_checkpointing_does_not_change_the_numbers(backend, monkeypatch):
+    # Attention then goes in blocks, as for long sequences. Under left padding, some see no key at all.
+    monkeypatch.setattr("lockstep.parallel.sequence.query_blocks.FEWEST_QUERIES", 2)
     chosen = [JOBS["packed documents"], JOBS["LoRA"]]
     runs = jobs.on_shared(backend, 2, lambda s: [train(s, j) for j in chosen], activation_checkpointing=True)
     for run, job in zip(runs[0], chosen, strict=True):

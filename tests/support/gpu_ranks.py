@@ -6,7 +6,6 @@ live on from test to test, until one fails.
 
 import gc
 import multiprocessing
-import socket
 import subprocess
 import sys
 import time
@@ -17,6 +16,7 @@ import cloudpickle
 import pytest
 
 from tests.support import gpus
+from tests.support.ports import free_port
 from tests.support.ranks import running
 
 # After one rank fails, how long the others get to say what they saw.
@@ -54,11 +54,6 @@ def launch_on_gpus(function, size):
 def close_all():
     while _pools:
         _pools.popitem()[1].close()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def place_of(rank, size, port):

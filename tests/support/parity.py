@@ -28,6 +28,8 @@ class Job:
     max_tokens: int | None = None
     max_grad_norm: float | None = None
     scheduler: Callable | None = None
+    # Keywords for `prepare`, such as a tp_plan.
+    splitting: dict = dataclasses.field(default_factory=dict)
     # Functions of the model, the optimizer and the strategy, which is None in plain PyTorch.
     before_step: Callable = lambda *_: None
     after_step: Callable = lambda *_: None
@@ -86,14 +88,13 @@ def train(strategy, job):
     """The design's loop. The strategy must have been created with `global_batch_size=job.global_batch_size`."""
     with strategy.init_context():
         model = job.build()
-    model, optimizer = strategy.prepare(model, job.optimizer)
+    model, optimizer = strategy.prepare(model, job.optimizer, **job.splitting)
     scheduler = job.scheduler and job.scheduler(optimizer)
     loader = strategy.prepare_loader(DataLoader(job.rows, batch_size=job.batch_size))
     results = []
     for _ in range(job.epochs):
         for window in strategy.accumulate(loader, weight=job.weight, max_tokens=job.max_tokens):
-            for batch in window:
-                strategy.backward(job.loss(model, batch), model)
+            strategy.forward_backward(window, lambda batch: job.loss(model, batch), model)
             job.before_step(model, optimizer, strategy)
             results.append(strategy.step(optimizer, max_grad_norm=job.max_grad_norm))
             strategy.zero_grad(optimizer)

@@ -51,7 +51,11 @@ def running(backend, **options):
 
         def checked_prepare(*args, **kwargs):
             model, optimizer = prepare(*args, **kwargs)
-            assert backend_of(strategy, model) == name
+            found = [backend_of(strategy, model)]
+            if strategy.config.pipeline_parallel_size > 1:
+                # A stage with nothing to train has no engine.
+                found = [each for each in strategy.allgather_object(*found) if each != "local"]
+            assert set(found) == {name}
             return model, optimizer
 
         strategy.prepare = checked_prepare

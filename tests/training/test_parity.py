@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import models
-from tests.support.parity import Job, assert_matches, train
+from tests.support.parity import Job, assert_all_match, assert_matches, train
 from tests.support.ranks import DISTRIBUTED, on_ranks
 
 
@@ -23,6 +23,21 @@ JOBS = {
 LAYOUTS = [
     (backend, size) for backend in [*DISTRIBUTED, "zero0", "fsdp-tight", "zero3-tight"] for size in (1, 2, 3)
 ]
+
+
+@pytest.mark.parametrize(
+    ("backend", "size", "options"),
+    [
+        ("fsdp-tight", 3, {}),
+        pytest.param("fsdp", 2, {"offload_optimizer": True}, marks=pytest.mark.full),
+        pytest.param("fsdp", 4, {"fsdp_config": {"shard_size": 2}}, marks=pytest.mark.full),
+        pytest.param("fsdp", 4, {"tensor_parallel_size": 2}, marks=pytest.mark.full),
+    ],
+)
+def test_fsdps_collectives_in_place_match(backend, size, options, monkeypatch):
+    """Only blocks of 32 MiB take them otherwise."""
+    monkeypatch.setattr("lockstep.strategies.backends.fsdp_gloo.LARGE_BYTES", 0)
+    assert_all_match({"Llama": Job(build=models.tiny_llama, epochs=1)}, backend, size, **options)
 
 
 @pytest.mark.parametrize(("backend", "size"), [("local", 1), *LAYOUTS])

@@ -8,11 +8,11 @@ import pytest
 
 @pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero1", "zero2", "zero3"])
 @pytest.mark.parametrize("ranks", [8, *(pytest.param(ranks, marks=pytest.mark.full) for ranks in (64, 1024))])
-def test_an_update_sends_no_more_than_the_bare_engine(backend, ranks, monkeypatch):
+def test_an_update_sends_no_more_than_the_bare_engine(backend, ranks, blocks_are_freed, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    ours, bare = importlib.import_module("collectives").compare(backend, ranks)
+    ours, bare = importlib.import_module("collectives").compare(backend, ranks, bare_frees=blocks_are_freed)
     if backend == "zero3":
-        # Whole blocks are gathered once for each update, and not layers for each pass.
+        # Whole blocks are gathered, and where they fit only once for each update.
         assert 0 < ours["bytes"] <= bare["bytes"]
     else:
         assert ours["bytes"] == bare["bytes"] > 0

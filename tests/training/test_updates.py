@@ -113,7 +113,12 @@ def test_share_zero_adds_nothing_even_from_nan_and_no_weight_skips_the_update(ba
 
 
 @pytest.mark.parametrize("backend", ["ddp", "zero0", "zero1", "fsdp", "zero2", "zero3"])
-def test_a_window_sends_no_gradients_before_its_last_batch_and_an_update_adds_one_small_collective(backend):
+def test_a_window_sends_no_gradients_before_its_last_batch_and_an_update_adds_one_small_collective(
+    backend, blocks_are_freed, monkeypatch
+):
+    # As between machines, so that roll calls go through gloo, where they are counted.
+    monkeypatch.setattr("lockstep.ranks.local_sockets.MOST_RANKS", 1)
+
     def run(strategy):
         model, optimizer = strategy.prepare(models.mlp(), models.sgd)
         for window in strategy.accumulate(BATCHES, steps=4):
@@ -129,10 +134,15 @@ def test_a_window_sends_no_gradients_before_its_last_batch_and_an_update_adds_on
 
     passes, step = on_ranks(backend, 2, run)[0]
     assert passes[3]
-    if backend not in ("zero2", "zero3"):
-        assert not any("reduce" in name for name, _ in passes[0])
-        assert passes[1] == passes[2] == []
-    assert not any("gather" in name for calls in passes[1:] for name, _ in calls)
+    if blocks_are_freed:
+        # With no room to keep anything, each pass gathers the root, and both blocks twice.
+        assert passes == [passes[3]] * 4
+        assert sum("gather" in name for name, _ in passes[3]) == 5
+    else:
+        assert not any("gather" in name for calls in passes[1:] for name, _ in calls)
+        if backend not in ("zero2", "zero3"):
+            assert not any("reduce" in name for name, _ in passes[0])
+            assert passes[1] == passes[2] == []
     # ZeRO-1 and ZeRO-2 also gather the new weights.
     assert len(step) == (2 if backend in ("zero1", "zero2") else 1)
     # Nine doubles from each rank.

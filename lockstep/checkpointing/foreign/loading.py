@@ -12,6 +12,7 @@ from lockstep.checkpointing.foreign import conversion
 from lockstep.checkpointing.foreign.contents import Contents, Source, as_values
 from lockstep.checkpointing.foreign.conversion import Converted
 from lockstep.checkpointing.foreign.layouts import read_foreign
+from lockstep.checkpointing.format import boxes
 from lockstep.checkpointing.format.faults import together
 from lockstep.checkpointing.format.manifest import VERSION, PartRecord, TensorRecord, dtype_name
 from lockstep.checkpointing.format.reader import Request
@@ -207,5 +208,7 @@ class ForeignReader:
         return {part: self._converted[part].document for part in wanted}
 
     def read(self, requests: Iterable[Request]) -> None:
-        for tensor, out, start, _ in requests:
-            out.view(-1).copy_(self._sources[tensor.key].read(start, start + out.numel()))
+        for tensor, out, start, box in requests:
+            source = self._sources[tensor.key]
+            for overlap in boxes.overlaps(source.shape, (), box, start, out):
+                overlap.fill(source.read(overlap.start, overlap.start + overlap.length).contiguous())

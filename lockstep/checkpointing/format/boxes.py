@@ -46,7 +46,8 @@ def overlaps(
 def _boxes_of_run(box: Box, start: int, stop: int) -> Iterator[Box]:
     """In order: the end of a first row, whole rows, and the start of a last one."""
     if not box:
-        yield ()
+        # A rank's shard of a scalar may be empty.
+        yield from [()] * (stop - start)
         return
     (offset, _), inner = box[0], box[1:]
     width = math.prod(size for _, size in inner)

@@ -74,13 +74,13 @@ class LoaderPart(ObjectPart):
 
     def capture(self) -> Capture:
         capture, stream = super().capture(), self.target.stream_state()
-        if stream and self.target.stream_holder() == self.comm.rank:
+        if stream and self.target.saves_stream():
             try:
                 document = values.encode(stream, f"{self.name}'s stream")
             except CheckpointError as error:
                 warn(f"A resume will read this stream again from the start of the epoch. {error}")
                 document = values.encode(stream | {"own": None}, self.name)
-            capture.items += self._items(rank_document(self.comm.rank), document)
+            capture.items += self._items(rank_document(self.target.stream_holder()), document)
         return capture
 
     def prepare(self, reader: Reader, state: Any) -> Restoration:

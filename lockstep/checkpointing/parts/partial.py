@@ -28,7 +28,7 @@ def fingerprint_term(shard: Shard) -> torch.Tensor:
         values = flat[start : min(start + CHUNK, last)]
         # Equal values count as equal in any floating-point type.
         bits = values.float().view(torch.int32) if values.is_floating_point() else values.real
-        places = torch.arange(shard.start + start, shard.start + start + len(values), device=flat.device)
+        places = shard.places(start, start + len(values))
         places.add_(1).mul_(ODD)
         total += places.bitwise_xor_(places >> 29).bitwise_or_(1).mul_(bits.long()).sum()
     return total

@@ -91,6 +91,10 @@ class Folder(abc.ABC):
     @abc.abstractmethod
     def remove_if_empty(self, name: str = "") -> None: ...
 
+    def for_sole_reader(self) -> "Folder":
+        """The same folder, for bytes that no other process on this machine is going to read."""
+        return self
+
     def read_into(self, name: str, start: int, buffers: Sequence[memoryview]) -> int:
         """Fill one buffer after the other. Returns the bytes read, which are fewer where the file ends early."""
         rest = data = memoryview(self.read(name, start, start + sum(map(len, buffers))))

@@ -1,11 +1,13 @@
 """A folder on a mounted disk."""
 
 import contextlib
+import copy
 import errno
 import os
 import posixpath
 from collections.abc import Iterator, Sequence
 
+from lockstep.checkpointing.storage.direct import DirectReads
 from lockstep.checkpointing.storage.folder import Bytes, FileInfo, Folder, partial_name
 from lockstep.errors import CheckpointError
 
@@ -16,6 +18,7 @@ class LocalFolder(Folder):
     read_size = 4 * 2**20
     concurrency = 4
     has_links = has_atomic_rename = True
+    _direct: DirectReads | None = None
 
     def __init__(self, path: str) -> None:
         # A background save must not follow a later change of working directory.
@@ -45,7 +48,14 @@ class LocalFolder(Folder):
             file.seek(start)
             return file.read(stop - start)
 
+    def for_sole_reader(self) -> Folder:
+        twin = copy.copy(self)
+        twin._direct = DirectReads()
+        return twin
+
     def read_into(self, name: str, start: int, buffers: Sequence[memoryview]) -> int:
+        if self._direct and (size := self._direct.read_into(self.locate(name), start, buffers)):
+            return size
         with self._explained("read", name), open(self.locate(name), "rb") as file:
             file.seek(start)
             return sum(file.readinto(buffer) for buffer in buffers)

@@ -15,6 +15,7 @@ from torch import nn
 from lockstep.config.load import Spec
 from lockstep.errors import ConfigError
 from lockstep.integrations.accelerate import settings
+from lockstep.integrations.accelerate.data_ranks import DataRanks, has_only_tensors
 from lockstep.integrations.accelerate.saving import States
 from lockstep.integrations.loop import Script
 from lockstep.integrations.loop.weights import with_own_storage
@@ -62,6 +63,9 @@ def _refused(name: str, advice: str) -> Any:
 class Accelerator(accelerate.Accelerator):
     """On every backend, it computes what Accelerate's does under DDP on the same ranks. Building one is collective.
 
+    Under tensor parallelism, those are the data-parallel ranks: `num_processes` and `process_index` count them, and
+    `state` has the world's.
+
     Args:
         *args: As for Accelerate's.
         strategy: What `create_strategy` takes, or a live strategy. Without it, `accelerate launch` and the plugins
@@ -86,6 +90,8 @@ class Accelerator(accelerate.Accelerator):
         else:
             self.strategy = create_strategy(strategy or "accelerate", **options)
         self.script, config = Script(self.strategy), self.strategy.config
+        settings.check_layout(given.get("parallelism_config"), self.strategy)
+        self.data_ranks = DataRanks(self.strategy.training.mesh)
         own = {name: value for name, value in given.items() if name not in settings.TAKEN.split()}
         if "gradient_accumulation_plugin" not in own and own.get("gradient_accumulation_steps", 1) == 1:
             own["gradient_accumulation_steps"] = config.gradient_accumulation_steps
@@ -96,6 +102,18 @@ class Accelerator(accelerate.Accelerator):
         self.lists = internals.Lists(self)
         self._states = States(self, self.script)
         self._has_checked_batch_size = False
+
+    @property
+    def num_processes(self) -> int:
+        return self.strategy.data_parallel_size()
+
+    @property
+    def process_index(self) -> int:
+        return self.strategy.data_parallel_rank()
+
+    @property
+    def is_last_process(self) -> bool:
+        return self.strategy.rank() == self.strategy.size() - 1
 
     # Preparing
 
@@ -125,6 +143,11 @@ class Accelerator(accelerate.Accelerator):
             self.lists.optimizers.append(optimizer)
         return optimizer
 
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        prepared = super().prepare_scheduler(scheduler)
+        self.data_ranks.run_as_world(prepared, "step")
+        return prepared
+
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         self._check_batch_size(getattr(data_loader, "batch_size", None))
         return self._meeting_at_its_start(super().prepare_data_loader(data_loader, *args, **kwargs))
@@ -134,6 +157,7 @@ class Accelerator(accelerate.Accelerator):
 
     def _meeting_at_its_start(self, loader: Any) -> Any:
         """A pass begins with a broadcast of the RNG state, which the ranks must come to together."""
+        self.data_ranks.adapt_loader(loader)
         if getattr(loader, "rng_types", None) and not isinstance(loader.rng_types, _MeetingRngTypes):
             loader.rng_types = _MeetingRngTypes(loader.rng_types, self.script)
         return loader
@@ -181,10 +205,26 @@ class Accelerator(accelerate.Accelerator):
 
     # Between ranks
 
-    gather = _after_meeting("gather")
-    gather_for_metrics = _after_meeting("gather_for_metrics")
     pad_across_processes = _after_meeting("pad_across_processes")
-    reduce = _after_meeting("reduce")
+
+    def gather(self, tensor: Any) -> Any:
+        self.script.meetings.arrive()
+        return self.data_ranks.without_copies(super().gather(tensor))
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        self.script.meetings.arrive()
+        if self.data_ranks.is_copy and (use_gather_object or not has_only_tensors(input_data)):
+            input_data, use_gather_object = [], True
+        return super().gather_for_metrics(input_data, use_gather_object)
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        self.script.meetings.arrive()
+        # Copies change neither a mean nor a maximum.
+        own = tensor if reduction in ("mean", "max") else self.data_ranks.as_term(tensor)
+        return super().reduce(own, reduction, scale)
+
+    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Any:
+        return accelerate.PartialState.split_between_processes(self.data_ranks.state, inputs, apply_padding)
 
     def wait_for_everyone(self) -> None:
         self.script.meetings.arrive()

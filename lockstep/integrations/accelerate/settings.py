@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from accelerate import ParallelismConfig
 from accelerate.utils import (
     AutocastKwargs,
     DistributedDataParallelKwargs,
@@ -10,6 +11,7 @@ from accelerate.utils import (
 )
 
 from lockstep.errors import ConfigError
+from lockstep.strategies.base import DistributedStrategy
 
 # Accelerate itself gets none of these.
 TAKEN = (
@@ -27,9 +29,10 @@ def unsupported(what: str, advice: str = "Leave it out.") -> ConfigError:
 
 
 def strategy_options(given: dict[str, Any]) -> dict[str, Any]:
-    for name in ("megatron_lm_plugin", "torch_tp_plugin", "parallelism_config"):
-        if given.get(name) is not None:
-            raise unsupported(name)
+    if given.get("megatron_lm_plugin") is not None:
+        raise unsupported("megatron_lm_plugin", "Give the strategy a tensor_parallel_size.")
+    if given.get("torch_tp_plugin") is not None:
+        raise unsupported("torch_tp_plugin", "Pass parallelism_config=ParallelismConfig(tp_size=...).")
     options: dict[str, Any] = {"device": "cpu" if given.get("cpu") else None}
     if given.get("mixed_precision") is not None:
         options["mixed_precision"] = str(given["mixed_precision"])
@@ -37,6 +40,8 @@ def strategy_options(given: dict[str, Any]) -> dict[str, Any]:
         options["deepspeed_config"] = _deepspeed_config(plugin)
     if given.get("fsdp_plugin") is not None:
         options["fsdp_config"] = _fsdp_config(given["fsdp_plugin"])
+    if (sizes := given.get("parallelism_config")) is not None:
+        options |= _parallel_options(sizes, options.get("fsdp_config", {}))
     compiler = getattr(given.get("dynamo_plugin"), "backend", None) or given.get("dynamo_backend")
     if (compiler := str(getattr(compiler, "value", compiler)).lower()) not in ("no", "none"):
         if compiler != "inductor":
@@ -45,6 +50,40 @@ def strategy_options(given: dict[str, Any]) -> dict[str, Any]:
     for handler in given.get("kwargs_handlers") or ():
         options |= _from_handler(handler)
     return options
+
+
+def _parallel_options(sizes: Any, fsdp_config: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(sizes, ParallelismConfig):
+        raise ConfigError(f"parallelism_config must be Accelerate's ParallelismConfig, not {sizes!r}.")
+    for name in ("cp_size", "sp_size"):
+        if getattr(sizes, name) > 1:
+            raise unsupported(f"{name} above 1", "Lockstep's own loop has sequence_parallel_size.")
+    if getattr(sizes.tp_handler, "enable_async_tp", False):
+        raise unsupported("enable_async_tp")
+    options: dict[str, Any] = {"tensor_parallel_size": sizes.tp_size} if sizes.tp_size > 1 else {}
+    if sizes.dp_replicate_size > 1 and (sizes.dp_shard_size > 1 or fsdp_config):
+        options["fsdp_config"] = fsdp_config | {"shard_size": sizes.dp_shard_size}
+    return options
+
+
+def check_layout(sizes: Any, strategy: DistributedStrategy) -> None:
+    """Data-parallel sizes that are both 1 are left to the launcher."""
+    if sizes is None or (count := sizes.dp_replicate_size * sizes.dp_shard_size) == 1:
+        return
+    if count != strategy.data_parallel_size():
+        raise ConfigError(
+            f"parallelism_config has dp_replicate_size x dp_shard_size = {count}, but {strategy.size()} ranks make "
+            f"{strategy.data_parallel_size()} data-parallel ones. Make them agree, or leave both sizes out."
+        )
+    if strategy.backend == "ddp" and sizes.dp_shard_size > 1:
+        raise ConfigError(
+            "dp_shard_size asks for sharding, and the backend is DDP. Pass strategy='fsdp' too."
+        )
+    if strategy.backend == "fsdp" and strategy.training.mesh.shard.size != sizes.dp_shard_size:
+        raise ConfigError(
+            f"dp_shard_size is {sizes.dp_shard_size}, but the strategy shards over "
+            f"{strategy.training.mesh.shard.size} ranks. Make them agree, or use strategy='ddp'."
+        )
 
 
 def _from_handler(handler: Any) -> dict[str, Any]:

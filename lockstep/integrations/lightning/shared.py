@@ -5,12 +5,14 @@ import datetime
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from lockstep.checkpointing.format import values
 from lockstep.config import load_config
 from lockstep.data.batches import to_device
 from lockstep.errors import CheckpointError, ConfigError, warn
 from lockstep.integrations.loop import Script
+from lockstep.integrations.loop.splitting import NO_PIPELINE
 from lockstep.randomness import CPU
 from lockstep.strategies.models.parameters import COMPUTE_TYPES
 from lockstep.strategies.models.precision import autocast
@@ -33,12 +35,14 @@ class Connection:
                     f"Under Lightning the strategy can't have {name}. Set accumulate_grad_batches and the loader's "
                     'batch size, and leave it out ("auto" in a file).'
                 )
+        if config.pipeline_parallel_size > 1:
+            raise ConfigError(NO_PIPELINE)
         transport = None if config.process_group_backend == "auto" else config.process_group_backend
         self.ddp_arguments: Any = {
             "process_group_backend": transport,
             "timeout": datetime.timedelta(seconds=config.timeout),
         }
-        self.precision = config.mixed_precision
+        self.precision, self.tensor_size = config.mixed_precision, config.tensor_parallel_size
         self._script: Script | None = None
 
     @property
@@ -75,6 +79,13 @@ class Connection:
         if self._script and not self._script.strategy.training.is_over:
             self._script.meetings.arrive()
 
+    def group_for(self, group: Any) -> Any:
+        """The process group in place of the world's, in which a shared batch would count several times."""
+        is_running = self._script and not self._script.strategy.training.is_over
+        if self.tensor_size > 1 and is_running and group in (None, dist.group.WORLD):
+            return self.script.strategy.data_parallel_group()
+        return group
+
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         return autocast(self.script.strategy.device, COMPUTE_TYPES[self.precision])
 
@@ -87,15 +98,38 @@ def _after_meeting(name: str) -> Any:
     return call
 
 
+def _over_data_ranks(name: str) -> Any:
+    def call(self: Any, tensor: Any, group: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return _after_meeting(name)(self, tensor, self.connection.group_for(group), *args, **kwargs)
+
+    return call
+
+
 class MeetsFirst:
-    """Before one of Lightning's own collectives, a rank may have to serve another, as when it had fewer batches."""
+    """Before one of Lightning's own collectives, a rank may have to serve another, as when it had fewer batches.
+
+    Batches are dealt to the data-parallel ranks, and values are gathered and reduced over those.
+    """
 
     connection: Connection
 
-    all_gather = _after_meeting("all_gather")
-    all_reduce = _after_meeting("all_reduce")
+    all_gather = _over_data_ranks("all_gather")
+    all_reduce = _over_data_ranks("all_reduce")
     broadcast = _after_meeting("broadcast")
-    reduce = _after_meeting("reduce")
+    reduce = _over_data_ranks("reduce")
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        world = super().distributed_sampler_kwargs  # type: ignore[misc]
+        return {key: world[key] // self.connection.tensor_size for key in ("num_replicas", "rank")}
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        if self.connection.tensor_size == 1:
+            return super().reduce_boolean_decision(decision, all)  # type: ignore[misc]
+        # Lightning would compare a sum over the data-parallel ranks with the world size.
+        self.connection.meet()
+        votes = self.connection.script.strategy.allgather_object(bool(decision))
+        return False not in votes if all else True in votes
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         self.connection.meet()

@@ -86,7 +86,7 @@ class Lender:
 
 def _whole(model: PreparedModel, info: ParamInfo) -> torch.Tensor:
     with model.unguarded(), torch.no_grad():
-        return model.mesh.gradient_comm.replicate(model.engine.masters[info]).to(info.master_dtype)
+        return model.mesh.comm.replicate(model.engine.masters[info]).to(info.master_dtype)
 
 
 def _with_whole_weights(method: Callable[..., Any], *, writes: bool) -> Callable[..., Any]:

@@ -16,11 +16,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lockstep.checkpointing import CheckpointHandle, trained_only
 from lockstep.checkpointing.foreign.layouts import is_foreign
 from lockstep.errors import ConfigError
-from lockstep.integrations.loop import averages, clipping
+from lockstep.integrations.loop import averages, clipping, splitting
 from lockstep.integrations.loop.favours import Favour, Meetings
 from lockstep.integrations.loop.weights import WholeWeights
 from lockstep.internals.torch import uncompiled
-from lockstep.overrides import Hook, override
+from lockstep.overrides import Hook, override, patched
 from lockstep.strategies.backends.base import EntryPoint
 from lockstep.strategies.base import DistributedStrategy
 from lockstep.strategies.training.model import PreparedModel
@@ -55,6 +55,8 @@ class Script:
                 "Sequence parallelism and ZenFlow need Lockstep's own loop, and can't run under another library's. "
                 "Leave them out, or see docs/migrating.md."
             )
+        if strategy.config.pipeline_parallel_size > 1:
+            raise ConfigError(splitting.NO_PIPELINE)
         self.strategy = strategy
         self.groups: list[Group] = []
         # What `favour("save", ...)` runs on every rank.
@@ -62,6 +64,7 @@ class Script:
         self._state = strategy.training
         self._waiting: dict[nn.Module, list[Any]] = {}
         self._optimizers: list[Optimizer] = []
+        self._waits_to_call_model = False
         # An optimizer may have been built on what FSDP held in place of a parameter.
         self._former_shards = WeakIdKeyDictionary()
         self.meetings = Meetings(self._state.comm, self._serve)
@@ -155,14 +158,22 @@ class Script:
         self._optimizers = [each for each in self._optimizers if each not in optimizers]
         whole = members[0] if len(members) == 1 else nn.ModuleDict({str(n): m for n, m in enumerate(members)})
         modes = {module: module.training for module in whole.modules()}
-        if optimizers:
-            self.strategy.prepare(whole, optimizers if len(optimizers) > 1 else optimizers[0])
-        else:
-            self.strategy.prepare_eval(whole)
+        # A third party's strategy may not know the keyword.
+        plan: Any = {"tp_plan": splitting.own_plan(members)} if self._state.mesh.tensor.size > 1 else {}
+        try:
+            if optimizers:
+                self.strategy.prepare(whole, optimizers if len(optimizers) > 1 else optimizers[0], **plan)
+            else:
+                self.strategy.prepare_eval(whole, **plan)
+        except ConfigError as error:
+            if "tp_plan={" in str(error):
+                raise ConfigError(f"{error} {splitting.PLAN_NOTE}") from None
+            raise
         for module, mode in modes.items():
             module.training = mode
         group = Group(members, optimizers, self._state.model(whole, "prepare(model)"))
         self.groups.append(group)
+        group.changes += splitting.sync_metrics_over_data_ranks(self._state.mesh, whole)
         if self.strategy.is_model_parallel() and self.strategy.size() > 1:
             group.prepared.router.before_call = functools.partial(self._before_call, group)
         if self.strategy.is_model_parallel():
@@ -210,6 +221,9 @@ class Script:
             )
         if not self.strategy.is_model_parallel() and not self._state.is_mid_update():
             self.meetings.arrive()
+        if self._state.mesh.tensor.size > 1 and not self._state.is_mid_update():
+            # Reading the loss waits for the device, so it is done once in an update.
+            splitting.require_same_loss(self._state.mesh, loss)
         self.strategy.backward(loss, share=share, retain_graph=retain_graph)
 
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
@@ -256,7 +270,8 @@ class Script:
         if torch.is_grad_enabled() and group.optimizers:
             self.meetings.arrive()
         elif not group.prepared.engine.is_gathered:
-            self.meetings.ask(Favour(INFERENCE, entry.name, self.groups.index(group)), if_alone=True)
+            with patched(self, "_waits_to_call_model", True):
+                self.meetings.ask(Favour(INFERENCE, entry.name, self.groups.index(group)), if_alone=True)
 
     def _serve(self, favour: Favour, loans: contextlib.ExitStack) -> Any:
         if favour.urgency == SAVE:
@@ -269,6 +284,7 @@ class Script:
         module = self.groups[favour.argument].prepared.module
         if favour.urgency == WEIGHTS:
             return self.strategy.full_state_dict(module)
+        splitting.require_whole_groups(self._state.mesh, self._waits_to_call_model)
         return loans.enter_context(self.strategy.gathered(module))
 
     def state_dict(self, model: nn.Module) -> dict[str, Any]:

@@ -23,6 +23,9 @@ LUDWIGS_OWN = {
     "max_grad_norm": "Set trainer.gradient_clipping.clipglobalnorm",
     "seed": "Pass train(random_seed=...)",
     "sequence_parallel_size": "Ludwig gives each rank whole samples. Use data parallelism",
+    "tensor_parallel_size": "Ludwig gives each rank a batch of its own. Use 'fsdp' or 'zero3'",
+    "expert_parallel_size": "Ludwig's ranks evaluate and predict on their own. Use 'fsdp' or 'zero3'",
+    "pipeline_parallel_size": "Ludwig calls backward for each batch by itself. Use 'fsdp' or 'zero3'",
 }
 
 _started: list[DistributedStrategy] = []

@@ -41,6 +41,8 @@ def create_trainer(train_fn: Callable[..., Any], strategy: Spec = "accelerate", 
     )
     trainer = trainer_class(_worker_function(train_fn, config, own_options), **arguments)
     _check_workers(config, trainer.scaling_config)
+    if arguments.get("datasets") and arguments.get("dataset_config") is None:
+        _check_default_split(config)
     return trainer
 
 
@@ -89,11 +91,12 @@ def _check_workers(config: StrategyConfig, scaling: Any) -> None:
             "scaling_config=ScalingConfig(use_gpu=True, ...)."
         )
     sizes = range(scaling.min_workers, scaling.max_workers + 1)
-    if odd := [size for size in sizes if size % config.sequence_parallel_size]:
-        raise ConfigError(
-            f"Ray may start {odd[0]} workers, which can't be split into groups of sequence_parallel_size="
-            f"{config.sequence_parallel_size}. Make num_workers one multiple of it."
-        )
+    for size in sizes:
+        try:
+            config.parallel_sizes.check(size)
+        except ConfigError as error:
+            fixed = " Make num_workers one such number, not a range." if len(sizes) > 1 else ""
+            raise ConfigError(f"Ray may start {size} workers. {error}{fixed}") from None
     if len(sizes) > 1 and config.global_batch_size is None:
         raise ConfigError(
             f"With num_workers={scaling.num_workers}, the samples in an update would change with the number "
@@ -104,3 +107,14 @@ def _check_workers(config: StrategyConfig, scaling: Any) -> None:
             f"gradient_accumulation_steps={config.gradient_accumulation_steps} fits the global batch at one "
             f'size only, but num_workers is {scaling.num_workers}. Leave it out ("auto" in a file).'
         )
+
+
+def _check_default_split(config: StrategyConfig) -> None:
+    """What a `DataConfig` of the user's own hands out, `accumulate` checks."""
+    for option in ("tensor_parallel_size", "pipeline_parallel_size"):
+        if (size := getattr(config, option)) > 1:
+            raise ConfigError(
+                f"Ray Data would give each worker other rows, but with {option}={size} several share each batch. Use "
+                "a DataLoader with prepare_loader, or one dataset for each data-parallel rank with "
+                "dataset_config=DataConfig(datasets_to_split=[]): see docs/ray.md."
+            )

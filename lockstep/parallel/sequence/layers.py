@@ -18,7 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from lockstep.errors import ConfigError
 from lockstep.internals import transformers_attention as internals
 from lockstep.overrides import override
-from lockstep.parallel.sequence import ulysses
+from lockstep.parallel.sequence import query_blocks, ulysses
 from lockstep.parallel.sequence.group import SequenceGroup
 
 # The keyword under which a `SharedPass` is passed to each layer, so that a recomputation finds it too.
@@ -38,6 +38,7 @@ class SharedPass:
     # Whether each layer's mask lives until the backward pass.
     keeps_masks: bool
     _biases: dict[tuple[torch.Tensor, torch.dtype], torch.Tensor] = dataclasses.field(default_factory=dict)
+    _blocks: dict[torch.Tensor, list[query_blocks.Block]] = dataclasses.field(default_factory=dict)
 
     @contextlib.contextmanager
     def running(self, config: Any) -> Iterator[None]:
@@ -55,6 +56,11 @@ class SharedPass:
         if (mask, dtype) not in self._biases:
             self._biases[mask, dtype] = torch.full_like(mask, -math.inf, dtype=dtype).masked_fill_(mask, 0)
         return self._biases[mask, dtype]
+
+    def blocks_of(self, mask: torch.Tensor) -> list[query_blocks.Block]:
+        if mask not in self._blocks:
+            self._blocks[mask] = query_blocks.find_blocks(mask)
+        return self._blocks[mask]
 
 
 class Attribute:
@@ -125,11 +131,14 @@ def _attention_for(name: str) -> Callable[..., Any]:
                 "doesn't pass keyword arguments on to its attention function. Leave out "
                 "sequence_parallel_size."
             )
-        group, mask = shared.group, attention_mask
+        group, mask, blocks = shared.group, attention_mask, None
         query, key, value = ulysses.to_heads(query, key, value, group, shared.lengths)
         if isinstance(mask, torch.Tensor) and mask.ndim == 4:
-            if shared.keeps_masks and name == "sdpa" and mask.dtype == torch.bool:
-                mask = shared.as_bias(mask, query)
+            if name == "sdpa" and mask.dtype == torch.bool:
+                if shared.keeps_masks:
+                    mask = shared.as_bias(mask, query)
+                elif query_blocks.is_worthwhile(mask):
+                    blocks = shared.blocks_of(mask)
             mask = ulysses.own_heads(mask, -3, group)
         if "position_ids" in options:
             options["position_ids"] = shared.positions
@@ -137,7 +146,13 @@ def _attention_for(name: str) -> Callable[..., Any]:
         if options.get("s_aux") is not None:
             # Attention sinks, one for each head.
             options["s_aux"] = changed["sinks"] = ulysses.own_heads(options["s_aux"], -1, group)
-        output, _ = plain(internals.LayerView(module, **changed), query, key, value, mask, **options)
+        layer = internals.LayerView(module, **changed)
+
+        def run(*tensors: Any) -> torch.Tensor:
+            return plain(layer, *tensors, **options)[0]
+
+        tensors = query, key, value, mask
+        output = query_blocks.attend(run, *tensors, blocks) if blocks else run(*tensors)
         return ulysses.to_slices(output, group, shared.lengths), None
 
     return attend

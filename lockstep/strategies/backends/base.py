@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -14,6 +14,8 @@ from torch.optim import Optimizer
 
 from lockstep.config import StrategyConfig
 from lockstep.deferred import deferring
+from lockstep.parallel.pipeline.schedule import Pipeline
+from lockstep.parallel.splits import ModelSplit
 from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.devices import memory_for_each_rank
 from lockstep.ranks.mesh import ParallelMesh
@@ -25,6 +27,13 @@ from lockstep.strategies.models.parameters import ComputeWeights, ParamInfo
 # A sharded backend keeps whole weights, or whole gradients, within an update if they take less than this
 # part of a rank's memory.
 SPARE_MEMORY = 0.15
+
+
+class SplitOptions(NamedTuple):
+    """What `prepare` was told about splitting one model."""
+
+    tp_plan: Any = None
+    blocks_per_stage: Any = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,6 +51,8 @@ class ModelPlan:
     mesh: ParallelMesh
     config: StrategyConfig
     further_optimizers: tuple[Optimizer, ...] = ()
+    # One for each of tensor, expert and pipeline parallelism that is in use.
+    splits: tuple[ModelSplit, ...] = ()
 
     @property
     def trained(self) -> list[ParamInfo]:
@@ -189,6 +200,10 @@ class Engine(abc.ABC):
         """Catch uses of sharded parameters with `make_trap`, and return the others. Not collective."""
         return self.plan.params
 
+    def is_partial(self, info: ParamInfo) -> bool:
+        """Whether the model computes with only a part of `info` on this rank, or with none. Not collective."""
+        return False
+
     def is_writable(self, info: ParamInfo) -> bool:
         """Whether a write to `parameter_at_rest(info)` changes the master weights. Not collective."""
         return self.parameters_are_masters or not info.is_trained
@@ -241,6 +256,7 @@ class Backend(abc.ABC):
         uses_host_adam: Whether torch's Adam is computed by DeepSpeed's CPU kernel.
         reduces_sparse_gradients: Whether its engines take embeddings with `sparse=True`.
         keeps_own_weights: Whether its optimizer has further weights, which a change of the masters would reset.
+        pipeline: The schedule of the stages, under pipeline parallelism.
     """
 
     shards_optimizer = False
@@ -248,6 +264,7 @@ class Backend(abc.ABC):
     uses_host_adam = False
     reduces_sparse_gradients = False
     keeps_own_weights = False
+    pipeline: Pipeline | None = None
 
     def __init__(self, comm: Communicator, config: StrategyConfig) -> None:
         self.comm = comm
@@ -266,6 +283,18 @@ class Backend(abc.ABC):
         Raises:
             ConfigError: This backend can't serve the model.
         """
+
+    def find_splits(self, model: nn.Module, options: SplitOptions) -> list[ModelSplit]:
+        """How `model` is split along the mesh's tensor, expert and pipeline dimensions. Not collective.
+
+        Args:
+            model: The user's model, which is left unchanged.
+            options: What `prepare` was told about splitting it.
+
+        Raises:
+            ConfigError: It can't be.
+        """
+        return []
 
     def blocks_to_shard(self, model: nn.Module) -> list[nn.Module]:
         """The modules of `model` whose weights are all-gathered together. Not collective."""

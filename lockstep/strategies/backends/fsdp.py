@@ -18,6 +18,7 @@ from lockstep.internals import fsdp as internals
 from lockstep.internals.torch import copy_tensor_hooks, outside_subclasses
 from lockstep.ranks.communicator import Communicator
 from lockstep.shards import Shard
+from lockstep.strategies.backends import fsdp_gloo
 from lockstep.strategies.backends.base import Backend, BackwardMode, Engine, ModelPlan
 from lockstep.strategies.backends.fsdp_offload import HostGradients
 from lockstep.strategies.backends.sharded import BlockUnit, ShardedEngine, Tape
@@ -53,13 +54,17 @@ class FsdpUnit(BlockUnit):
         plan: ModelPlan,
         *,
         stays_whole: bool,
+        offloads: bool,
     ) -> None:
         unsharded = group.unsharded_parameters() if group else {}
         wholes = {info: unsharded[id(info.current())][1] for info in params}
         super().__init__(block, wholes, plan.comm.device, stays_whole=stays_whole)
         # None for a root whose parameters are all in blocks.
         self.group = group
+        if group and fsdp_gloo.serves(plan, params):
+            group.replace_collectives(fsdp_gloo.AllGather(), fsdp_gloo.ReduceScatter(), fsdp_gloo.copy_in)
         self._trained_ids = {id(info.current()) for info in params if info.is_trained}
+        self._keeps_own_gradients = plan.mesh.gradient.size == 1 and not offloads
         self._prefetches_forward = plan.config.fsdp.forward_prefetch
 
     def prefetch_size(self, is_backward: bool) -> float:
@@ -80,7 +85,10 @@ class FsdpUnit(BlockUnit):
     def reduce(self) -> None:
         assert self.group is not None
         self.group.complete_gradients(self._trained_ids)
-        self.group.reduce()
+        if self._keeps_own_gradients:
+            self.group.hand_over_gradients()
+        else:
+            self.group.reduce()
 
 
 class FsdpEngine(ShardedEngine):
@@ -122,6 +130,7 @@ class FsdpEngine(ShardedEngine):
                 [info for info in unit.params if info in self._sharded],
                 plan,
                 stays_whole=bool(self.trained) and (unit.block is None or not reshards),
+                offloads=offloads,
             )
             for unit in plan.units
         ]
@@ -150,7 +159,8 @@ class FsdpEngine(ShardedEngine):
             "offload_policy": CPUOffloadPolicy(self.comm.device.type == "cuda")
             if offloads
             else OffloadPolicy(),
-            "ignored_params": {info.parameter for info in replicated},
+            "ignored_params": set(plan.module.parameters())
+            - {i.parameter for i in plan.params if i not in replicated},
         }
         self.native = FsdpRoot(plan.module)
         for unit in plan.units:

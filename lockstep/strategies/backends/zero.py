@@ -32,7 +32,7 @@ class Zero0Engine(ReplicatedEngine):
 
     def release(self) -> None:
         super().release()
-        self.native.destroy()
+        internals.destroy_engine(self.native)
 
 
 class FlatBufferEngine(Engine):
@@ -179,7 +179,7 @@ class FlatZeroEngine(FlatBufferEngine):
         self.compute_weights.drop()
 
     def release(self) -> None:
-        self.native.destroy()
+        internals.destroy_engine(self.native)
         super().release()
         for info in self.trained:
             vars(info.parameter).clear()

@@ -223,4 +223,4 @@ class Zero3Engine(ShardedEngine):
     def release(self) -> None:
         super().release()
         if self.native is not None:
-            self.native.destroy()
+            internals.destroy_engine(self.native)

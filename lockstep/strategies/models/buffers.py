@@ -23,8 +23,10 @@ from lockstep.transfers import as_bytes
 class Buffers:
     """Modules may replace a buffer at any time, so it is looked up by place."""
 
-    def __init__(self, model: nn.Module, comm: Communicator) -> None:
+    def __init__(self, model: nn.Module, comm: Communicator, sources: dict[nn.Module, int]) -> None:
+        """`sources` has the rank that stands in for the coordinator, for modules on another pipeline stage."""
         self._comm = comm
+        self._sources = sources
         self._model = model
         self.find_owners()
         self.arrival_dtypes = {key: buffer.dtype for key, buffer in self.persistent().items()}
@@ -91,16 +93,22 @@ class Buffers:
             )
 
     def follow_coordinator(self) -> None:
-        """One broadcast for all persistent buffers. Collective."""
+        """One broadcast for all persistent buffers, or one for each pipeline stage. Collective."""
         packed = self._pack()
         # Buffers that grow on their own can't be shared, and must not be sent as if they could.
         self._comm.roll_call(f"step, with {0 if packed is None else len(packed)} bytes of buffers")
-        if packed is not None:
-            self._comm.broadcast_(packed)
-            buffers = self._widest_first()
-            for buffer, piece in zip(buffers, packed.split([b.nbytes for b in buffers]), strict=True):
-                buffer.data.copy_(piece.view(buffer.dtype).view(buffer.shape))
-        self._agreed = packed
+        buffers = self._widest_first()
+        source_of = {
+            id(b): self._sources.get(m, 0) for m in self._owners.values() for b in own_buffers(m).values()
+        }
+        for source in sorted({source_of[id(buffer)] for buffer in buffers}):
+            assert packed is not None
+            theirs = packed.clone()
+            self._comm.broadcast_(theirs, source)
+            for buffer, piece in zip(buffers, theirs.split([b.nbytes for b in buffers]), strict=True):
+                if source_of[id(buffer)] == source:
+                    buffer.data.copy_(piece.view(buffer.dtype).view(buffer.shape))
+        self._agreed = self._pack()
 
     def _widest_first(self) -> list[torch.Tensor]:
         """So that each one's bytes start at a multiple of its own width."""

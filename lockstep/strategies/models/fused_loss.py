@@ -12,8 +12,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
 
 from lockstep.errors import ConfigError, warn
-from lockstep.internals.torch import forward_pre_hooks, own_parameters
+from lockstep.internals.torch import forward_pre_hooks, keeps_graph, own_parameters
 from lockstep.overrides import override
+from lockstep.parallel.splits import LAYER_WEIGHTS
 from lockstep.strategies.models.lazy_logits import LazyLogits, Step
 
 CHUNK_ELEMENTS = 2**23
@@ -103,13 +104,15 @@ class _FusedHead:
         size = rows_in_chunk(vocabulary, hidden.shape[1])
         is_plain = self._is_linear and head.bias is None and not steps and not smoothing and len(target)
         is_fp32 = hidden.dtype == torch.float32 and not torch.is_autocast_enabled(hidden.device.type)
+        chunking = None
         if is_plain and is_fp32 and (options := getattr(nn, "LinearCrossEntropyOptions", None)):
-            chunking = options(
-                batch_chunk_size=min(size, len(target)), chunking_method=None, allow_retain_graph=True
-            )
-            return F.linear_cross_entropy(hidden, head.weight, target, reduction="sum", options=chunking)
+            # PyTorch makes the chunks. By itself, it would either copy the weight's gradient or refuse retain_graph.
+            chunking = options(batch_chunk_size=min(size, len(target)), chunking_method=None)
+            size = len(target)
 
         def loss_of(rows: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+            if chunking:
+                return F.linear_cross_entropy(rows, head.weight, labels, reduction="sum", options=chunking)
             return self._loss(self._forward(rows), labels, steps, smoothing)
 
         if not torch.is_grad_enabled():
@@ -120,9 +123,11 @@ class _FusedHead:
             for name, weight in table.items()
             if weight is not None and weight.requires_grad
         ]
-        return _InChunks.apply(
-            loss_of, size, places, target, hidden, *(table[name] for table, name in places)
-        )
+        weights = [table[name] for table, name in places]
+        total = _InChunks.apply(loss_of, size, places, target, hidden, *weights)
+        if total.grad_fn is not None:
+            total.grad_fn.metadata[LAYER_WEIGHTS] = len(weights)
+        return total
 
 
 def _summed_cross_entropy(
@@ -172,13 +177,10 @@ class _InChunks(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, factor: torch.Tensor) -> Any:
-        return (
-            None,
-            None,
-            None,
-            None,
-            *(each if each is None else each.float() * factor for each in ctx.saved_tensors),
-        )
+        # The weight's gradient is as large as the output layer, so it is copied only where it may be needed again.
+        scale = torch.mul if keeps_graph() else torch.Tensor.mul_
+        gradients = [each if each is None else scale(each.float(), factor) for each in ctx.saved_tensors]
+        return None, None, None, None, *gradients
 
 
 def _added(total: torch.Tensor | None, gradient: torch.Tensor | None) -> torch.Tensor | None:

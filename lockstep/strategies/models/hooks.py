@@ -29,6 +29,9 @@ class GradientHooks:
         # The leaves whose gradients are dropped for now.
         self.blocked: set[int] = set()
         self._factor: float | None = None
+        self._has_weight = True
+        # Whether other ranks' batches add to the gradients here, as they do to an expert's.
+        self.serves_other_ranks = False
         # Called before a leaf gets its second gradient in one pass.
         self.before_repeat: Callable[[], None] | None = None
         self._nodes = [accumulation_node(leaf) for leaf in leaves]
@@ -43,14 +46,15 @@ class GradientHooks:
             self._handles.append(node.register_hook(lambda *_, index=index: callback(index)))
 
     @contextlib.contextmanager
-    def open(self, factor: float) -> Iterator[None]:
-        """Let gradients in, times `factor`. At 0 they are dropped, since NaN times 0 would be NaN."""
+    def open(self, factor: float, has_weight: bool = True) -> Iterator[None]:
+        """Let gradients in, times `factor`. At 0, or with no weight, they are dropped: NaN times 0 would be NaN."""
         self.reached = [False] * len(self.leaves)
-        before, self._factor = self._factor, factor
+        before = self._factor, self._has_weight
+        self._factor, self._has_weight = factor if has_weight or self.serves_other_ranks else 0.0, has_weight
         try:
             yield
         finally:
-            self._factor = before
+            self._factor, self._has_weight = before
 
     def visit(self, indices: Sequence[int], *others: torch.Tensor) -> None:
         """Run the hooks that an engine has on these leaves and `others`, and add nothing to their gradients."""
@@ -66,7 +70,7 @@ class GradientHooks:
             leaf.requires_grad_(False)
 
     def forget(self) -> None:
-        self.used = [False] * len(self.leaves)
+        self.used = [False] * len(self.used)
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -89,8 +93,31 @@ class GradientHooks:
                 "Only an nn.Embedding or nn.EmbeddingBag that had sparse=True at prepare may get sparse gradients. "
                 "Use such a layer, or sparse=False."
             )
-        self.used[index] = True
+        self.used[index] |= self._has_weight
         return None if self._factor == 1 else (gradients[0] * self._factor,)
+
+
+class JointHooks(GradientHooks):
+    """Those of several engines as one model's. Each member has the places of its leaves among `count` parameters."""
+
+    def __init__(self, count: int, members: dict[GradientHooks, list[int]]) -> None:
+        super().__init__([])
+        self.leaves = [leaf for member in members for leaf in member.leaves]
+        self.used, self.reached = [False] * count, [False] * count
+        self._members = members
+
+    @contextlib.contextmanager
+    def open(self, factor: float, has_weight: bool = True) -> Iterator[None]:
+        with contextlib.ExitStack() as opened:
+            for member, places in self._members.items():
+                member.forget()
+                member.blocked = {index for index, place in enumerate(places) if place in self.blocked}
+                opened.enter_context(member.open(factor, has_weight))
+            yield
+        for member, places in self._members.items():
+            for place, used, reached in zip(places, member.used, member.reached, strict=True):
+                self.used[place] |= used
+                self.reached[place] = reached
 
 
 class CallOrderChecksum:

@@ -22,7 +22,7 @@ from lockstep.internals.torch import (
 )
 from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.mesh import ParallelMesh
-from lockstep.shards import Shard
+from lockstep.shards import Box, Shard, cut_box
 from lockstep.transfers import pin_together, upload
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
@@ -76,6 +76,22 @@ class ParamInfo:
         """Give the parameter the coordinator's value, on `device` and in its master type. Collective."""
         self._hold(_from_coordinator(self.parameter, comm).to(device, self.master_dtype))
 
+    def keep_part(self, comm: Communicator, box: Box, *, needs_values: bool) -> "ParamPart":
+        """Shrink the parameter to `box` of the coordinator's value, or to a blank of that shape. Collective."""
+        part = cut_box(_from_coordinator(self.parameter, comm), box)
+        device = self.parameter.device
+        self._hold(
+            part.to(
+                device,
+                copy=bool(box),
+                memory_format=torch.contiguous_format if box else torch.preserve_format,
+            )
+            if needs_values
+            else blank(part.shape, part.dtype, device)
+        )
+        changes: Any = {"shape": tuple(part.shape), "strides": None if box else self.strides}
+        return ParamPart(**vars(self) | changes, whole=self)
+
     def set_aside(self, device: torch.device, dtype: torch.dtype) -> None:
         """Put the value aside for `fill_shard`. The blank that an engine then shards is never written to."""
         self._initial_value = self.parameter.data
@@ -105,6 +121,19 @@ class ParamInfo:
         self.parameter.grad = None
         self.parameter.data = data
         self.parameter.requires_grad_(self.is_trained)
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class ParamPart(ParamInfo):
+    """This rank's part of a parameter, which an engine takes for the whole. As a key, it equals the whole."""
+
+    whole: ParamInfo
+
+    def __hash__(self) -> int:
+        return hash(self.whole)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.whole
 
 
 def all_reduce_gradients(parameters: list[Any], comm: Communicator) -> None:

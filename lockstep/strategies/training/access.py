@@ -38,6 +38,9 @@ TO_PYTHON = _words("item tolist numpy __array__ __float__ __int__ __bool__ __for
 # Marks a view of a DTensor that has memory of its own.
 GATHERED_VIEW = "_lockstep_is_gathered_view"
 
+# Marks an alias of a parameter of which the model has only a part, as under tensor parallelism.
+PART = "_lockstep_is_part"
+
 EDIT = "Weights are changed in place inside `with strategy.edit(model):`."
 
 
@@ -102,7 +105,7 @@ class ParameterGuard:
             raise _only_a_shard(name)
         if _is_dtensor(tensor) or use.name in ALIASES or not use.reads_values:
             return tensor
-        if not use.writes_to_trapped:
+        if not use.writes_to_trapped or tensor.numel():
             raise _only_a_shard(name)
         # The write shows in the version counter, for which the next step raises on all ranks.
         self.has_lost_write = True
@@ -125,7 +128,11 @@ class ParameterGuard:
         """A `result` that was computed from the stand-in `source`."""
         if self._engine.is_computing() or result is source or isinstance(result, _Trapped):
             return result
-        if _is_dtensor(result) or (self._engine.shards_weights and not source.numel() and not result.numel()):
+        info = self._infos.get(id(source))
+        if PART in vars(source) or (info is not None and self._engine.is_partial(info)):
+            vars(result)[PART] = True
+        is_empty = self._engine.shards_weights and not source.numel() and not result.numel()
+        if _is_dtensor(result) or is_empty or PART in vars(result):
             if _is_dtensor(result) and _is_dtensor(source) and _is_gathered_view(result, source):
                 vars(result)[GATHERED_VIEW] = True
             result.__class__ = self._subclass(type(result))

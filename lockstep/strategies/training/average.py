@@ -29,7 +29,7 @@ class ExponentialAverage:
         self.decay = decay if callable(decay) else _checked(decay)
         self.updates = 0
         self.model = model
-        self._comm = model.mesh.gradient_comm
+        self._comm = model.mesh.comm
         model.require_writable()
         with model.unguarded():
             self._averages = {info: self._first_average(info) for info in model.trained}

@@ -76,7 +76,7 @@ def _find_params(state: TrainingState, targets: tuple[Any, ...]) -> dict[Prepare
 
 def _whole(model: PreparedModel, info: ParamInfo) -> torch.Tensor:
     """A copy of the master weights on this rank's device. Collective."""
-    comm = model.mesh.gradient_comm
+    comm = model.mesh.comm
     with model.unguarded():
         master = model.engine.masters[info]
         if master.replicas == comm.size:

@@ -12,7 +12,13 @@ from lockstep.data.batches import to_device
 from lockstep.deferred import not_deferring
 from lockstep.errors import CheckpointError, LockstepError
 from lockstep.internals import bitsandbytes
-from lockstep.internals.torch import outside_subclasses, plain_name, plain_prefix, version
+from lockstep.internals.torch import (
+    outside_subclasses,
+    parametrizing_without_writes,
+    plain_name,
+    plain_prefix,
+    version,
+)
 from lockstep.overrides import do_nothing, override
 from lockstep.randomness import CPU
 from lockstep.shards import Shard
@@ -69,11 +75,14 @@ class PreparedModel:
         if self._four_bit:
             # The packed weights will be the coordinator's, so their scales must be too.
             self.load_extra_state(comm.broadcast_object(to_device(self.frozen_extra_state(), CPU)))
-        self.buffers = Buffers(module, comm)
+        self._splits = plan.splits
+        sources = {part: rank for split in plan.splits for part, rank in split.buffer_sources().items()}
+        self.buffers = Buffers(module, comm, sources)
         self.buffers.materialize()
 
         blocks = repeated_blocks(module)
-        self._inner_changes = adapt_layers(module, comm.device) if compute in HALF_TYPES else []
+        self._inner_changes = [change for split in plan.splits for change in split.apply()]
+        self._inner_changes += adapt_layers(module, comm.device) if compute in HALF_TYPES else []
         self._inner_changes += guards.keep_quantized_weights_in_place(module)
         if backend.shards_optimizer:
             self._inner_changes += guards.keep_recurrent_weights_in_place(module)
@@ -176,7 +185,11 @@ class PreparedModel:
             [i for i in self.trained if self.guard.has_copy(i)] if trains and self._audits_next_pass else []
         )
         self._audits_next_pass &= not trains
-        with self.unguarded(), DataWrites(copied) if copied else contextlib.nullcontext() as writes:
+        with (
+            self.unguarded(),
+            parametrizing_without_writes(),
+            DataWrites(copied) if copied else contextlib.nullcontext() as writes,
+        ):
             yield
         if writes:
             self._written_in_pass += writes.written()
@@ -215,10 +228,20 @@ class PreparedModel:
         }
 
     @contextlib.contextmanager
-    def backward_pass(self, mode: BackwardMode, factor: float) -> Iterator[None]:
+    def backward_pass(
+        self, loss: torch.Tensor, mode: BackwardMode, factor: float, has_weight: bool
+    ) -> Iterator[None]:
         was_inside, self.router.is_inside = self.router.is_inside, bool(self.trained)
         try:
-            with self.unguarded(), self.engine.backward_pass(mode), self.engine.grad_hooks.open(factor):
+            with (
+                self.unguarded(),
+                parametrizing_without_writes(),
+                self.engine.backward_pass(mode),
+                self.engine.grad_hooks.open(factor, has_weight),
+                contextlib.ExitStack() as splits,
+            ):
+                for split in self._splits:
+                    splits.enter_context(split.backward_pass(loss, has_weight=has_weight))
                 yield
         finally:
             self.router.is_inside = was_inside
@@ -322,7 +345,12 @@ class PreparedModel:
             shards = {info.name: masters[info].like(masters[info].data.data) for info in self.params}
         for key, buffer in self.buffers.persistent().items():
             if key not in self.aliases:
-                shards[key] = self.mesh.replicated(buffer.data)
+                shards[key] = Shard(
+                    shape=tuple(buffer.shape),
+                    data=buffer.data,
+                    replica=self._comm.rank,
+                    replicas=self._comm.size,
+                )
         return shards
 
     def require_current_masters(self) -> None:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
 from lockstep.ranks.communicator import Communicator
-from lockstep.shards import Shard
+from lockstep.shards import Box, Shard, cut_box
 from lockstep.strategies.models.parameters import ParamInfo
 from lockstep.transfers import as_bytes
 
@@ -28,6 +29,14 @@ def choose_owners(params: Sequence[ParamInfo], size: int) -> dict[ParamInfo, int
     return {info: owners[index] for index, info in enumerate(params)}
 
 
+class Span(NamedTuple):
+    """One rank's bytes within a box of a tensor, and whether it is the one of their holders that sends them."""
+
+    box: Box
+    bytes: slice
+    is_source: bool
+
+
 class Owners:
     """Each gather or scatter is one all-to-all. Building one is collective."""
 
@@ -43,26 +52,14 @@ class Owners:
         self.mine = self._by_owner[comm.rank]
         is_offloaded = any(masters[info].data.device.type == "cpu" for info in owner_of)
         self._device = torch.device("cpu") if is_offloaded else comm.bulk_device
-        told = [
-            torch.tensor([self._span(info) for info in theirs], dtype=torch.int64, device="cpu").view(-1, 3)
-            for theirs in self._by_owner
-        ]
-        heard = self._exchange([[spans] for spans in told], [[told[comm.rank].nbytes]] * comm.size)
-        # For each rank and each tensor of this one's: the bytes that it holds, and whether it is the one to send them.
-        self._spans: list[dict[ParamInfo, list[int]]] = [
-            dict(zip(self.mine, raw.clone().view(torch.int64).view(-1, 3).tolist(), strict=True))
-            if self.mine
-            else {}
-            for raw in heard
-        ]
+        heard = comm.alltoall_object([[self._span(info) for info in theirs] for theirs in self._by_owner])
+        # For each rank, what it holds of each tensor that this one owns.
+        self._spans = [dict(zip(self.mine, spans, strict=True)) for spans in heard]
 
-    def _span(self, info: ParamInfo) -> list[int]:
+    def _span(self, info: ParamInfo) -> Span:
         master = self._masters[info]
-        return [
-            master.start * master.data.itemsize,
-            master.stop * master.data.itemsize,
-            self._is_source(info),
-        ]
+        width = master.data.itemsize
+        return Span(master.box, slice(master.start * width, master.stop * width), self._is_source(info))
 
     def _is_source(self, info: ParamInfo) -> bool:
         master = self._masters[info]
@@ -74,27 +71,38 @@ class Owners:
             [shards[i] for i in theirs if i in shards and self._is_source(i)] for theirs in self._by_owner
         ]
         wholes = {info: shards[info].new_empty(info.shape) for info in self.mine if info in shards}
-        raw = {info: as_bytes(whole) for info, whole in wholes.items()}
+        boxes = self._dense_boxes(wholes)
         places = [
             [
-                raw[info][start:stop]
-                for info, (start, stop, is_source) in spans.items()
-                if is_source and info in raw
+                as_bytes(boxes[i, span.box])[span.bytes]
+                for i, span in spans.items()
+                if span.is_source and i in wholes
             ]
             for spans in self._spans
         ]
         self._transfer(sent, places)
+        for (info, box), dense in boxes.items():
+            if box:
+                cut_box(wholes[info], box).copy_(dense)
         return wholes
 
     def scatter(self, wholes: Mapping[ParamInfo, torch.Tensor]) -> None:
         """Make the `wholes` of all owners the master weights. Collective."""
-        raw = {info: as_bytes(whole) for info, whole in wholes.items()}
-        sent = [[raw[info][start:stop] for info, (start, stop, _) in spans.items()] for spans in self._spans]
+        boxes = self._dense_boxes(wholes)
+        sent = [
+            [as_bytes(boxes[i, span.box])[span.bytes] for i, span in spans.items()] for spans in self._spans
+        ]
         dense = {info: self._masters[info].data.detach().contiguous() for info in self.owner_of}
         self._transfer(sent, [[as_bytes(dense[info]) for info in theirs] for theirs in self._by_owner])
         for info, value in dense.items():
             if not self._masters[info].data.is_contiguous():
                 self._masters[info].data.detach().copy_(value)
+
+    def _dense_boxes(
+        self, wholes: Mapping[ParamInfo, torch.Tensor]
+    ) -> dict[tuple[ParamInfo, Box], torch.Tensor]:
+        keys = {(info, spans[info].box) for spans in self._spans for info in wholes}
+        return {(info, box): cut_box(wholes[info], box).contiguous() for info, box in keys}
 
     def _transfer(self, sent: list[list[torch.Tensor]], places: list[list[torch.Tensor]]) -> None:
         flat = [place for theirs in places for place in theirs]

@@ -14,7 +14,7 @@ from lockstep.errors import ConfigError, RankMismatchError, abridge
 from lockstep.internals.torch import own_buffers
 from lockstep.ranks.communicator import name_ranks
 from lockstep.ranks.mesh import ParallelMesh
-from lockstep.strategies.backends.base import Backend, ModelPlan
+from lockstep.strategies.backends.base import Backend, ModelPlan, SplitOptions
 from lockstep.strategies.models.blocks import split_into_units
 from lockstep.strategies.models.fused_loss import check_heads
 from lockstep.strategies.models.parameters import COMPUTE_TYPES, find_params
@@ -52,6 +52,7 @@ def agree_on_plan(
     *,
     offload: bool,
     mixed_precision: str | None = None,
+    splitting: SplitOptions,
 ) -> ModelPlan:
     """Collective, so that a refusal on one rank reaches all of them."""
     comm, call = mesh.comm, "prepare" if optimizers else "prepare_eval"
@@ -59,7 +60,7 @@ def agree_on_plan(
     # Not `dataclasses.replace`, which would find that this contradicts a config file.
     object.__setattr__(config, "mixed_precision", mixed_precision or config.mixed_precision)
     try:
-        plan = _plan_model(module, optimizers, backend, mesh, config, offload=offload)
+        plan = _plan_model(module, optimizers, backend, mesh, config, offload=offload, splitting=splitting)
         _require_disjoint(optimizers, plan)
         for optimizer in optimizers:
             _check_optimizer(optimizer, plan, backend)
@@ -68,7 +69,7 @@ def agree_on_plan(
         raise
     if refusals := {rank: refusal for rank, refusal in enumerate(comm.exchange(call, "")) if refusal}:
         raise RankMismatchError(f"{call} failed on {name_ranks(list(refusals))}: {refusals[min(refusals)]}")
-    comm.require_equal(call, "models", _describe_model(plan))
+    comm.require_equal(call, "models", _describe_model(plan) | {"splitting": repr(splitting)})
     if optimizers:
         facts = {
             f"{key} of optimizer {index}" if index else key: fact
@@ -87,6 +88,7 @@ def _plan_model(
     config: StrategyConfig,
     *,
     offload: bool,
+    splitting: SplitOptions,
 ) -> ModelPlan:
     """Check a model, and change nothing in it."""
     optimized = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
@@ -107,6 +109,7 @@ def _plan_model(
         comm=mesh.comm,
         mesh=mesh,
         config=config,
+        splits=tuple(backend.find_splits(module, splitting)),
     )
     backend.check(plan)
     if config.fused_loss and plan.trained:

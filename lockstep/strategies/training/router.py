@@ -152,6 +152,8 @@ class ForwardRouter:
         if hasattr(generate.module, "generation_config"):
             # Without room for all weights, transformers keeps finished ranks running until the last is done.
             kwargs.setdefault("synced_gpus", not self._engine.can_gather and self._comm.size > 1)
+            if not all(split.allows_cache(generate.module) for split in self._engine.plan.splits):
+                kwargs["use_cache"] = False
         if kwargs.get("synced_gpus"):
             self._comm.roll_call("generate")
             return generate(*args, **kwargs)

@@ -1,7 +1,7 @@
 """What one strategy has prepared, and the `backward` and `step` that span it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ from lockstep.parallel.sequence import group as sequence
 from lockstep.parallel.sequence.adapter import SequenceAdapter
 from lockstep.randomness import CPU
 from lockstep.ranks.communicator import Communicator
-from lockstep.strategies.backends.base import PASS_THROUGH, Backend, BackwardMode
+from lockstep.ranks.watchdog import pointing_to_plan
+from lockstep.strategies.backends.base import PASS_THROUGH, Backend, BackwardMode, SplitOptions
 from lockstep.strategies.models.parameters import ParamInfo
 from lockstep.strategies.training import planning
 from lockstep.strategies.training.average import ExponentialAverage
@@ -79,12 +80,15 @@ class TrainingState:
         *,
         offload: bool = False,
         mixed_precision: str | None = None,
+        splitting: SplitOptions | None = None,
     ) -> None:
         options: Any = {"offload": offload, "mixed_precision": mixed_precision}
+        options["splitting"] = splitting or SplitOptions()
         bitsandbytes.quantize(module, self.mesh.comm.device)
         plan = planning.agree_on_plan(module, optimizers, self.backend, self.mesh, **options)
         couplings = agree_on_couplings(optimizers, self.backend)
-        model = PreparedModel(plan, self.backend)
+        with pointing_to_plan():
+            model = PreparedModel(plan, self.backend)
         self.models.append(model)
         if optimizers:
             call = f"step of trained model {len(self.updates) + 1}" if self.updates else "step"
@@ -127,7 +131,40 @@ class TrainingState:
 
     # Backward and step
 
+    def forward_backward(
+        self, window: Iterable[Any], fn: Callable[[Any], torch.Tensor], model: Models
+    ) -> None:
+        self.require_running()
+        self.targets(model, "forward_backward(window, fn, model)")
+        if not self.backend.pipeline:
+            for batch in window:
+                self._backward(fn(batch), model)
+            return
+        batches = [(batch, self._data.resuming()) for batch in window]
+
+        def forward(number: int) -> torch.Tensor:
+            batch, current = batches[number]
+            with current():
+                return fn(batch)
+
+        def backward(number: int, loss: torch.Tensor) -> None:
+            with batches[number][1]():
+                self._backward(loss, model)
+
+        self.backend.pipeline.run(len(batches), forward, backward)
+
     def backward(self, loss: torch.Tensor, model: Models, share: float | None, retain_graph: bool) -> None:
+        if self.backend.pipeline:
+            raise ConfigError(
+                "Under pipeline parallelism the stages interleave their passes, so backward can't be called alone. "
+                "Replace the loop over the window with strategy.forward_backward(window, lambda batch: "
+                "model(**batch).loss)."
+            )
+        self._backward(loss, model, share, retain_graph)
+
+    def _backward(
+        self, loss: torch.Tensor, model: Models, share: float | None = None, retain_graph: bool = False
+    ) -> None:
         comm = self.comm
         if self._sequence:
             self._sequence.require_same_loss(loss)
@@ -142,26 +179,26 @@ class TrainingState:
             raise ConfigError(
                 "This loss has no gradient: it was detached, or computed under torch.no_grad()."
             )
-        # Ranks that share a batch hold the same loss, which must count once in the sum.
-        counted = share if self.mesh.sequence.rank == 0 else 0.0
+        # Ranks that share a batch hold the same loss, which must count once. Only a sequence group sums gradients.
+        counted = share if self.mesh.reports_loss else 0.0
         scale = targets[0].loss_scale()
         wide = loss if loss.itemsize >= 4 else loss.float()
-        seed = torch.full_like(wide, counted * scale)
+        seed = torch.full_like(wide, 0.0 if self.mesh.sequence.rank else share * scale)
         joined = []
         if self.joined_rows:
             joined = sum_gradients(wide, seed, self.joined_rows, self._data, counts=bool(counted))
-        with comm.inside("backward"), contextlib.ExitStack() as passes:
+        with pointing_to_plan(), comm.inside("backward"), contextlib.ExitStack() as passes:
             for prepared in self.models:
                 mode, factor = PASS_THROUGH, 0.0
                 if update := next((target for target in targets if target.model is prepared), None):
                     is_last = ends_window and not update.no_sync_depth and not update.defers_next_sync
                     mode = BackwardMode(is_target=True, is_last=is_last, overlaps=update is targets[0])
-                    factor = update.hook_factor * update.loss_scale() / scale if share else 0.0
+                    factor = update.hook_factor * update.loss_scale() / scale
                     update.defers_next_sync = False
                     if update.optimizer.is_sharded and len(update.given) > 1:
                         # As Lightning's `toggle_optimizer` does, which on shards would not reach the model.
                         prepared.engine.grad_hooks.blocked = update.optimizer.switched_off()
-                passes.enter_context(prepared.backward_pass(mode, factor))
+                passes.enter_context(prepared.backward_pass(loss, mode, factor, bool(share)))
             passes.enter_context(self.backend.backward_pass(wide, retain_graph))
             if loss.requires_grad:
                 wide.backward(seed, retain_graph=retain_graph)
@@ -177,7 +214,7 @@ class TrainingState:
         """`only` is one member of a list of optimizers, for loops that step each by itself."""
         self._data.open_window = None
         self.joined_rows.clear()
-        with update.model.unguarded():
+        with pointing_to_plan(), update.model.unguarded():
             return update.step(max_grad_norm, only) if only else update.step(max_grad_norm)
 
     @contextlib.contextmanager

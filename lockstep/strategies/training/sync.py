@@ -18,9 +18,9 @@ def sync_model(state: TrainingState, model: nn.Module) -> None:
         tensors = [*model.parameters(), *model.buffers()]
     else:
         shards = prepared.shards().values()
-        tensors = [shard.data for shard in shards if shard.replicas == state.mesh.gradient.size]
+        tensors = [shard.data for shard in shards if shard.replicas == comm.size]
     for tensor in tensors:
-        _broadcast_bulk(state.mesh.gradient_comm, tensor)
+        _broadcast_bulk(comm, tensor)
     if prepared is not None:
         prepared.publish()
 

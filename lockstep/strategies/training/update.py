@@ -167,13 +167,13 @@ class Update:
         whole = torch.zeros(info.shape, dtype=info.master_dtype, device=self._comm.device)
         if gradient is not None:
             self._write_term(whole, gradient, self._engine.masters[info])
-        self.model.mesh.gradient_comm.allreduce_(whole)
+        self._comm.allreduce_(whole)
         return whole / (self._scale or 1.0)
 
     def _write_term(self, whole: torch.Tensor, gradient: torch.Tensor, master: Shard) -> None:
         """Write this rank's term of the sum that gives the whole gradient."""
         if master.replica == 0:
-            whole.view(-1)[master.start : master.stop] = gradient.to_dense().reshape(-1) * self._step_factor
+            master.like(gradient.to_dense() * self._step_factor).write_into(whole)
 
     def reduced(
         self, call: str, params: Container[ParamInfo]
@@ -314,7 +314,7 @@ class Update:
         used = [True] * len(gradients)
         if not are_all_used and self._config.unused_parameters == "skip":
             flags = torch.tensor(self._engine.grad_hooks.used, dtype=torch.uint8, device="cpu")
-            self.model.mesh.gradient_comm.allreduce_(flags, "max")
+            self._comm.allreduce_(flags, "max")
             used = flags.tolist()
         elif not are_all_used:
             used = [info.current().requires_grad for info in self.model.trained]

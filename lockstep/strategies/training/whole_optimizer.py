@@ -32,7 +32,7 @@ class WholeTensorOptimizer(PreparedOptimizer):
     def __init__(
         self, optimizer: Optimizer, model: PreparedModel, backend: Backend, index: int, coupling: Coupling
     ) -> None:
-        self._comm = comm = model.mesh.gradient_comm
+        self._comm = comm = model.mesh.comm
         self._coupling = coupling
         given = set(map(id, parameters_of(optimizer)))
         trained = [info for info in model.trained if id(info.given) in given]

@@ -13,6 +13,7 @@ from torch.utils.data import default_collate
 import lockstep
 from lockstep.integrations.ray import create_trainer, report, resume
 from tests.integrations.ray import jobs
+from tests.model_parallel.jobs import family_job, ragged_rows
 from tests.support import models
 from tests.support.parity import TOLERANCE, distance, regression_job, train, train_plain
 from tests.support.ranks import DISTRIBUTED, running
@@ -188,3 +189,44 @@ def test_a_strategy_registered_on_the_driver_reaches_the_workers_with_its_own_op
     assert on_driver(driver) == ("mine", "ddp", {}, 1)
     (kept,) = (tmp_path / "run").glob("step-*")
     assert os.path.exists(kept / "export" / "model.safetensors")
+
+
+@pytest.mark.full
+def test_workers_that_split_a_model_share_a_dataset_and_resume_on_another_layout(tmp_path):
+    job = family_job("llama", global_batch_size=4, rows=ragged_rows(8), epochs=2)
+
+    def train_fn(strategy, config):
+        import ray.train
+
+        model, optimizer = strategy.prepare(job.build(), job.optimizer)
+        handle = strategy.create_checkpoint_handle(model, optimizer=optimizer)
+        shard = ray.train.get_dataset_shard(f"train-{strategy.data_parallel_rank()}")
+        epoch = resume(handle)
+        for window in strategy.accumulate(shard.iter_torch_batches(batch_size=2), job.weight):
+            strategy.forward_backward(window, lambda batch: job.loss(model, batch))
+            result = strategy.step(optimizer, max_grad_norm=job.max_grad_norm)
+            strategy.zero_grad(optimizer)
+        report(handle, epoch + 1, {"loss": result.loss})
+
+    def driver():
+        import ray.data
+        from ray.train import DataConfig, RunConfig, ScalingConfig
+
+        with one_node():
+            dataset = ray.data.from_items([{key: t.numpy() for key, t in row.items()} for row in job.rows])
+            in_order = ray.data.ExecutionOptions(preserve_order=True)
+            for name, option in (("fsdp", "tensor_parallel_size"), ("ddp", "pipeline_parallel_size")):
+                result = create_trainer(
+                    train_fn,
+                    strategy={"type": name, option: 2, "global_batch_size": 4, "micro_batch_size": 2},
+                    datasets={f"train-{n}": part for n, part in enumerate(dataset.split(1, equal=True))},
+                    dataset_config=DataConfig(datasets_to_split=[], execution_options=in_order),
+                    scaling_config=ScalingConfig(num_workers=2),
+                    run_config=RunConfig(name="run", storage_path=str(tmp_path)),
+                ).fit()
+        return result.metrics, lockstep.read_state_dict(result.checkpoint)
+
+    metrics, weights = on_driver(driver)
+    plain = train_plain(job)
+    assert metrics == {"step": 2, "loss": pytest.approx(plain.losses[-1], abs=TOLERANCE)}
+    assert distance(weights, plain.weights) <= TOLERANCE

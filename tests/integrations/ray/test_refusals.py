@@ -35,6 +35,14 @@ def train_fn(strategy, config):
             "one size",
         ),
         ("ddp", {"num_workers": 3}, {"sequence_parallel_size": 2}, "3 workers"),
+        (
+            "fsdp",
+            {"num_workers": 6},
+            {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
+            "multiple of 4",
+        ),
+        ("fsdp", {"num_workers": (2, 4)}, {"expert_parallel_size": 2}, "3 workers.*not a range"),
+        ("ddp", {"num_workers": 2}, {"tensor_parallel_size": 2, "datasets": {"train": list}}, "other rows"),
     ],
 )
 def test_a_job_that_could_not_run_is_refused_before_ray_starts(strategy, scaling, arguments, message):

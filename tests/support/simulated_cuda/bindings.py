@@ -52,7 +52,14 @@ def _current_stream(index):
 
 def _properties(index):
     return SimpleNamespace(
-        name="Simulated GPU", major=8, minor=0, total_memory=MEMORY, multi_processor_count=1, uuid=index
+        name="Simulated GPU",
+        major=8,
+        minor=0,
+        total_memory=MEMORY,
+        multi_processor_count=1,
+        uuid=index,
+        memory_clock_rate=10**6,
+        memory_bus_width=4096,
     )
 
 
@@ -95,6 +102,9 @@ def install_bindings(devices):
         cudaError=SimpleNamespace(success=0),
     )
     cuda.nvtx._nvtx = SimpleNamespace(rangePushA=_nothing, rangePop=_nothing, markA=_nothing)
+    # Only CUDA's kernel takes integers, with which transformers counts each expert's tokens.
+    histc = torch.histc
+    torch.histc = lambda values, *args, **kwargs: histc(values.double(), *args, **kwargs).to(values.dtype)
 
 
 def install_storages():

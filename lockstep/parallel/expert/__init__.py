@@ -1,0 +1,1 @@
+"""Expert parallelism: each rank holds some experts of every layer, and tokens reach them by all-to-all."""

@@ -1,0 +1,85 @@
+"""The one-forward-one-backward schedule.
+
+`torch.distributed.pipelining` needs micro-batches of one shape and a model that is cut into stage modules.
+"""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+
+from lockstep.errors import ConfigError
+from lockstep.parallel import rng
+from lockstep.parallel.pipeline.passes import StagePass
+from lockstep.randomness import ForkedRng, derive_seed
+from lockstep.ranks.mesh import ParallelMesh
+from lockstep.ranks.process_group import ProcessGroupCommunicator
+
+NO_COLLECTIVES = (
+    "can't be called inside forward_backward's function under a pipeline: the stages are at different "
+    "micro-batches, and only the last gets past the model's call. Call it before or after."
+)
+
+
+class StageDone(BaseException):
+    """Ends the user's function on a stage whose blocks have run. No `except Exception` of theirs may catch it."""
+
+
+class Pipeline:
+    """One for each strategy."""
+
+    def __init__(self, mesh: ParallelMesh) -> None:
+        self.mesh = mesh
+        self.current: StagePass | None = None
+        self.is_last_stage = mesh.pipeline.rank == mesh.pipeline.size - 1
+
+    @contextlib.contextmanager
+    def running(self, stage_pass: StagePass) -> Iterator[None]:
+        self.current = stage_pass
+        try:
+            yield
+        finally:
+            self.current = None
+
+    def run(
+        self,
+        count: int,
+        forward: Callable[[int], torch.Tensor],
+        backward: Callable[[int, torch.Tensor], None],
+    ) -> None:
+        """Take `count` micro-batches, by their numbers, through all stages. Collective.
+
+        A stage holds the activations of as many as there are stages from it to the last.
+        """
+        mesh, comm = self.mesh, self.mesh.pipeline_comm
+        assert comm is not None
+        assert isinstance(mesh.comm, ProcessGroupCommunicator)
+        ((seed,), *_) = comm.roll_call(f"forward_backward of {count} micro-batches", [rng.draw_seed()])
+        ahead = mesh.pipeline.size - mesh.pipeline.rank - 1
+        in_flight: collections.deque[StagePass] = collections.deque()
+        done = StagePass(mesh, trains=True)
+        with mesh.comm.inside("forward_backward"), mesh.comm.refusing_roll_calls(NO_COLLECTIVES):
+            for turn in range(count + ahead):
+                if turn < count:
+                    # What the function draws before it calls the model must be the same on all stages.
+                    with ForkedRng(derive_seed(seed, turn), comm.device).active():
+                        in_flight.append(self._forward(forward, turn))
+                if turn >= ahead:
+                    earlier, done = done, in_flight.popleft()
+                    done.before_backward()
+                    backward(turn - ahead, done.loss)  # type: ignore[arg-type]
+                    done.after_backward()
+                    earlier.finish_sending()
+            done.finish_sending()
+
+    def _forward(self, forward: Callable[[int], torch.Tensor], number: int) -> StagePass:
+        stage_pass = StagePass(self.mesh, trains=True)
+        with self.running(stage_pass), contextlib.suppress(StageDone):
+            stage_pass.loss = forward(number)
+            if not (self.is_last_stage and stage_pass.has_received):
+                raise ConfigError(
+                    "Under a pipeline, forward_backward's function must call the model so that all of its blocks "
+                    "run, and return the loss. This one returned without that."
+                )
+        return stage_pass

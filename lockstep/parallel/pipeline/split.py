@@ -1,0 +1,164 @@
+"""One model along the mesh's `pipeline` dimension.
+
+The model's code is unchanged. On each stage the earlier blocks hand on what the stage before has sent, and the
+call ends where the later blocks would begin.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep.errors import ConfigError, LockstepError
+from lockstep.internals.torch import is_in_backward_pass
+from lockstep.internals.transformers import captured_outputs
+from lockstep.overrides import Hook, override
+from lockstep.parallel import rng
+from lockstep.parallel.pipeline import parcels, stand_ins
+from lockstep.parallel.pipeline.caches import StageCaches
+from lockstep.parallel.pipeline.passes import StagePass
+from lockstep.parallel.pipeline.schedule import Pipeline, StageDone
+from lockstep.parallel.pipeline.stages import lay_out
+from lockstep.parallel.splits import Function, ModelSplit, Placement
+
+ONE_CALL = (
+    "Under a pipeline, forward_backward's function makes one call of one model, with gradients, in which each block "
+    "runs once and in order. Join several inputs into one batch, compute a reference model's outputs beforehand, "
+    "and recompute with activation_checkpointing=True."
+)
+
+
+class PipelineSplit(ModelSplit):
+    joins_every_pass = True
+
+    def __init__(
+        self, model: nn.Module, pipeline: Pipeline, *, blocks: Sequence[nn.Module], blocks_per_stage: Any
+    ) -> None:
+        self._model, self._pipeline, self._mesh = model, pipeline, pipeline.mesh
+        dim = self._mesh.pipeline
+        self._layout = lay_out(model, blocks, dim.size, blocks_per_stage, self._mesh.comm.size)
+        self._start, self._stop = self._layout.starts[dim.rank : dim.rank + 2]
+        self._caches = StageCaches(self._layout.blocks, range(self._start, self._stop))
+        self._has_evaluated = False
+        self._stages: dict[int, set[int]] = {}
+        for module, stages in self._layout.stages_of.items():
+            for parameter in module.parameters(recurse=False):
+                self._stages.setdefault(id(parameter), set()).update(stages)
+        for name, parameter in model.named_parameters():
+            if len(stages := self._stages[id(parameter)]) > 1 and stages != {0, dim.size - 1}:
+                raise ConfigError(
+                    f"The stages {sorted(stages)} of the pipeline would share {name}, and only the first and the "
+                    "last can share a weight. Leave out pipeline_parallel_size."
+                )
+        self._around_blocks = {m for m in model.modules() if self._layout.blocks[0] in m.modules()}
+        self._around_blocks.remove(self._layout.blocks[0])
+
+    def place(self, parameter: torch.Tensor, placement: Placement) -> Placement:
+        stages = self._stages[id(parameter)]
+        holders = self._mesh.pipeline_ends_comm if len(stages) > 1 else placement.holders
+        return dataclasses.replace(placement, is_held=self._mesh.pipeline.rank in stages, holders=holders)
+
+    def buffer_sources(self) -> dict[nn.Module, int]:
+        stage_size = self._mesh.comm.size // self._mesh.pipeline.size
+        return {module: min(stages) * stage_size for module, stages in self._layout.stages_of.items()}
+
+    def allows_cache(self, module: nn.Module) -> bool:
+        return self._caches.serves_generate(module)
+
+    def apply(self) -> list[Any]:
+        changes: list[Any] = []
+        for number, block in enumerate(self._layout.blocks):
+            before = torch.compiler.disable(functools.partial(self._before_block, number))
+            changes.append(block.register_forward_pre_hook(Hook(before), prepend=True, with_kwargs=True))
+            if number < self._start:
+                stand_in = torch.compiler.disable(functools.partial(self._earlier_block, number))
+                changes.append(override(block, "forward", stand_in))
+        if not self._pipeline.is_last_stage:
+            send = Hook(torch.compiler.disable(self._send))
+            changes.append(self._layout.blocks[self._stop - 1].register_forward_hook(send, prepend=True))
+        for module in self._model.modules():
+            absent = [
+                p for p in module.parameters(False) if self._mesh.pipeline.rank not in self._stages[id(p)]
+            ]
+            if absent and isinstance(module, nn.Embedding):
+                lookup = functools.partial(stand_ins.absent_embedding, module.forward)
+                changes.append(override(module, "forward", lookup))
+        return changes
+
+    def call(self, module: nn.Module, function: Function, enter: Callable[[Function], Any]) -> Any:
+        current = self._pipeline.current
+        if is_in_backward_pass():
+            return enter(function)
+        if current is None:
+            return self._evaluate(module, function, enter)
+        # The engine must see the call end, to follow it in the backward pass.
+        output = enter(functools.partial(_until_done, function, current))
+        if current.loss is not None and module in self._around_blocks:
+            raise StageDone
+        return output
+
+    def _evaluate(self, module: nn.Module, function: Function, enter: Callable[[Function], Any]) -> Any:
+        """Outside `forward_backward`, the stages take turns and all get the output."""
+        comm = self._mesh.pipeline_comm
+        assert comm is not None
+        rng.align(comm, f"a call of {type(module).__name__}")
+        with torch.no_grad():
+            if module not in self._around_blocks:
+                source = min(self._layout.stages_of[module])
+                return parcels.broadcast(comm, enter(function) if comm.rank == source else None, source)
+            current = StagePass(self._mesh, trains=False)
+            with self._pipeline.running(current):
+                output = enter(functools.partial(_until_done, function, current))
+            if not (current.has_received if self._pipeline.is_last_stage else current.loss is not None):
+                raise LockstepError(
+                    f"Under a pipeline, a call of {type(module).__name__} must run all of its blocks."
+                )
+            current.finish_sending()
+            output = parcels.broadcast(comm, output, comm.size - 1, current.cache)
+        if not self._has_evaluated:
+            self._has_evaluated = True
+            stand_ins.warn_of_unknown(parcels.Parcel.pack(output).tensors)
+        return output
+
+    def _before_block(self, number: int, block: nn.Module, args: Any, kwargs: Any) -> None:
+        current = self._pipeline.current
+        if current is None:
+            return
+        is_new = current.model in (None, self) and number > current.block
+        lacks_input = 0 < self._start <= number and not current.has_received
+        lacks_output = number >= self._stop and current.loss is None
+        if not is_new or lacks_input or lacks_output or (current.trains and not torch.is_grad_enabled()):
+            raise LockstepError(ONE_CALL)
+        if current.model is None and not current.trains:
+            given = [*args, *kwargs.values()]
+            current.cache = next(filter(parcels.is_cache, given), None)
+            if current.cache is not None:
+                self._caches.advance(current.cache, next(filter(torch.is_tensor, given)))
+        current.model, current.block = self, number
+        if number >= self._stop:
+            raise StageDone
+
+    def _earlier_block(self, number: int, /, *args: Any, **kwargs: Any) -> Any:
+        current = self._pipeline.current
+        if current is None:
+            raise LockstepError(ONE_CALL)
+        if number < self._start - 1:
+            return current.unknown_output()[0]
+        output, captured = current.receive()
+        captured_outputs().update(captured)
+        return output
+
+    def _send(self, block: nn.Module, args: Any, output: Any) -> None:
+        # What transformers records in each block goes along: a balancing loss needs all routers' logits.
+        if self._pipeline.current is not None:
+            self._pipeline.current.send((output, captured_outputs()))
+
+
+def _until_done(function: Function, current: StagePass) -> Any:
+    try:
+        return function()
+    except StageDone:
+        return current.loss

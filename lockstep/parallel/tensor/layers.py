@@ -1,0 +1,179 @@
+"""The forward pass of each style of layer, on plain slices of its weights: DeepSpeed takes no DTensors."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from lockstep.internals.torch import base_of, own_parameters
+from lockstep.internals.transformers import place_of_wanted_attentions
+from lockstep.overrides import patched
+from lockstep.parallel import rng
+from lockstep.parallel.splits import box_along
+from lockstep.parallel.tensor.borders import Borders
+from lockstep.parallel.tensor.collectives import AllGather, AllReduce, Enter, Scatter
+from lockstep.parallel.tensor.plans import Layer, is_transposed
+from lockstep.ranks.mesh import MeshDim
+
+
+class Region:
+    """A module with split layers as its children, such as one attention layer."""
+
+    def __init__(
+        self, module: nn.Module, layers: list[Layer], borders: Borders, dim: MeshDim, device: torch.device
+    ) -> None:
+        self._module, self._borders, self._dim, self._device = module, borders, dim, device
+        self._columns = sum(layer.style == "colwise" for layer in layers)
+        planned = {id(parameter) for layer in layers for parameter in layer.named.parameters()}
+        self.has_other_trained = any(p.requires_grad and id(p) not in planned for p in module.parameters())
+        rates = [
+            value for name, value in vars(module).items() if "dropout" in name and isinstance(value, float)
+        ]
+        rates += [child.p for child in module.children() if isinstance(child, nn.Dropout)]
+        self._drops_out = any(rates) and any(layer.style == "rowwise" for layer in layers)
+        self._entered: list[tuple[torch.Tensor, torch.Tensor]] | None = None
+        self._columns_done = 0
+        self._fork = contextlib.ExitStack()
+
+    def forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._entered, self._columns_done = [], 0
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            self._entered = None
+            self.leave()
+        if self._columns and (place := place_of_wanted_attentions(output, kwargs)):
+            return (*output[:place], self._all_heads(output[place]), *output[place + 1 :])
+        return output
+
+    def _all_heads(self, own: torch.Tensor) -> torch.Tensor:
+        whole = AllGather.apply(own.movedim(1, -1), own.shape[1] * self._dim.size, self._dim)
+        return self._borders.mark(whole, is_split=False).movedim(-1, 1).contiguous()
+
+    def enter(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Queries, keys and values have one input, whose gradient then takes one all-reduce."""
+        if not (tensor.requires_grad and torch.is_grad_enabled()):
+            return tensor
+        for given, entered in self._entered or ():
+            if given is tensor:
+                return entered
+        entered = Enter.apply(tensor, self._dim)
+        if self._entered is not None:
+            self._entered.append((tensor, entered))
+        return entered
+
+    def after_column(self) -> None:
+        """From the last column-wise layer on, dropout is on each rank's own heads, and must differ."""
+        self._columns_done += 1
+        is_last = self._entered is not None and self._columns_done == self._columns
+        if self._drops_out and self._module.training and is_last:
+            self._begin_fork()
+
+    def leave(self) -> None:
+        if self._drops_out:
+            self._end_fork()
+
+    @torch.compiler.disable
+    def _begin_fork(self) -> None:
+        self._fork.enter_context(rng.forked(self._dim.rank, self._device))
+
+    @torch.compiler.disable
+    def _end_fork(self) -> None:
+        self._fork.close()
+
+
+class SplitLayer:
+    """Each style is a method, which stands in for the layer's `forward`."""
+
+    def __init__(self, layer: Layer, region: Region, borders: Borders, dim: MeshDim) -> None:
+        self._module: Any = layer.module
+        self._name, self._width = layer.name, layer.width
+        self._forward = layer.module.forward
+        self._is_transposed = is_transposed(layer.module)
+        self._region, self._borders, self._dim = region, borders, dim
+
+    def _linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        weight = self._module.weight
+        output = F.linear(x, weight.T if self._is_transposed else weight, bias)
+        self._borders.mark_weights([weight] if bias is None else [weight, bias])
+        return output
+
+    def _lookup(self, ids: torch.Tensor) -> torch.Tensor:
+        found = self._forward(ids)
+        self._borders.mark_weights([self._module.weight])
+        return found
+
+    def _columns(self, x: torch.Tensor) -> torch.Tensor:
+        self._borders.require_whole(x, f"the input of {self._name}")
+        return self._linear(self._region.enter(x), self._module.bias)
+
+    def _begin_split(self, output: torch.Tensor) -> torch.Tensor:
+        if not output.requires_grad and torch.is_grad_enabled() and self._region.has_other_trained:
+            # Without a node, `Borders` could not tell that what follows a frozen layer is split.
+            output = output.requires_grad_().clone()
+        if self._borders.are_watched:
+            # An in-place operation on a view replaces the view's node, and keeps only its base's.
+            self._borders.mark(base_of(output), is_split=True)
+        return self._borders.mark(output, is_split=True)
+
+    def _rows(self, x: torch.Tensor) -> torch.Tensor:
+        output = self._borders.mark(AllReduce.apply(self._linear(x, None), self._dim), is_split=False)
+        return output if self._module.bias is None else output + self._module.bias.to(output.dtype)
+
+    def _gathered(self, own: torch.Tensor) -> torch.Tensor:
+        return self._borders.mark(AllGather.apply(own, self._width, self._dim), is_split=False)
+
+    def colwise(self, x: torch.Tensor) -> torch.Tensor:
+        output = self._begin_split(self._columns(x))
+        self._region.after_column()
+        return output
+
+    def colwise_gather_output(self, x: torch.Tensor) -> torch.Tensor:
+        return self._gathered(self._columns(x))
+
+    def packed_colwise(self, x: torch.Tensor) -> torch.Tensor:
+        """A slice of each half. The weights' own slice is one box, as a checkpoint needs, so outputs are exchanged."""
+        halves = self.colwise_gather_output(x).unflatten(-1, (2, -1))
+        return self._begin_split(Scatter.apply(halves, self._dim).flatten(-2))
+
+    def rowwise(self, x: torch.Tensor) -> torch.Tensor:
+        self._region.leave()
+        self._borders.sum_entries(x, self._name)
+        return self._rows(x)
+
+    def rowwise_split_input(self, x: torch.Tensor) -> torch.Tensor:
+        self._borders.require_whole(x, f"the input of {self._name}")
+        return self._rows(Scatter.apply(x, self._dim))
+
+    def embedding_rowwise(self, ids: torch.Tensor) -> torch.Tensor:
+        ((start, count),) = box_along((self._width,), 0, self._dim.rank, self._dim.size)
+        # An id outside the vocabulary stays out of range, and fails as in plain PyTorch.
+        is_foreign = ((ids < start) | (ids >= start + count)) & (ids >= 0) & (ids < self._width)
+        padding = self._module.padding_idx
+        own_padding = padding - start if padding is not None and 0 <= padding - start < count else None
+        with patched(self._module, "padding_idx", own_padding):
+            found = self._lookup((ids - start).masked_fill(is_foreign, 0))
+        total = AllReduce.apply(found.masked_fill(is_foreign.unsqueeze(-1), 0), self._dim)
+        return self._borders.mark(total, is_split=False)
+
+    def embedding_colwise(self, ids: torch.Tensor) -> torch.Tensor:
+        return self._gathered(self._lookup(ids))
+
+    def replicated_with_grad_allreduce(self, *args: Any, **kwargs: Any) -> Any:
+        """A layer inside a split region, such as a norm over each head."""
+        places = [
+            (table, name, weight)
+            for table in map(own_parameters, self._module.modules())
+            for name, weight in table.items()
+            if weight is not None and weight.requires_grad
+        ]
+        for table, name, weight in places:
+            table[name] = self._borders.mark(Enter.apply(weight, self._dim), is_split=True)
+        try:
+            return self._forward(*args, **kwargs)
+        finally:
+            for table, name, weight in places:
+                table[name] = weight

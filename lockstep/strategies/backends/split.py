@@ -1,0 +1,287 @@
+"""Any backend on a model that tensor, expert or pipeline parallelism has split.
+
+The backend's engine gets this rank's parts as if they were the model. To all else, each parameter keeps its
+logical shape, and a part is a box of it or an empty shard.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep.errors import ConfigError
+from lockstep.parallel.expert.split import ExpertSplit
+from lockstep.parallel.pipeline.schedule import Pipeline
+from lockstep.parallel.pipeline.split import PipelineSplit
+from lockstep.parallel.pipeline.stand_ins import refuse_gradient
+from lockstep.parallel.splits import ModelSplit, Placement
+from lockstep.parallel.tensor.split import TensorSplit
+from lockstep.randomness import CPU
+from lockstep.ranks.communicator import Communicator
+from lockstep.ranks.mesh import ParallelMesh
+from lockstep.shards import Shard
+from lockstep.strategies.backends.base import (
+    Backend,
+    BackwardMode,
+    Engine,
+    EntryPoint,
+    ModelPlan,
+    SplitOptions,
+)
+from lockstep.strategies.backends.subgroup import SubgroupEngine
+from lockstep.strategies.models.blocks import ShardingUnit, repeated_blocks
+from lockstep.strategies.models.hooks import CallOrderChecksum, JointHooks, TensorTrap
+from lockstep.strategies.models.parameters import ParamInfo
+
+
+class SplitBackend(Backend):
+    """Around the backend that was asked for, which spans the mesh's `gradient` dimension."""
+
+    shards_optimizer = True
+    shards_weights = True
+
+    def __init__(self, inner: Backend, mesh: ParallelMesh) -> None:
+        super().__init__(mesh.comm, inner.config)
+        self.inner, self.mesh = inner, mesh
+        self.uses_host_adam = inner.uses_host_adam
+        self.pipeline = Pipeline(mesh) if mesh.pipeline.size > 1 else None
+
+    def find_splits(self, model: nn.Module, options: SplitOptions) -> list[ModelSplit]:
+        mesh, blocks = self.mesh, repeated_blocks(model)
+        splits: list[ModelSplit] = []
+        if mesh.tensor.size > 1:
+            splits.append(
+                TensorSplit(model, mesh, plan=options.tp_plan, blocks=blocks, compiles=self.config.compile)
+            )
+        if mesh.expert.size > 1:
+            splits.append(ExpertSplit(model, mesh))
+        if self.pipeline:
+            splits.append(
+                PipelineSplit(model, self.pipeline, blocks=blocks, blocks_per_stage=options.blocks_per_stage)
+            )
+        return splits
+
+    def check(self, plan: ModelPlan) -> None:
+        self.inner.check(plan)
+
+    def blocks_to_shard(self, model: nn.Module) -> list[nn.Module]:
+        return self.inner.blocks_to_shard(model)
+
+    def backward_pass(
+        self, loss: torch.Tensor, retain_graph: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        return self.inner.backward_pass(loss, retain_graph)
+
+    def create_engine(self, plan: ModelPlan) -> Engine:
+        return SplitEngine(plan, self.inner)
+
+    def close(self) -> None:
+        self.inner.close()
+
+
+class _StageOrder(CallOrderChecksum):
+    """Stages run different blocks, so each compares only its own ranks' order."""
+
+    def __init__(self, order: CallOrderChecksum, comm: Communicator) -> None:
+        self._order, self._comm = order, comm
+
+    def take(self) -> int:
+        checksum = self._order.take()
+        checksums = {theirs for (theirs,) in self._comm.roll_call("step", [checksum])}
+        return 0 if len(checksums) == 1 else checksum
+
+
+class SplitEngine(Engine):
+    parameters_are_masters = False
+    shards_weights = True
+
+    def __init__(self, plan: ModelPlan, backend: Backend) -> None:
+        super().__init__(plan)
+        mesh = self.mesh
+        self._placements = dict.fromkeys(plan.params, Placement())
+        for split in plan.splits:
+            self._placements = {
+                info: split.place(info.given, where) for info, where in self._placements.items()
+            }
+        self._refusals: list[Any] = []
+        self._parts = {info: part for info in plan.params if (part := self._keep_part(info))}
+        groups: dict[Any, list[ParamInfo]] = {None: []}
+        for info, part in self._parts.items():
+            where = self._placements[info]
+            key = where.holders and (
+                where.holders,
+                where.serves_other_ranks,
+                info.is_trained and info.master_dtype,
+            )
+            groups.setdefault(key, []).append(part)
+        self._main = main = backend.create_engine(self._plan_for(groups.pop(None), mesh.gradient_comm))
+        # A stage with nothing to train has no engine that could tell.
+        self.gradient_divisor = max(self.comm.allgather_object(main.gradient_divisor if main.trained else 1))
+        self._engines = [main] + [
+            SubgroupEngine(
+                self._plan_for(parts, holders),
+                gradient_divisor=self.gradient_divisor,
+                serves_other_ranks=serves,
+            )
+            for (holders, serves, _), parts in groups.items()
+        ]
+        self._engine_of = {part: engine for engine in self._engines for part in engine.plan.params}
+        self.masters = {info: self._master_of(info) for info in plan.params}
+        places = {info: place for place, info in enumerate(self.trained)}
+        self._places = {engine: [places[part] for part in engine.trained] for engine in self._engines}
+        self.grad_hooks = JointHooks(len(places), {e.grad_hooks: own for e, own in self._places.items()})
+        self.native, self.compute_weights, self.traps = main.native, main.compute_weights, main.traps
+        is_staged = mesh.pipeline.size > 1 and backend.shards_weights
+        self.order = _StageOrder(main.order, mesh.gradient_comm) if is_staged else main.order
+        self.can_gather = main.can_gather and not any(split.joins_every_pass for split in plan.splits)
+        main.route = lambda *args, **kwargs: self.route(*args, **kwargs)
+        main.compile_region = lambda *args, **kwargs: self.compile_region(*args, **kwargs)
+
+    def _keep_part(self, info: ParamInfo) -> ParamInfo | None:
+        where = self._placements[info]
+        # The engine takes its values from the first of the ranks that it spans.
+        is_first = (where.holders or self.mesh.gradient_comm).rank == 0
+        part = info.keep_part(self.comm, where.box, needs_values=where.is_held and is_first)
+        if not where.is_held:
+            filling = math.nan if info.compute_dtype.is_floating_point else 0
+            blank = torch.full((), filling, dtype=info.compute_dtype, device=self.comm.device)
+            info.parameter.data = blank.expand(part.shape)
+            if info.is_trained:
+                self._refusals.append(
+                    info.parameter.register_hook(functools.partial(refuse_gradient, info.name))
+                )
+        return part if where.is_held else None
+
+    def _plan_for(self, parts: list[ParamInfo], comm: Communicator) -> ModelPlan:
+        own = {part: part for part in parts}
+        units = [
+            ShardingUnit(block=unit.block, params=[own[info] for info in unit.params if info in own])
+            for unit in self.plan.units
+        ]
+        units = [unit for unit in units if unit.params or unit.block is None]
+        return dataclasses.replace(self.plan, params=parts, units=units, comm=comm, splits=())
+
+    def _master_of(self, info: ParamInfo) -> Shard:
+        where, tensor = self._placements[info], self.mesh.tensor
+        if not where.is_held:
+            device = CPU if self.plan.config.offload_optimizer else self.comm.device
+            return Shard(
+                shape=info.shape, data=torch.empty(0, dtype=info.master_dtype, device=device), box=where.box
+            )
+        own = self._engine_of[info].masters[self._parts[info]]
+        copy, copies = (0, 1) if where.is_tensor_parallel else (tensor.rank, tensor.size)
+        return dataclasses.replace(
+            own,
+            shape=info.shape,
+            data=own.data.detach(),
+            box=where.box,
+            replica=own.replica * copies + copy,
+            replicas=own.replicas * copies,
+            rank_stride=tensor.size,
+        )
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        assert isinstance(function, EntryPoint)
+
+        def enter(inner: Callable[[], Any]) -> Any:
+            for engine in self._engines[1:]:
+                inner = functools.partial(engine.call, inner)
+            return self._main.call(dataclasses.replace(function, function=inner))
+
+        outer: Any = enter
+        for split in self.plan.splits:
+            outer = functools.partial(split.call, function.module, enter=outer)
+        return outer(functools.partial(function.function, *args, **kwargs))
+
+    @contextlib.contextmanager
+    def backward_pass(self, mode: BackwardMode) -> Iterator[None]:
+        with contextlib.ExitStack() as passes:
+            for engine in self._engines:
+                own = mode if engine.trained else dataclasses.replace(mode, is_target=False)
+                passes.enter_context(engine.backward_pass(own))
+            yield
+
+    def _trained_engines(self) -> list[Engine]:
+        return [engine for engine in self._engines if engine.trained]
+
+    def gradients(self) -> list[torch.Tensor | None]:
+        found = {
+            place: gradient
+            for engine in self._trained_engines()
+            for place, gradient in zip(self._places[engine], engine.gradients(), strict=True)
+        }
+        return [found.get(place) for place in range(len(self.trained))]
+
+    def has_late_gradients(self) -> bool:
+        return self._main.has_late_gradients()
+
+    def expect_late_gradients(self) -> None:
+        if self._main.trained:
+            self._main.expect_late_gradients()
+
+    def clear_gradients(self) -> None:
+        for engine in self._trained_engines():
+            engine.clear_gradients()
+
+    def publish(self, *, everything: bool) -> None:
+        for engine in self._engines:
+            engine.publish(everything=everything)
+        for split in self.plan.splits:
+            split.after_update()
+
+    def is_partial(self, info: ParamInfo) -> bool:
+        return bool(self._placements[info].box) or not self._placements[info].is_held
+
+    def copies(self) -> dict[ParamInfo, torch.Tensor]:
+        """Also the parameters that are master weights: a write to a part would miss the other ranks' parts."""
+        own = self._main.copies()
+        return {
+            info: own.get(info, info.parameter)
+            for info in self.plan.params
+            if info in own or info.is_trained or self.is_partial(info)
+        }
+
+    def trap_parameters(
+        self, make_trap: Callable[[dict[ParamInfo, list[Any]]], TensorTrap]
+    ) -> list[ParamInfo]:
+        whole = set(self._main.trap_parameters(make_trap))
+        return [
+            info for info in self.plan.params if info in whole or self._engine_of.get(info) is not self._main
+        ]
+
+    def is_writable(self, info: ParamInfo) -> bool:
+        return False
+
+    def parameter_at_rest(self, info: ParamInfo) -> torch.Tensor:
+        return self._main.parameter_at_rest(info)
+
+    def is_computing(self) -> bool:
+        return self._main.is_computing()
+
+    def whole_weight(self, info: ParamInfo) -> torch.Tensor | None:
+        if self.is_partial(info) and not self.is_computing():
+            return None
+        return self._main.whole_weight(info) if info in self._main_copies else info.parameter
+
+    @functools.cached_property
+    def _main_copies(self) -> set[ParamInfo]:
+        return set(self._main.copies())
+
+    def gathered(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
+        if any(split.joins_every_pass for split in self.plan.splits):
+            raise ConfigError(
+                "Under expert and pipeline parallelism no rank can hold the whole model, so all must join every pass. "
+                "Call the model equally often on all ranks, without strategy.gathered."
+            )
+        return self._main.gathered()
+
+    def release(self) -> None:
+        for engine in self._engines:
+            engine.release()
+        for refusal in self._refusals:
+            refusal.remove()
