@@ -81,10 +81,21 @@ def settle(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def warm_up(folder: Path) -> None:
+    """Put the folder in the page cache, which a load may have read past."""
+    buffer = bytearray(2**22)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            while file.readinto(buffer):
+                pass
+
+
 def save_and_load(folder: Path, save: Callable[[], object], load: Callable[[], object]) -> Figures:
     figures = {"save": timed(save)}
     figures["durable save"] = figures["save"] + timed(lambda: settle(folder))
-    return figures | {"cold load": timed(load), "warm load": timed(load)}
+    figures["cold load"] = timed(load)
+    warm_up(folder)
+    return figures | {"warm load": timed(load)}
 
 
 @contextlib.contextmanager

@@ -73,15 +73,15 @@ class OnFakeGroup(lockstep.AccelerateStrategy):
         return comm
 
 
-def all_reduce_bucket(state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+def all_reduce_bucket(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """DDP's all-reduce, but with a result, which the fake group's future lacks."""
-    dist.all_reduce(bucket.buffer())
+    dist.all_reduce(bucket.buffer(), group=group)
     future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
     future.set_result(bucket.buffer())
     return future
 
 
-def count(backend: str, ranks: int, is_lockstep: bool) -> dict[str, int]:
+def count(backend: str, ranks: int, is_lockstep: bool, frees: bool) -> dict[str, int]:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
@@ -95,7 +95,7 @@ def count(backend: str, ranks: int, is_lockstep: bool) -> dict[str, int]:
         contender.read_from(windows)
     else:
         os.environ["WORLD_SIZE"] = str(ranks)
-        contender = (DeepSpeed if backend.startswith("zero") else PyTorch)(WORKLOAD, backend)
+        contender = (DeepSpeed if backend.startswith("zero") else PyTorch)(WORKLOAD, backend, frees=frees)
         if backend == "ddp":
             contender.model.register_comm_hook(None, all_reduce_bucket)
     for window in windows[:2]:
@@ -108,9 +108,11 @@ def count(backend: str, ranks: int, is_lockstep: bool) -> dict[str, int]:
     return {"large": len(large), "bytes": sum(large), "small": len(traffic.calls) - len(large)}
 
 
-def compare(backend: str, ranks: int) -> tuple[dict[str, int], dict[str, int]]:
-    """Lockstep's counts, and the bare engine's."""
-    ours, bare = (lockstep.launch(count, 1, backend, ranks, is_lockstep)[0] for is_lockstep in (True, False))
+def compare(backend: str, ranks: int, bare_frees: bool = False) -> tuple[dict[str, int], dict[str, int]]:
+    """Lockstep's counts, and the bare engine's, which with `bare_frees` frees each block after use."""
+    ours, bare = (
+        lockstep.launch(count, 1, backend, ranks, is_lockstep, bare_frees)[0] for is_lockstep in (True, False)
+    )
     return ours, bare
 
 

@@ -101,9 +101,10 @@ class Lockstep(Contender):
 
 
 class PyTorch(Contender):
-    """The bare engine with every setting that is known to help."""
+    """The bare engine with every setting that is known to help. With `frees`, it holds one block at a time."""
 
-    def __init__(self, workload: Workload, backend: str, *, tuned: bool = False) -> None:
+    def __init__(self, workload: Workload, backend: str, *, tuned: bool = False, frees: bool = False) -> None:
+        self.frees = frees
         self.device = join(workload)
         self.model: Any = workload.build_model().to(self.device)
         self.is_ddp = backend == "ddp"
@@ -120,15 +121,16 @@ class PyTorch(Contender):
         else:
             mesh = init_device_mesh(self.device.type, (dist.get_world_size(),))
             policy = MixedPrecisionPolicy(torch.bfloat16 if workload.bf16 else None, torch.float32)
-            for module in [*self.model.model.layers, self.model]:
-                fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+            for layer in self.model.model.layers:
+                fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=frees)
+            fully_shard(self.model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
         self.optimizer = workload.build_optimizer(self.model, fused=True)
 
     def update(self, window: Window) -> torch.Tensor:
         total: Any = 0
         for batch in window:
             is_last = batch is window[-1]
-            if not self.is_ddp:
+            if not self.is_ddp and not self.frees:
                 self.model.set_requires_gradient_sync(is_last)
                 self.model.set_reshard_after_backward(is_last)
             with self.model.no_sync() if self.is_ddp and not is_last else contextlib.nullcontext():
@@ -171,15 +173,17 @@ def deepspeed_config(workload: Workload, backend: str) -> dict[str, Any]:
 
 
 class DeepSpeed(Contender):
-    """The bare engine, with a fused optimizer and buckets that fit the model."""
+    """The bare engine, with a fused optimizer and buckets that fit the model. With `frees`, it keeps no layer whole."""
 
-    def __init__(self, workload: Workload, backend: str) -> None:
+    def __init__(self, workload: Workload, backend: str, *, frees: bool = False) -> None:
         import deepspeed
 
         self.device = join(workload)
         model = workload.build_model().to(self.device)
         config = deepspeed_config(workload, backend)
         config["zero_optimization"]["reduce_bucket_size"] = min(model.num_parameters(), 50_000_000)
+        if frees:
+            config["zero_optimization"] |= {"stage3_max_live_parameters": 0, "stage3_max_reuse_distance": 0}
         optimizer = workload.build_optimizer(model, fused=True)
         self.engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 

@@ -185,29 +185,31 @@ def ragged(arguments):
         f"Trainer, {way}": (with_trainer, way, ranks) for way in TRAINERS
     }
     rates, losses = {name: [] for name in contenders}, {}
-    for _ in range(arguments.rounds):
+    for number in range(arguments.rounds):
         for name, (function, *more) in contenders.items():
             # On a GPU the rows go through twice, and the first time is for compiling.
             passes = 2 if device == "cuda" else 1
             marks = lockstep.launch(function, ranks, rows * passes, device, *more)[0]
             rates[name].append(sum(lengths) / (marks[-1][0] - marks[-1 - arguments.updates][0]))
+            print(f"Round {number + 1}, {name}: {rates[name][-1]:.0f} useful tokens/s")
             losses[name] = [loss for _, loss in marks if loss is not None]
-    for name, own in losses.items():
-        if own:
-            torch.testing.assert_close(
-                own, losses["Accelerate"], rtol=1e-4 if device == "cpu" else 2e-2, atol=0
-            )
-        ratios = [ours / theirs for ours, theirs in zip(rates[name], rates["Accelerate"], strict=True)]
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        print(f"{name}: {statistics.median(ratios):.2f} ({spread}) times Accelerate's useful tokens/s")
-    if arguments.plot:
-        plot(
-            {
-                name: statistics.median(own) / statistics.median(rates["Accelerate"])
-                for name, own in rates.items()
-            },
-            arguments.plot,
-        )
+    for own in filter(None, losses.values()):
+        torch.testing.assert_close(own, losses["Accelerate"], rtol=1e-4 if device == "cpu" else 2e-2, atol=0)
+    report(rates, arguments.plot)
+
+
+def report(rates, path):
+    """Each ratio is the median over the rounds, with its range."""
+    best = [max(each) for each in zip(*(rates[f"Trainer, {way}"] for way in TRAINERS), strict=True)]
+    over_accelerate = {}
+    print("| useful tokens/s | over Accelerate | over Trainer's best |\n|---|---|---|")
+    for name, own in rates.items():
+        ratios = [[a / b for a, b in zip(own, peer, strict=True)] for peer in (rates["Accelerate"], best)]
+        cells = [f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f})" for each in ratios]
+        print(f"| {name} | {' | '.join(cells)} |")
+        over_accelerate[name] = statistics.median(ratios[0])
+    if path:
+        plot(over_accelerate, path)
 
 
 def plot(ratios, path):
@@ -241,7 +243,7 @@ def memory(_):
     )
 
 
-def twelve_layers(is_prepared, updates=150):
+def twelve_layers(is_prepared, updates=400):
     """The median of Lockstep's time over bare DDP's, for updates that take turns."""
 
     def build():
@@ -276,7 +278,7 @@ def twelve_layers(is_prepared, updates=150):
 def own_cost(_):
     for label, is_prepared in [("a list", False), ("a prepared loader", True)]:
         print(
-            f"Twelve layers, {label}: {lockstep.launch(twelve_layers, 2, is_prepared)[0]:.2f} times bare DDP's time"
+            f"Twelve layers, {label}: {lockstep.launch(twelve_layers, 2, is_prepared)[0]:.3f} times bare DDP's time"
         )
 
 

@@ -1,4 +1,4 @@
-"""The peak that `lockstep plan` predicts, over the peak tensor memory of real updates on two ranks.
+"""The peak that `lockstep plan` predicts, over the peak tensor memory of real updates.
 
     python benchmarks/plan.py [CASE ...]
 
@@ -22,6 +22,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from lockstep.config.parallel_sizes import ParallelSizes
 from tests.support import gpu_ranks, gpus
 
 BACKENDS = ("ddp", "zero1", "zero2", "fsdp", "zero3")
@@ -43,11 +44,23 @@ class Case:
     memory: int = 2**34
     # ZeRO's bucket holds all of a model this small, unless it is made as much smaller as the model is.
     bucket: int | None = None
+    experts: int = 0
+    # The kinds of model parallelism, each of size 2.
+    splits: tuple[str, ...] = ()
+    ranks: int = 2
+
+    @property
+    def sizes(self):
+        return ParallelSizes(**dict.fromkeys(self.splits, 2))
 
     @property
     def config(self):
         return {
-            "model_type": "llama",
+            **(
+                {"model_type": "mixtral", "num_local_experts": self.experts}
+                if self.experts
+                else {"model_type": "llama"}
+            ),
             "vocab_size": self.vocabulary,
             "hidden_size": self.width,
             "intermediate_size": self.width * 11 // 4,
@@ -71,30 +84,44 @@ CASES = {
     "offload": Case(checkpoints=True, offloads=True, **TIGHT),
     # There is room to keep the weights whole, and none for the gradients.
     "larger": Case(width=384, vocabulary=4096, tokens=128, accumulation=3, memory=2**28, bucket=2_000_000),
+    "tensor": Case(splits=("tensor",), ranks=4, tokens=128, **TIGHT),
+    "expert": Case(splits=("expert",), ranks=4, experts=4, layers=2, tokens=128, **TIGHT),
+    "pipeline": Case(splits=("pipeline",), ranks=4, tokens=256, accumulation=4, tied=True, **TIGHT),
+    "tensor-pipeline": Case(splits=("tensor", "pipeline"), ranks=4, tokens=256, checkpoints=True, **TIGHT),
 }
 
 
 def predict(case, backends):
-    from lockstep.plan import choosing, ranks, tracing, workload
+    from lockstep.plan import choosing, ranks, stages, tracing, workload
     from lockstep.strategies.models.parameters import COMPUTE_TYPES
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(case.config))
         loaded = workload.load_workload(folder, case.tokens, None)
-    tracer = tracing.Tracer(loaded, COMPUTE_TYPES[case.mixed_precision], fused_loss=case.fused_loss)
+    tracer = tracing.Tracer(
+        loaded,
+        COMPUTE_TYPES[case.mixed_precision],
+        fused_loss=case.fused_loss,
+        sizes=case.sizes,
+        devices=case.ranks,
+    )
     if case.checkpoints:
         tracer.checkpoint_activations()
-    trace = tracer.trace()
+    trace = stages.cut_into_stages(tracer.trace(), tracer.parts.stages)
     setting = ranks.Setting(
-        devices=2, memory=case.memory, accumulation=case.accumulation, offloads=case.offloads
+        devices=case.ranks,
+        sizes=case.sizes,
+        memory=case.memory,
+        accumulation=case.accumulation,
+        offloads=case.offloads,
     )
     with mock.patch.object(ranks, "LARGEST_BUCKET", case.bucket or ranks.LARGEST_BUCKET):
         return {backend: choosing.estimate(backend, trace, setting, {}).peak for backend in backends}
 
 
 def measure(case, backend):
-    """The larger of the two ranks' peaks."""
-    config, case = case.config, argparse.Namespace(**dataclasses.asdict(case))
+    """The largest of the ranks' peaks."""
+    config, sizes, case = case.config, case.sizes.in_use(), argparse.Namespace(**dataclasses.asdict(case))
 
     @contextlib.contextmanager
     def like_a_gpu():
@@ -110,12 +137,14 @@ def measure(case, backend):
             def run(*args, group=None, async_op=False, **kwargs):
                 output, source, *rest = *args, *kwargs.values()
                 result = torch.empty_like(output, device="cpu")
-                collective(result, source.cpu(), *rest, group=host_group)
+                on_host = host_group if dist.get_world_size(group) == dist.get_world_size() else group
+                collective(result, source.cpu(), *rest, group=on_host)
                 output.copy_(result)
                 return types.SimpleNamespace(wait=lambda: None) if async_op else None
 
             return run
 
+        # Smaller groups come with more ranks than devices, and then use gloo.
         host_group = dist.new_group(backend="gloo")
         with (
             mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", flash_attention),
@@ -142,11 +171,12 @@ def measure(case, backend):
                 model, lambda m: torch.optim.AdamW(m.parameters(), fused=True)
             )
             ids = torch.arange(case.tokens) % case.vocabulary
-            rows = [{"input_ids": ids, "labels": ids}] * (2 * strategy.size() * case.accumulation)
+            rows = [{"input_ids": ids, "labels": ids}] * (
+                2 * strategy.data_parallel_size() * case.accumulation
+            )
             for window in strategy.accumulate(strategy.prepare_loader(DataLoader(rows))):
                 torch.cuda.reset_peak_memory_stats()
-                for batch in window:
-                    strategy.backward(model(**batch).loss, model)
+                strategy.forward_backward(window, lambda batch: model(**batch).loss, model)
                 strategy.step(optimizer, max_grad_norm=1.0)
                 strategy.zero_grad(optimizer)
             return torch.cuda.max_memory_allocated() - before
@@ -160,7 +190,7 @@ def measure(case, backend):
         options |= {"offload_optimizer": True, "offload_parameters": backend in ("fsdp", "zero3")}
     if case.fused_loss:
         options["fused_loss"] = True
-    return max(gpu_ranks.on_gpus(backend, 2, train, **options))
+    return max(gpu_ranks.on_gpus(backend, case.ranks, train, **options, **sizes))
 
 
 def main():
