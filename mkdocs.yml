@@ -59,6 +59,7 @@ nav:
       - docs/migrating.md
       - docs/memory.md
       - docs/sequence-parallelism.md
+      - docs/model-parallelism.md
       - docs/zenflow.md
       - docs/ray.md
       - docs/frameworks.md
