@@ -1,6 +1,8 @@
 """A reader beside a trainer, and two trainers on one path."""
 
 import contextlib
+import itertools
+import os
 import time
 import warnings
 
@@ -118,6 +120,45 @@ def test_of_two_jobs_on_one_path_one_whole_save_wins(root):
         )
 
     lockstep.launch(check, 1)
+
+
+@pytest.mark.filterwarnings("error:.*is not Lockstep's link")
+@pytest.mark.parametrize("other_exports", [True, False])
+def test_another_job_may_change_the_export_link_at_any_moment(other_exports, tmp_path, monkeypatch):
+    with running("local") as strategy:
+        first, second = Counting(strategy), Counting(strategy)
+        first.advance(), second.advance(), second.advance()
+        countdown = 0
+
+        def interrupted(function):
+            def call(*args, **kwargs):
+                nonlocal countdown
+                if str(root / "export") in args:
+                    countdown -= 1
+                    if countdown == 0:
+                        second.handle.save(root, 2, export=other_exports)
+                return function(*args, **kwargs)
+
+            return call
+
+        for name in ("lstat", "readlink", "symlink", "remove"):
+            monkeypatch.setattr(os, name, interrupted(getattr(os, name)))
+        for moment in itertools.count(1):
+            root = tmp_path / str(moment)
+            second.handle.save(root, 2, export=True)
+            countdown = moment
+            try:
+                first.handle.save(root, 1, export=True)
+            except CheckpointError as error:
+                if "Another job began to save" not in str(error):
+                    raise
+            if countdown > 0:
+                break
+            folder = open_folder(root)
+            has_export = other_exports or counted_step(root) == 1
+            expected = layout.export_folder(layout.current_id(folder)) if has_export else None
+            assert folder.link_target("export") == expected
+    assert moment > 4
 
 
 @pytest.mark.parametrize("scheme", ["file", "memory"])

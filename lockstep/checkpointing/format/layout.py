@@ -157,6 +157,9 @@ def update_export_link(folder: Folder) -> None:
             remove_export_link(folder)
             if folder.exists(target):
                 folder.link(EXPORT_LINK, target)
+                # A link to another export is another job's, which goes on to check the manifest as well.
+                if not _EXPORT_FOLDER.fullmatch(folder.link_target(EXPORT_LINK) or target):
+                    raise FileExistsError(folder.locate(EXPORT_LINK))
 
 
 def repair_export_link(folder: Folder) -> None:

@@ -117,7 +117,7 @@ class Folder(abc.ABC):
         return None
 
     def link(self, name: str, target: str) -> None:  # noqa: B027
-        """Make a symbolic link, where there are such things. A name in other use raises `FileExistsError`."""
+        """Make a symbolic link, unless one is there. A file or folder of that name raises `FileExistsError`."""
 
     def _failure(self, verb: str, name: str, error: Exception) -> CheckpointError:
         return CheckpointError(f"Can't {verb} {self.locate(name)}: {type(error).__name__}: {error}")

@@ -5,6 +5,7 @@ import copy
 import errno
 import os
 import posixpath
+import stat
 from collections.abc import Iterator, Sequence
 
 from lockstep.checkpointing.storage.direct import DirectReads
@@ -104,14 +105,19 @@ class LocalFolder(Folder):
             _flush_folder(self.locate(name))
 
     def link_target(self, name: str) -> str | None:
-        return os.readlink(self.locate(name)) if os.path.islink(self.locate(name)) else None
+        # One look, since another job may change the name between two.
+        try:
+            return os.readlink(self.locate(name))
+        except OSError:
+            return None
 
     def link(self, name: str, target: str) -> None:
         # Some disks have no links, and another job may have made this one a moment ago.
         with contextlib.suppress(OSError):
             os.symlink(target, self.locate(name))
-        if os.path.lexists(self.locate(name)) and self.link_target(name) != target:
-            raise FileExistsError(self.locate(name))
+        with contextlib.suppress(FileNotFoundError):
+            if not stat.S_ISLNK(os.lstat(self.locate(name)).st_mode):
+                raise FileExistsError(self.locate(name))
 
     @contextlib.contextmanager
     def _explained(self, verb: str, name: str) -> Iterator[None]:
