@@ -1,5 +1,6 @@
 """A model's buffers, which every rank holds whole. The coordinator's values are the ones that count."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -93,22 +94,22 @@ class Buffers:
             )
 
     def follow_coordinator(self) -> None:
-        """One broadcast for all persistent buffers, or one for each pipeline stage. Collective."""
+        """One broadcast for all persistent buffers, or one for each stretch of a pipeline stage's. Collective."""
         packed = self._pack()
         # Buffers that grow on their own can't be shared, and must not be sent as if they could.
         self._comm.roll_call(f"step, with {0 if packed is None else len(packed)} bytes of buffers")
-        buffers = self._widest_first()
-        source_of = {
-            id(b): self._sources.get(m, 0) for m in self._owners.values() for b in own_buffers(m).values()
-        }
-        for source in sorted({source_of[id(buffer)] for buffer in buffers}):
-            assert packed is not None
-            theirs = packed.clone()
-            self._comm.broadcast_(theirs, source)
-            for buffer, piece in zip(buffers, theirs.split([b.nbytes for b in buffers]), strict=True):
-                if source_of[id(buffer)] == source:
-                    buffer.data.copy_(piece.view(buffer.dtype).view(buffer.shape))
-        self._agreed = self._pack()
+        if packed is not None:
+            buffers, start = self._widest_first(), 0
+            source_of = {
+                id(b): self._sources.get(m, 0) for m in self._owners.values() for b in own_buffers(m).values()
+            }
+            for source, stretch in itertools.groupby(buffers, lambda buffer: source_of[id(buffer)]):
+                size = sum(buffer.nbytes for buffer in stretch)
+                self._comm.broadcast_(packed[start : start + size], source)
+                start += size
+            for buffer, piece in zip(buffers, packed.split([b.nbytes for b in buffers]), strict=True):
+                buffer.data.copy_(piece.view(buffer.dtype).view(buffer.shape))
+        self._agreed = packed
 
     def _widest_first(self) -> list[torch.Tensor]:
         """So that each one's bytes start at a multiple of its own width."""
