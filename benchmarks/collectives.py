@@ -65,10 +65,12 @@ class Mirrors(ProcessGroupCommunicator):
 
 
 class OnFakeGroup(lockstep.AccelerateStrategy):
+    communicator: type[ProcessGroupCommunicator] = Mirrors
+
     def connect(self) -> lockstep.Communicator:
         size = dist.get_world_size()
         place = dataclasses.replace(detect_launcher(), size=size)
-        comm = Mirrors(place, torch.device("cpu"), "gloo", timeout=60)
+        comm = self.communicator(place, torch.device("cpu"), "gloo", timeout=60)
         comm.group = comm._host_group = dist.group.WORLD
         return comm
 

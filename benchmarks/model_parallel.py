@@ -21,11 +21,12 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from collectives import all_reduce_bucket
 from contenders import Window
 from hand_written_layouts import BY_HAND
 from overhead import describe
 from sequence_memory import Allocations, storages
-from simulated_job import OnFakeGroup, OtherRanks, all_reduce_bucket, join_fake_group
+from simulated_job import OnFakeGroup, OtherRanks, join_fake_group
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader

@@ -1,21 +1,18 @@
 """Rank 0 of a large job with several process groups, on PyTorch's fake backend, and a count of what it sends."""
 
 import collections
-import dataclasses
 import math
 from typing import Any
 
+import collectives
 import torch
 import torch.distributed as dist
-from collectives import all_reduce_bucket
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import lockstep
-from lockstep.config import detect_launcher
 from lockstep.ranks.process_group import ProcessGroupCommunicator
 from lockstep.strategies.backends import ddp
 
@@ -30,15 +27,11 @@ def join_fake_group(ranks: int) -> None:
     communicator: Any = ProcessGroupCommunicator
     communicator.new_group = lambda _, ranks=None, **__: dist.new_group(ranks and list(ranks))
     communicator._connect_sockets = lambda *_: None
-    ddp.sum_bucket = all_reduce_bucket
+    ddp.sum_bucket = collectives.all_reduce_bucket
 
 
-class OnFakeGroup(lockstep.AccelerateStrategy):
-    def connect(self) -> lockstep.Communicator:
-        place = dataclasses.replace(detect_launcher(), size=dist.get_world_size())
-        comm = ProcessGroupCommunicator(place, torch.device("cpu"), "gloo", timeout=60)
-        comm.group = comm._host_group = dist.group.WORLD
-        return comm
+class OnFakeGroup(collectives.OnFakeGroup):
+    communicator = ProcessGroupCommunicator
 
 
 class OtherRanks(TorchDispatchMode):

@@ -62,6 +62,19 @@ def override(owner: Any, name: str, function: Callable[..., Any], *, signature_o
     return replacement
 
 
+class Attribute:
+    """An attribute that is set until `remove`."""
+
+    def __init__(self, owner: Any, name: str, value: Any) -> None:
+        self._owner, self._name = owner, name
+        self._before = {key: old for key, old in vars(owner).items() if key == name}
+        vars(owner)[name] = value
+
+    def remove(self) -> None:
+        vars(self._owner).pop(self._name, None)
+        vars(self._owner).update(self._before)
+
+
 @contextlib.contextmanager
 def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Replace an attribute of a module, a class or a config for the length of the block."""

@@ -1,8 +1,15 @@
 """The sizes of the kinds of parallelism beside data parallelism, and the world sizes that they fit."""
 
+import math
 from typing import NamedTuple
 
 from lockstep.errors import ConfigError
+
+
+def sizes_dividing(*counts: int) -> str:
+    """Their common divisors, as an error lists them."""
+    common = math.gcd(*counts)
+    return ", ".join(str(size) for size in range(1, common + 1) if common % size == 0)
 
 
 class ParallelSizes(NamedTuple):
@@ -33,11 +40,10 @@ class ParallelSizes(NamedTuple):
         for kind in ("pipeline", "tensor", "expert", "sequence"):
             size = getattr(self, kind)
             if left % size:
-                able = ", ".join(str(each) for each in range(1, left + 1) if left % each == 0)
                 beside = f", or {left} beside {' and '.join(taken)}" if taken else ""
                 raise ConfigError(
                     f"{kind}_parallel_size={size} must divide the number of ranks, which is {ranks}{beside}. Launch a "
-                    f"multiple of {size * ranks // left} ranks, or choose a size of {able}."
+                    f"multiple of {size * ranks // left} ranks, or choose a size of {sizes_dividing(left)}."
                 )
             # Experts are spread over ranks that also serve another dimension.
             if size > 1 and kind != "expert":

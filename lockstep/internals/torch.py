@@ -48,6 +48,16 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def trained_places(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """The table and the name of each parameter in `module` that needs a gradient, for putting another in its place."""
+    return [
+        (table, name)
+        for table in map(own_parameters, module.modules())
+        for name, weight in table.items()
+        if weight is not None and weight.requires_grad
+    ]
+
+
 def own_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: buffer for name, buffer in module._buffers.items() if buffer is not None}
 
@@ -69,6 +79,7 @@ def version(tensor: torch.Tensor) -> int:
 def parametrizing_without_writes() -> Iterator[None]:
     """Registering a parametrization sets a weight to itself, which counts as a write. peft does so in each pass."""
     assign = parametrize._maybe_set
+    # Not `patched`, which would add a file to the path of every backward pass.
     parametrize._maybe_set = lambda dest, src: None if src is dest else assign(dest, src)
     try:
         yield

@@ -59,6 +59,10 @@ def as_it_saves(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     )
 
 
+def is_cache(value: Any) -> bool:
+    return hasattr(type(value), "get_seq_length")
+
+
 def captured_outputs() -> dict[str, Any]:
     """The live lists into which the running model records each block's hidden states, attentions or router logits."""
     capturing = sys.modules.get("transformers.utils.output_capturing")

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -73,3 +73,10 @@ class ModelSplit(abc.ABC):
     def buffer_sources(self) -> dict[nn.Module, int]:
         """The rank whose buffers count, for each module where that is not the coordinator."""
         return {}
+
+
+def placement_of(parameter: torch.Tensor, splits: Iterable[ModelSplit]) -> Placement:
+    placement = Placement()
+    for split in splits:
+        placement = split.place(parameter, placement)
+    return placement

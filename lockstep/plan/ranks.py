@@ -51,11 +51,9 @@ class Rank:
     """
 
     def __init__(self, trace: Trace, setting: Setting) -> None:
+        self.setting = setting
         # The backend spans the ranks that hold the same part of the model.
-        self.setting, self.devices = (
-            setting,
-            setting.devices // (setting.sizes.tensor * setting.sizes.pipeline),
-        )
+        self.devices = setting.devices // (setting.sizes.tensor * setting.sizes.pipeline)
         self._holders = dict.fromkeys(trace.experts, self.devices // setting.sizes.expert)
         self._holders |= dict.fromkeys(trace.tied, 2 * self.devices)
         self.trace = trace = trace.without(self._holders)

@@ -1,7 +1,6 @@
 """Rank 0's part of a model under model parallelism, with collectives that only allocate and report their size."""
 
 import contextlib
-import functools
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from lockstep.overrides import patched
 from lockstep.parallel.expert.dispatch import Dispatcher
 from lockstep.parallel.expert.split import ExpertSplit
 from lockstep.parallel.pipeline.stages import StageLayout, lay_out
-from lockstep.parallel.splits import ModelSplit, Placement
+from lockstep.parallel.splits import ModelSplit, Placement, placement_of
 from lockstep.parallel.tensor import collectives
 from lockstep.parallel.tensor.split import TensorSplit
 from lockstep.randomness import CPU
@@ -61,7 +60,7 @@ class Parts:
             split.apply()
 
     def place(self, parameter: torch.Tensor) -> Placement:
-        return functools.reduce(lambda where, split: split.place(parameter, where), self._splits, Placement())
+        return placement_of(parameter, self._splits)
 
     @contextlib.contextmanager
     def reporting(self, report: Callable[[Traffic], None]) -> Iterator[None]:

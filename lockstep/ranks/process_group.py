@@ -20,6 +20,7 @@ from lockstep.environment import changed_environment
 from lockstep.errors import LockstepError
 from lockstep.internals.python import spare_at_exit
 from lockstep.internals.torch import abort_nccl, drop_process_group, new_subgroup
+from lockstep.overrides import patched
 from lockstep.ranks import network
 from lockstep.ranks.communicator import Communicator, different_calls
 from lockstep.ranks.devices import choose_device, choose_transport, require_own_gpu
@@ -153,14 +154,9 @@ class ProcessGroupCommunicator(Communicator):
             return self._foreground.watchdog.explaining(call)
         return self.watchdog.inside(call) if self.watchdog else contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def refusing_roll_calls(self, reason: str) -> Iterator[None]:
+    def refusing_roll_calls(self, reason: str) -> contextlib.AbstractContextManager[None]:
         """For a stretch in which the ranks are known to be at different places. Not collective."""
-        self._refusal = reason
-        try:
-            yield
-        finally:
-            self._refusal = ""
+        return patched(self, "_refusal", reason)
 
     def pass_milestone(self, number: int) -> None:
         if self.watchdog:

@@ -129,9 +129,8 @@ class DistributedStrategy(abc.ABC):
         Raises:
             ConfigError: They don't divide the world size, or need process groups that `comm` lacks.
         """
-        for option in (
-            () if isinstance(comm, ProcessGroupCommunicator) else self.config.parallel_sizes.in_use()
-        ):
+        option = next(iter(self.config.parallel_sizes.in_use()), None)
+        if option and not isinstance(comm, ProcessGroupCommunicator):
             raise ConfigError(
                 f"{type(self).__name__} has no {option.partition('_')[0]} parallelism. "
                 "Use 'ddp', 'fsdp' or a ZeRO stage."

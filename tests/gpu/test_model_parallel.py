@@ -4,12 +4,10 @@ import pytest
 import torch
 
 from tests.gpu.test_parity import assert_jobs_match
-from tests.model_parallel.jobs import cases, job, sizes, tied_mixtral
+from tests.model_parallel.jobs import KINDS, cases, job, sizes, tied_mixtral
 from tests.support import models
 from tests.support.gpu_ranks import on_gpus
 from tests.support.parity import distance, train, train_plain
-
-KINDS = ["tensor", "expert", "pipeline"]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -9,6 +9,7 @@ import transformers
 from tests.support import models
 from tests.support.parity import Job
 
+KINDS = ["tensor", "expert", "pipeline"]
 SIZES = {
     "vocab_size": models.VOCABULARY,
     "hidden_size": 16,

@@ -5,12 +5,11 @@ import itertools
 
 import pytest
 
-from tests.model_parallel.jobs import cases, family, job, sizes, tied_mixtral
+from tests.model_parallel.jobs import KINDS, cases, family, job, sizes, tied_mixtral
 from tests.support import models
 from tests.support.parity import assert_all_match
 from tests.support.ranks import EVERY_WAY
 
-KINDS = ["tensor", "expert", "pipeline"]
 BY_DEFAULT = [("tensor", "zero3-tight"), ("expert", "zero2"), ("pipeline", "fsdp-tight")]
 OTHERS = [pair for pair in itertools.product(KINDS, EVERY_WAY[1:]) if pair not in BY_DEFAULT]
 

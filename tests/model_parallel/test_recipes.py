@@ -9,12 +9,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import CausalLMOutput
 
 import lockstep
-from tests.model_parallel.jobs import cases, family, job, ragged_rows, sizes, tied_mixtral, with_lora
+from tests.model_parallel.jobs import KINDS, cases, family, job, ragged_rows, sizes, tied_mixtral, with_lora
 from tests.support import models
 from tests.support.parity import assert_all_match, distance, train, train_plain
 from tests.support.ranks import on_ranks
-
-KINDS = ["tensor", "expert", "pipeline"]
 
 
 def muon_and_adamw(model):

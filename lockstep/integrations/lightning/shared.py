@@ -61,9 +61,13 @@ class Connection:
                 )
             self.precision = PRECISIONS[precision]
 
+    @property
+    def _is_running(self) -> bool:
+        return self._script is not None and not self._script.strategy.training.is_over
+
     def start(self, device: torch.device) -> None:
         """It adopts the process group that Lightning has made."""
-        if self._script is None or self._script.strategy.training.is_over:
+        if not self._is_running:
             options = self._options | {"mixed_precision": self.precision, "device": str(device)}
             self._script = Script(create_strategy(self._spec, **options))
 
@@ -76,13 +80,12 @@ class Connection:
         return self._script
 
     def meet(self) -> None:
-        if self._script and not self._script.strategy.training.is_over:
-            self._script.meetings.arrive()
+        if self._is_running:
+            self.script.meetings.arrive()
 
     def group_for(self, group: Any) -> Any:
         """The process group in place of the world's, in which a shared batch would count several times."""
-        is_running = self._script and not self._script.strategy.training.is_over
-        if self.tensor_size > 1 and is_running and group in (None, dist.group.WORLD):
+        if self.tensor_size > 1 and self._is_running and group in (None, dist.group.WORLD):
             return self.script.strategy.data_parallel_group()
         return group
 

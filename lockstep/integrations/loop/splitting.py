@@ -3,7 +3,6 @@
 import inspect
 import sys
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import nn
 
 from lockstep.data.comparing import are_alike
 from lockstep.errors import ConfigError, RankMismatchError
+from lockstep.overrides import Attribute
 from lockstep.ranks.communicator import name_ranks
 from lockstep.ranks.mesh import ParallelMesh
 
@@ -62,10 +62,7 @@ def require_whole_groups(mesh: ParallelMesh, calls_model: bool) -> None:
 def sync_metrics_over_data_ranks(mesh: ParallelMesh, model: nn.Module) -> list[Any]:
     """torchmetrics would count each batch once for each rank that shares it. Each result's `remove()` undoes one."""
     kind = getattr(sys.modules.get("torchmetrics"), "Metric", ()) if mesh.tensor.size > 1 else ()
-    changes = []
-    metric: Any
-    for metric in model.modules():
-        if isinstance(metric, kind) and metric.process_group is None:
-            metric.process_group = mesh.data.group
-            changes.append(SimpleNamespace(remove=lambda each=metric: setattr(each, "process_group", None)))
-    return changes
+    metrics: list[Any] = [module for module in model.modules() if isinstance(module, kind)]
+    return [
+        Attribute(each, "process_group", mesh.data.group) for each in metrics if each.process_group is None
+    ]

@@ -4,15 +4,15 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from lockstep.config.parallel_sizes import sizes_dividing
 from lockstep.errors import ConfigError
-from lockstep.overrides import override
+from lockstep.overrides import override, patched
 from lockstep.parallel.expert import direct_reads
 from lockstep.parallel.expert.dispatch import Dispatcher
 from lockstep.parallel.splits import ModelSplit, Placement, box_along
@@ -51,11 +51,9 @@ class ExpertSplit(ModelSplit):
             )
         counts = {stack.num_experts for stack in self._stacks}
         if odd := [count for count in counts if count % mesh.expert.size]:
-            common = math.gcd(mesh.gradient.size, *counts)
-            able = [str(size) for size in range(1, common + 1) if common % size == 0]
             raise ConfigError(
                 f"expert_parallel_size={mesh.expert.size} does not divide the {odd[0]} experts of a layer. On these "
-                f"ranks, this model takes a size of {', '.join(able)}."
+                f"ranks, this model takes a size of {sizes_dividing(mesh.gradient.size, *counts)}."
             )
 
     def place(self, parameter: torch.Tensor, placement: Placement) -> Placement:
@@ -77,14 +75,11 @@ class ExpertSplit(ModelSplit):
             changes.append(override(stack, "forward", functools.partial(_in_order, forward, signature)))
         return changes
 
-    @contextlib.contextmanager
-    def backward_pass(self, loss: torch.Tensor, *, has_weight: bool) -> Iterator[None]:
+    def backward_pass(
+        self, loss: torch.Tensor, *, has_weight: bool
+    ) -> contextlib.AbstractContextManager[Any]:
         direct_reads.refuse(loss)
-        self._has_weight = has_weight
-        try:
-            yield
-        finally:
-            self._has_weight = True
+        return patched(self, "_has_weight", has_weight)
 
 
 def _in_order(forward: Callable[..., Any], signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> Any:

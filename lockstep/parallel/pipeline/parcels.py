@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lockstep.internals.transformers import is_cache
 from lockstep.ranks.process_group import ProcessGroupCommunicator
 from lockstep.transfers import as_bytes
 
@@ -23,10 +24,6 @@ class TensorSpec(NamedTuple):
 
     def allocate(self, device: torch.device) -> torch.Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="cpu" if self.is_on_host else device)
-
-
-def is_cache(value: Any) -> bool:
-    return hasattr(type(value), "get_seq_length")
 
 
 class _Pickler(pickle.Pickler):

@@ -5,11 +5,12 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 
 from lockstep.errors import ConfigError
+from lockstep.overrides import patched
 from lockstep.parallel import rng
 from lockstep.parallel.pipeline.passes import StagePass
 from lockstep.randomness import ForkedRng, derive_seed
@@ -34,13 +35,8 @@ class Pipeline:
         self.current: StagePass | None = None
         self.is_last_stage = mesh.pipeline.rank == mesh.pipeline.size - 1
 
-    @contextlib.contextmanager
-    def running(self, stage_pass: StagePass) -> Iterator[None]:
-        self.current = stage_pass
-        try:
-            yield
-        finally:
-            self.current = None
+    def running(self, stage_pass: StagePass) -> contextlib.AbstractContextManager[None]:
+        return patched(self, "current", stage_pass)
 
     def run(
         self,

@@ -14,7 +14,7 @@ from torch import nn
 
 from lockstep.errors import ConfigError, LockstepError
 from lockstep.internals.torch import is_in_backward_pass
-from lockstep.internals.transformers import captured_outputs
+from lockstep.internals.transformers import captured_outputs, is_cache
 from lockstep.overrides import Hook, override
 from lockstep.parallel import rng
 from lockstep.parallel.pipeline import parcels, stand_ins
@@ -134,7 +134,7 @@ class PipelineSplit(ModelSplit):
             raise LockstepError(ONE_CALL)
         if current.model is None and not current.trains:
             given = [*args, *kwargs.values()]
-            current.cache = next(filter(parcels.is_cache, given), None)
+            current.cache = next(filter(is_cache, given), None)
             if current.cache is not None:
                 self._caches.advance(current.cache, next(filter(torch.is_tensor, given)))
         current.model, current.block = self, number

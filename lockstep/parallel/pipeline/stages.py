@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from lockstep.config.parallel_sizes import sizes_dividing
 from lockstep.errors import ConfigError
 
 
@@ -92,13 +93,12 @@ def _lengths(
             "nn.Sequential, or leave out pipeline_parallel_size."
         )
     if blocks % count:
-        able = [str(size) for size in range(1, blocks + 1) if blocks % size == 0 and ranks % size == 0]
         uneven = (
             f", or pass blocks_per_stage={balance(costs, extra, count)} to prepare" if blocks > count else ""
         )
         raise ConfigError(
             f"pipeline_parallel_size={count} does not divide the {blocks} blocks of {type(model).__name__}. On these "
-            f"ranks, choose a size of {', '.join(able)}{uneven}."
+            f"ranks, choose a size of {sizes_dividing(blocks, ranks)}{uneven}."
         )
     return balance(costs, extra, count)
 

@@ -14,7 +14,7 @@ from lockstep.data.origins import is_as_added, origin_of
 from lockstep.data.slices import TOKEN_FIELDS, cut, next_labels, slice_lengths
 from lockstep.errors import ConfigError
 from lockstep.internals import transformers_attention as internals
-from lockstep.overrides import override
+from lockstep.overrides import Attribute, override
 from lockstep.parallel.sequence import layers
 from lockstep.parallel.sequence.collectives import all_gather, all_reduce
 from lockstep.parallel.sequence.group import SequenceGroup, is_unsplit, unsplit
@@ -33,7 +33,7 @@ def adapt(model: Any, group: SequenceGroup) -> list[Any]:
     for module in dict.fromkeys([model, model.base_model]):
         changes.append(override(module, "forward", Forward(module, group)))
     if hasattr(model, "generate") and "generate" not in vars(model):
-        changes.append(layers.Attribute(model, "generate", types.MethodType(generate, model)))
+        changes.append(Attribute(model, "generate", types.MethodType(generate, model)))
     return changes
 
 

@@ -17,7 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from lockstep.errors import ConfigError
 from lockstep.internals import transformers_attention as internals
-from lockstep.overrides import override
+from lockstep.overrides import Attribute, override
 from lockstep.parallel.sequence import query_blocks, ulysses
 from lockstep.parallel.sequence.group import SequenceGroup
 
@@ -61,19 +61,6 @@ class SharedPass:
         if mask not in self._blocks:
             self._blocks[mask] = query_blocks.find_blocks(mask)
         return self._blocks[mask]
-
-
-class Attribute:
-    """An attribute that is set until `remove`."""
-
-    def __init__(self, owner: Any, name: str, value: Any) -> None:
-        self._owner, self._name = owner, name
-        self._before = {key: old for key, old in vars(owner).items() if key == name}
-        vars(owner)[name] = value
-
-    def remove(self) -> None:
-        vars(self._owner).pop(self._name, None)
-        vars(self._owner).update(self._before)
 
 
 def adapt(model: nn.Module) -> list[Any]:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from lockstep.internals.torch import base_of, own_parameters
+from lockstep.internals.torch import base_of, trained_places
 from lockstep.internals.transformers import place_of_wanted_attentions
 from lockstep.overrides import patched
 from lockstep.parallel import rng
@@ -164,12 +164,7 @@ class SplitLayer:
 
     def replicated_with_grad_allreduce(self, *args: Any, **kwargs: Any) -> Any:
         """A layer inside a split region, such as a norm over each head."""
-        places = [
-            (table, name, weight)
-            for table in map(own_parameters, self._module.modules())
-            for name, weight in table.items()
-            if weight is not None and weight.requires_grad
-        ]
+        places = [(table, name, table[name]) for table, name in trained_places(self._module)]
         for table, name, weight in places:
             table[name] = self._borders.mark(Enter.apply(weight, self._dim), is_split=True)
         try:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from lockstep.config.parallel_sizes import sizes_dividing
 from lockstep.errors import ConfigError, abridge, suggest
 from lockstep.internals.torch import forward_pre_hooks, plain_name
 
@@ -210,11 +211,9 @@ def check_sizes(layers: list[Layer], size: int, ranks: int) -> None:
         elif layer.dims and layer.width < size:
             counts[f"features of {layer.name}"] = layer.width
     if odd := [f"the {count} {what}" for what, count in counts.items() if count % size]:
-        common = math.gcd(ranks, *counts.values())
-        able = [str(each) for each in range(1, common + 1) if common % each == 0]
         raise ConfigError(
             f"tensor_parallel_size={size} does not divide {abridge(odd, 2)}. On these ranks, this model takes a "
-            f"size of {', '.join(able)}."
+            f"size of {sizes_dividing(ranks, *counts.values())}."
         )
 
 

@@ -19,7 +19,7 @@ from lockstep.parallel.expert.split import ExpertSplit
 from lockstep.parallel.pipeline.schedule import Pipeline
 from lockstep.parallel.pipeline.split import PipelineSplit
 from lockstep.parallel.pipeline.stand_ins import refuse_gradient
-from lockstep.parallel.splits import ModelSplit, Placement
+from lockstep.parallel.splits import ModelSplit, placement_of
 from lockstep.parallel.tensor.split import TensorSplit
 from lockstep.randomness import CPU
 from lockstep.ranks.communicator import Communicator
@@ -103,11 +103,7 @@ class SplitEngine(Engine):
     def __init__(self, plan: ModelPlan, backend: Backend) -> None:
         super().__init__(plan)
         mesh = self.mesh
-        self._placements = dict.fromkeys(plan.params, Placement())
-        for split in plan.splits:
-            self._placements = {
-                info: split.place(info.given, where) for info, where in self._placements.items()
-            }
+        self._placements = {info: placement_of(info.given, plan.splits) for info in plan.params}
         self._refusals: list[Any] = []
         self._parts = {info: part for info in plan.params if (part := self._keep_part(info))}
         groups: dict[Any, list[ParamInfo]] = {None: []}

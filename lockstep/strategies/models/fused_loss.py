@@ -12,7 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
 
 from lockstep.errors import ConfigError, warn
-from lockstep.internals.torch import forward_pre_hooks, keeps_graph, own_parameters
+from lockstep.internals.torch import forward_pre_hooks, keeps_graph, trained_places
 from lockstep.overrides import override
 from lockstep.parallel.splits import LAYER_WEIGHTS
 from lockstep.strategies.models.lazy_logits import LazyLogits, Step
@@ -117,12 +117,7 @@ class _FusedHead:
 
         if not torch.is_grad_enabled():
             return torch.stack(list(map(loss_of, hidden.split(size), target.split(size)))).sum()
-        places = [
-            (table, name)
-            for table in map(own_parameters, head.modules())
-            for name, weight in table.items()
-            if weight is not None and weight.requires_grad
-        ]
+        places = trained_places(head)
         weights = [table[name] for table, name in places]
         total = _InChunks.apply(loss_of, size, places, target, hidden, *weights)
         if total.grad_fn is not None:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lockstep.data import rows
-from lockstep.internals.transformers import replace_loss, uses_the_standard_loss
+from lockstep.internals.transformers import is_cache, replace_loss, uses_the_standard_loss
 from lockstep.overrides import Hook
 
 CACHE_ARGUMENTS = ("use_cache", "cache", "past_key_values")
@@ -103,4 +103,4 @@ def _has_plain_rotary_positions(config: Any) -> bool:
 
 def holds_cache(args: Any, kwargs: dict[str, Any]) -> bool:
     """A cache is indexed by layer and grows, so compiled code would be made anew for each layer and length."""
-    return any(hasattr(type(value), "get_seq_length") for value in (*args, *kwargs.values()))
+    return any(map(is_cache, (*args, *kwargs.values())))
