@@ -12,7 +12,8 @@ from torch.utils.data import default_collate
 
 import lockstep
 from lockstep.checkpointing import export_checkpoint, inspect_checkpoint
-from tests.model_parallel.jobs import job, with_lora
+from tests.model_parallel.jobs import family as tiny_family
+from tests.model_parallel.jobs import job, sizes, with_lora
 from tests.support import models
 from tests.support.parity import assert_all_match, distance, named
 from tests.support.ranks import every_way, on_ranks, running
@@ -31,9 +32,12 @@ def adapted(base, kind=peft.LoraConfig, **settings):
 
 def train(strategy, model, optimizer, batches):
     for batch in batches:
-        loss = model(**batch).loss
-        strategy.backward(loss, model) if strategy else loss.backward()
-        strategy.step(optimizer) if strategy else optimizer.step()
+        if strategy:
+            strategy.forward_backward([batch], lambda batch: model(**batch).loss)
+            strategy.step(optimizer)
+        else:
+            model(**batch).loss.backward()
+            optimizer.step()
         optimizer.zero_grad()
 
 
@@ -159,9 +163,8 @@ def four_bit(folder, **settings):
     base = transformers.AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=quantization, device_map="cpu"
     )
-    return adapted(
-        base, target_modules=["q_proj", "down_proj"] if base.config.model_type == "llama" else ["c_attn"]
-    ).train()
+    targets = {"llama": ["q_proj", "down_proj"], "mixtral": ["q_proj", "o_proj"], "gpt2": ["c_attn"]}
+    return adapted(base, target_modules=targets[base.config.model_type]).train()
 
 
 @every_way("fsdp", "zero3-tight")
@@ -190,6 +193,22 @@ def test_a_4_bit_base_loads_trains_resumes_and_merges(backend, family, tmp_path)
         distance(logits_of(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")), expected)
         < 1e-5
     )
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["expert", "pipeline"])
+@pytest.mark.parametrize(("backend", "size"), [("ddp", 2), ("fsdp-tight", 4), ("zero3", 4)])
+def test_a_split_4_bit_base_trains_resumes_and_merges(kind, backend, size, tmp_path):
+    # With larger weights at this width, plain PyTorch itself turns one ulp into 2e-4.
+    base = tiny_family("mixtral", hidden_size=64, head_dim=16, initializer_range=0.02)
+    base.save_pretrained(tmp_path / "base")
+    build = functools.partial(four_bit, tmp_path / "base")
+    expected = lockstep.launch(plain_logits, 1, build)[0]
+    on_ranks("fsdp", 3, half_a_run, build, tmp_path, False)
+    resumed = on_ranks(backend, size, half_a_run, build, tmp_path, True, **sizes(kind))
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    for logits in [*resumed, logits_of(merged)]:
+        assert distance(logits, expected) < 1e-5
 
 
 @every_way("fsdp")
