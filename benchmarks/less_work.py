@@ -275,10 +275,12 @@ def twelve_layers(is_prepared, updates=400):
     return statistics.median(ratios)
 
 
-def own_cost(_):
+def own_cost(arguments):
     for label, is_prepared in [("a list", False), ("a prepared loader", True)]:
+        ratios = [lockstep.launch(twelve_layers, 2, is_prepared)[0] for _ in range(arguments.rounds)]
         print(
-            f"Twelve layers, {label}: {lockstep.launch(twelve_layers, 2, is_prepared)[0]:.3f} times bare DDP's time"
+            f"Twelve layers, {label}: {statistics.median(ratios):.3f} times bare DDP's time "
+            f"({min(ratios):.3f} to {max(ratios):.3f})"
         )
 
 
