@@ -76,6 +76,16 @@ def test_ranks_may_skip_different_blocks(backend, size):
     assert_all_match(jobs, backend, size, resplit=False)
 
 
+@every_way("zero3-tight")
+def test_a_block_may_be_reduced_while_only_some_ranks_wait_for_its_prefetch(backend):
+    levels = [
+        Level(skipped_in=(1, 3)),
+        Level(call="its weights afterwards"),
+        Level(call="with functional_call", skipped_in=(1, 3)),
+    ]
+    assert_all_match({"prefetched": stack_job(levels, seed=207)}, backend, 3, resplit=False, timeout=30)
+
+
 @every_way(*FREED)
 def test_ranks_may_skip_different_blocks_without_gradients(backend):
     job = stack_job([Level(skipped_in=(1,))] * 4)

@@ -48,7 +48,11 @@ class Unit(abc.ABC):
     def start_gather(self, is_backward: bool) -> None: ...
 
     @abc.abstractmethod
-    def finish_gather(self, is_backward: bool) -> None: ...
+    def finish_gather(self, is_backward: bool) -> None:
+        """A rank that is using the unit calls this sooner than the others, so it must start no collective."""
+
+    def flush_gradients(self) -> None:  # noqa: B027
+        """Reduce what `reduce` only queued, before the unit gets new gradients. Collective."""
 
     @abc.abstractmethod
     def reshard(self) -> None:
@@ -294,6 +298,8 @@ class Schedule:
 
     def _finish(self, unit: Unit) -> None:
         self._started.remove(unit)
+        with unit.moving():
+            unit.flush_gradients()
         if not unit.is_whole:
             self._wait_for(unit)
 

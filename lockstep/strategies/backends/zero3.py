@@ -107,9 +107,11 @@ class GatheredUnit(BlockUnit):
         self._large.start()
 
     def finish_gather(self, is_backward: bool) -> None:
-        self._engine.flush(self)
         self._small.finish()
         self._large.finish()
+
+    def flush_gradients(self) -> None:
+        self._engine.flush(self)
 
     def reshard(self) -> None:
         self._large.free()
