@@ -342,3 +342,21 @@ def test_it_says_what_it_could_not_carry_over(tmp_path):
     assert "nothing for the part 'optimizer'" in lacking
     assert "Not carried over" in left_out
     assert "'best'" in left_out
+
+
+def test_a_ray_checkpoint_is_read_like_the_folder_it_names(tmp_path):
+    from ray.train import Checkpoint
+
+    empty, foreign = (tmp_path / name for name in ("empty", "foreign"))
+    empty.mkdir()
+    foreign.mkdir()
+    torch.save(models.tiny_lm(1).state_dict(), foreign / "pytorch_model.bin")
+    with running("local") as strategy:
+        model, _ = strategy.prepare(build(), adamw)
+        handle = strategy.create_checkpoint_handle(model)
+        with pytest.raises(lockstep.CheckpointNotFoundError):
+            handle.load(Checkpoint.from_directory(empty))
+        with pytest.raises(lockstep.CheckpointError, match=r"handle\.load_foreign\(path\)"):
+            handle.load(Checkpoint.from_directory(foreign))
+        handle.load_foreign(Checkpoint.from_directory(foreign), only=["model"])
+        assert distance(probe(model), probe(models.tiny_lm(1))) == 0

@@ -19,7 +19,7 @@ from lockstep.checkpointing.format.planning import Item, WriteItem
 from lockstep.checkpointing.format.reader import SHARED_DOCUMENT, rank_document
 from lockstep.checkpointing.parts.base import document_items
 from lockstep.checkpointing.parts.objects import LOSS_SCALER, RNG_STATE
-from lockstep.checkpointing.storage import Location, open_folder
+from lockstep.checkpointing.storage import Location, local_path, open_folder
 from lockstep.checkpointing.writer import Save
 from lockstep.errors import ConfigError
 from lockstep.randomness import CPU
@@ -46,7 +46,8 @@ def import_checkpoint(
         ConfigError: The destination lies in the source.
     """
     contents, folder = read_foreign(source), open_folder(destination, storage_options)
-    if Path(folder.location).resolve().is_relative_to(Path(str(source)).expanduser().resolve()):
+    origin = local_path(source)
+    if origin and Path(folder.location).resolve().is_relative_to(origin.resolve()):
         raise ConfigError(f"{destination} lies in {source}, which is to stay as it is. Name another folder.")
     parts = _convert(contents)
     everything = parts | {LOSS_SCALER: Converted("object", {}), RNG_STATE: Converted("per_rank", None)}

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from lockstep.checkpointing.foreign.dcp import is_dcp, read_dcp
 from lockstep.checkpointing.foreign.unpickling import load_torch, unreadable
 from lockstep.checkpointing.foreign.zero import is_deepspeed, read_deepspeed
 from lockstep.checkpointing.format.manifest import MANIFEST, is_inside
+from lockstep.checkpointing.storage import local_path
 from lockstep.errors import CheckpointError, CheckpointNotFoundError, ConfigError
 
 # Accelerate puts `_1`, `_2` and so on in place of the star, for further ones. The first that exists counts.
@@ -34,11 +34,10 @@ UNUSED = {
 }
 
 
-def is_foreign(path: Any) -> bool:
+def is_foreign(location: Any) -> bool:
     """Whether it looks like one. Nothing is read."""
-    if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
+    if (path := local_path(location)) is None:
         return False
-    path = Path(path).expanduser()
     if not path.is_dir() or (path / MANIFEST).exists():
         return path.is_file()
     marks = [_find(path, patterns, 0) for patterns in (MODELS, OPTIMIZERS)]
@@ -46,11 +45,11 @@ def is_foreign(path: Any) -> bool:
 
 
 def read_foreign(location: Any) -> Contents:
-    if not isinstance(location, str | os.PathLike) or "://" in os.fspath(location):
+    if (path := local_path(location)) is None:
         raise ConfigError(
             f"Another library's checkpoint is read from a disk, not from {location!r}. Copy it there."
         )
-    path, contents = Path(location).expanduser(), Contents()
+    contents = Contents()
     if (path / MANIFEST).exists():
         raise CheckpointError(f"{path} is Lockstep's own checkpoint. Call handle.load(path).")
     if not is_foreign(path):

@@ -3,6 +3,7 @@
 import os
 import secrets
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import fsspec
@@ -12,7 +13,7 @@ from lockstep.checkpointing.storage.local import LocalFolder
 from lockstep.checkpointing.storage.remote import RemoteFolder, chain_links, protocols
 from lockstep.errors import CheckpointError, ConfigError, require_extra
 
-__all__ = ["PARTIAL_SUFFIX", "Bytes", "FileInfo", "Folder", "Location", "open_folder"]
+__all__ = ["PARTIAL_SUFFIX", "Bytes", "FileInfo", "Folder", "Location", "local_path", "open_folder"]
 
 Location = str | os.PathLike[str] | Folder
 
@@ -31,7 +32,7 @@ def open_folder(
         ConfigError: The arguments don't go together, or S3 support is not installed.
         CheckpointError: fsspec can't open the URL.
     """
-    is_ray_checkpoint = hasattr(path, "filesystem") and hasattr(path, "path")
+    is_ray_checkpoint = _is_ray_checkpoint(path)
     if storage_options and (is_ray_checkpoint or isinstance(path, Folder)):
         raise ConfigError(f"A {type(path).__name__} brings its own file system. Leave storage_options out.")
     if isinstance(path, Folder):
@@ -57,6 +58,20 @@ def open_folder(
     if protocols(filesystem) & {"file", "local"}:
         return LocalFolder(inner)
     return RemoteFolder(filesystem, inner, location.rstrip("/"))
+
+
+def local_path(location: Any) -> Path | None:
+    """None unless it is a path on a disk, or a Ray checkpoint at one."""
+    if _is_ray_checkpoint(location):
+        return Path(location.path) if location.filesystem.type_name == "local" else None
+    if not isinstance(location, str | os.PathLike) or "://" in os.fspath(location):
+        return None
+    return Path(location).expanduser()
+
+
+def _is_ray_checkpoint(location: Any) -> bool:
+    """It passes for an `os.PathLike`, but raises when it is used as one."""
+    return hasattr(location, "filesystem") and hasattr(location, "path")
 
 
 def _open_url(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]:
