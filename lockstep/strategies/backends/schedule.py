@@ -298,8 +298,7 @@ class Schedule:
 
     def _finish(self, unit: Unit) -> None:
         self._started.remove(unit)
-        with unit.moving():
-            unit.flush_gradients()
+        unit.flush_gradients()
         if not unit.is_whole:
             self._wait_for(unit)
 

@@ -193,7 +193,8 @@ class Zero3Engine(ShardedEngine):
     def flush(self, unit: GatheredUnit) -> None:
         """Before `unit` gets new gradients, its earlier ones must leave DeepSpeed's bucket."""
         if unit in self._in_bucket:
-            self._finish_reductions()
+            with unit.moving():
+                self._finish_reductions()
 
     def _finish_reductions(self) -> None:
         if self._in_bucket:
