@@ -198,6 +198,10 @@ def ragged(arguments):
     report(rates, arguments.plot)
 
 
+def median_and_range(ratios, digits):
+    return f"{statistics.median(ratios):.{digits}f} ({min(ratios):.{digits}f} to {max(ratios):.{digits}f})"
+
+
 def report(rates, path):
     """Each ratio is the median over the rounds, with its range."""
     best = [max(each) for each in zip(*(rates[f"Trainer, {way}"] for way in TRAINERS), strict=True)]
@@ -205,7 +209,7 @@ def report(rates, path):
     print("| useful tokens/s | over Accelerate | over Trainer's best |\n|---|---|---|")
     for name, own in rates.items():
         ratios = [[a / b for a, b in zip(own, peer, strict=True)] for peer in (rates["Accelerate"], best)]
-        cells = [f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f})" for each in ratios]
+        cells = [median_and_range(each, 2) for each in ratios]
         print(f"| {name} | {' | '.join(cells)} |")
         over_accelerate[name] = statistics.median(ratios[0])
     if path:
@@ -278,10 +282,7 @@ def twelve_layers(is_prepared, updates=400):
 def own_cost(arguments):
     for label, is_prepared in [("a list", False), ("a prepared loader", True)]:
         ratios = [lockstep.launch(twelve_layers, 2, is_prepared)[0] for _ in range(arguments.rounds)]
-        print(
-            f"Twelve layers, {label}: {statistics.median(ratios):.3f} times bare DDP's time "
-            f"({min(ratios):.3f} to {max(ratios):.3f})"
-        )
+        print(f"Twelve layers, {label}: {median_and_range(ratios, 3)} times bare DDP's time")
 
 
 def main():
