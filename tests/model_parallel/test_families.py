@@ -34,3 +34,18 @@ def test_families_match_plain_pytorch(kind, backend, line):
 def test_a_balancing_loss_matches_on_the_same_micro_batches(kind):
     settings = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
     assert_all_match({"mixtral": family_job("mixtral", settings)}, "ddp", resplit=False, **sizes(kind))
+
+
+def test_the_styles_of_other_transformers_releases_match():
+    plan = {
+        "model.layers.*.self_attn.q_proj": "colwise",
+        "model.layers.*.self_attn.k_proj": "unit_colwise",
+        "model.layers.*.self_attn.v_proj": "unit_colwise",
+        "model.layers.*.self_attn.o_proj": "unit_rowwise",
+        "model.layers.*.mlp.experts.gate_up_proj": "packed_rowwise",
+        "model.layers.*.mlp.experts.down_proj": "rowwise",
+        "model.layers.*.mlp.experts": "moe_tp_experts",
+        "lm_head": "colwise_rep",
+    }
+    task = family_job("mixtral", rows=ragged_rows(7), global_batch_size=4, splitting={"tp_plan": plan})
+    assert_all_match({"mixtral": task}, "ddp", **sizes("tensor"))

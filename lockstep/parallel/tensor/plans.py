@@ -23,9 +23,18 @@ LINEAR_STYLES = {
 EMBEDDING_STYLES = {"embedding_rowwise": 0, "embedding_colwise": 1}
 WHOLE_ON_BOTH_SIDES = ("colwise_gather_output", "rowwise_split_input", *EMBEDDING_STYLES)
 SUMS_GRADIENTS = "replicated_with_grad_allreduce"
-# These ask for nothing, or for a sum of gradients that `Borders` finds by itself.
-WHOLE_STYLES = ("replicate", "mla_kv_a_proj")
+# These ask for nothing, or for a sum that `Borders` or a row-wise layer makes by itself.
+WHOLE_STYLES = ("replicate", "mla_kv_a_proj", "all_reduce")
 STYLES = (*LINEAR_STYLES, *EMBEDDING_STYLES, SUMS_GRADIENTS, *WHOLE_STYLES)
+# transformers' other names for them. Lockstep never cuts a head, so its layers are "unit" ones anyway.
+SYNONYMS = {
+    "colwise_rep": "colwise_gather_output",
+    "rowwise_rep": "rowwise_split_input",
+    "unit_colwise": "colwise",
+    "unit_rowwise": "rowwise",
+}
+# These mark a module of experts. It stays whole, with all that a plan says of its parts.
+EXPERT_STYLES = ("moe_tp_experts", "megamoe_experts")
 
 OWN_PLAN = (
     "Pass a plan to prepare, such as tp_plan={'blocks.*.up': 'colwise', 'blocks.*.down': 'rowwise'}, or "
@@ -73,7 +82,9 @@ def find_layers(model: nn.Module, plan: Any, blocks: Sequence[nn.Module]) -> lis
         )
     if plan is None:
         named = [
-            entry for part in _transformers_models(model) for entry in _matches(part, part.tp_plan or {})
+            entry
+            for part in _transformers_models(model)
+            for entry in _matches(part, _in_own_styles(part.tp_plan or {}))
         ]
         inside = {module for block in blocks for module in block.modules()}
         if not any(module in inside and style != "replicate" for _, module, style, _ in named):
@@ -107,12 +118,22 @@ def _given_matches(model: Any, plan: Any) -> list[tuple[str, nn.Module, str, nn.
         )
     root = model.get_base_model() if hasattr(type(model), "get_base_model") else model
     names = {re.sub(r"\b\d+\b", "*", plain_name(name)) for name, _ in root.named_modules()}
+    plan = _in_own_styles(plan)
     for pattern, style in plan.items():
         if not _matches(root, {pattern: style}):
             raise ConfigError(
                 f"tp_plan names {pattern!r}, which is no layer of the model. {suggest(pattern, names)}"
             )
     return _matches(root, plan)
+
+
+def _in_own_styles(plan: Mapping[str, str]) -> dict[str, str]:
+    experts = tuple(f"{pattern}." for pattern, style in plan.items() if style in EXPERT_STYLES)
+    return {
+        pattern: "replicate" if style in EXPERT_STYLES else SYNONYMS.get(style, style)
+        for pattern, style in plan.items()
+        if not pattern.startswith(experts)
+    }
 
 
 def _matches(root: nn.Module, plan: Mapping[str, str]) -> list[tuple[str, nn.Module, str, nn.Module]]:
