@@ -1,6 +1,10 @@
 """Moving tensors: as bytes, and between host and GPU memory without making the host wait."""
 
 import itertools
+import math
+import mmap
+import os
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -9,12 +13,44 @@ import torch
 ALIGNMENT = 256
 # Elements. A copy that changes both the device and the type needs scratch memory of this size on the GPU.
 CHUNK = 2**25
+# From here on, rounding a buffer up to whole pages adds less than 5%.
+PIN_EXACTLY_FROM = 20 * mmap.PAGESIZE
+CUDA_HOST_REGISTER_PORTABLE = 1
 
 
 def wait_for_stream(device: torch.device) -> None:
     """Call this before the host touches pinned memory that a queued copy may still read or write."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
+
+
+def empty_on_host(shape: Sequence[int], dtype: torch.dtype, *, pinned: bool) -> torch.Tensor:
+    """Like `torch.empty`, whose `pin_memory` rounds the size up to a power of two and never gives it back."""
+    size = math.prod(shape) * dtype.itemsize
+    if not pinned or size < PIN_EXACTLY_FROM:
+        return torch.empty(tuple(shape), dtype=dtype, device="cpu", pin_memory=pinned)
+    # The mapping is shared, since forking a loader's worker would copy private pages that are pinned.
+    pages = mmap.mmap(-1, size)
+    view = memoryview(pages)
+    tensor = torch.frombuffer(view, dtype=dtype).view(tuple(shape)).detach()
+    address, device = tensor.data_ptr(), torch.cuda.current_device()
+    torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, size, CUDA_HOST_REGISTER_PORTABLE))
+    # The tensor's storage holds `view`, and the finalizer holds the pages until they are unpinned.
+    weakref.finalize(view, _unpin, pages, address, device, os.getpid()).atexit = False
+    return tensor
+
+
+def _unpin(pages: mmap.mmap, address: int, device: int, process: int) -> None:
+    if os.getpid() == process:
+        with torch.cuda.device(device):
+            # A queued copy may still use the pages.
+            torch.cuda.synchronize()
+            torch.cuda.cudart().cudaHostUnregister(address)
+
+
+def pin(tensor: torch.Tensor) -> torch.Tensor:
+    """Like `tensor.pin_memory()`, in the memory of `empty_on_host`."""
+    return tensor if tensor.is_pinned() else pin_together([tensor.detach()])[0]
 
 
 def pin_together(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -24,10 +60,10 @@ def pin_together(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         alike = {index: tensor for index, tensor in enumerate(tensors) if tensor.dtype == dtype}
         step = ALIGNMENT // dtype.itemsize
         *starts, end = itertools.accumulate((-(-t.numel() // step) * step for t in alike.values()), initial=0)
-        buffer = torch.empty(end, dtype=dtype, device="cpu", pin_memory=True)
+        buffer = empty_on_host([end], dtype, pinned=True)
         for (index, tensor), start in zip(alike.items(), starts, strict=True):
             strides = torch.empty_like(tensor, device="meta").stride()
-            pinned[index] = buffer.as_strided(tensor.shape, strides, start).copy_(tensor)
+            pinned[index] = buffer.as_strided(tensor.shape, strides, start).detach().copy_(tensor)
     return pinned
 
 

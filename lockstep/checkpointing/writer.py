@@ -41,6 +41,7 @@ from lockstep.checkpointing.storage import Bytes, Folder
 from lockstep.checkpointing.storage.folder import map_in_threads
 from lockstep.errors import CheckpointError, CheckpointNotFoundError, warn
 from lockstep.ranks.communicator import Communicator
+from lockstep.transfers import empty_on_host
 
 
 class Staging:
@@ -65,7 +66,7 @@ class Staging:
             self._buffers.pop(index, None)
             # A buffer made under inference mode could not be written to outside it.
             with torch.inference_mode(False):
-                self._buffers[index] = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+                self._buffers[index] = empty_on_host([size], torch.uint8, pinned=pinned)
         by_type: dict[torch.dtype, list[WriteItem]] = {}
         for piece in file:
             by_type.setdefault(piece.data.dtype, []).append(piece)

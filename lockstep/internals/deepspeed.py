@@ -18,7 +18,7 @@ from lockstep.environment import changed_environment
 from lockstep.errors import ConfigError
 from lockstep.internals.torch import all_gather_flat, reduce_scatter_flat
 from lockstep.overrides import do_nothing, override, patched
-from lockstep.transfers import copy_flat, pin_together, upload
+from lockstep.transfers import copy_flat, empty_on_host, pin, pin_together, upload
 
 
 def load(device: torch.device) -> None:
@@ -32,6 +32,11 @@ def load(device: torch.device) -> None:
             f"DeepSpeed was already set up for {chosen!r} devices in this process, and the strategy runs on "
             f"{device.type!r}. Set DS_ACCELERATOR={device.type} before anything imports deepspeed."
         )
+    if device.type == "cuda":
+        # For good, since ZeRO pins some of its buffers at their first use.
+        accelerator = deepspeed.get_accelerator()
+        accelerator._torch_pin_memory = pin
+        accelerator._torch_empty_pinned = lambda like, shape: empty_on_host(shape, like.dtype, pinned=True)
 
 
 @contextlib.contextmanager

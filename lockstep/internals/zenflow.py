@@ -19,6 +19,7 @@ from lockstep.internals.deepspeed import destroy_engine
 from lockstep.internals.deepspeed_adam import load_kernel
 from lockstep.overrides import do_nothing, override
 from lockstep.shards import Shard
+from lockstep.transfers import pin
 
 SETTINGS = ("lr", "betas", "eps", "weight_decay")
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -252,7 +253,7 @@ class _Worker:
             master.stale_param = host["next_weights"][group]
             if optimizer.cpu_offload_pin_memory:
                 # It pins only the first, and a clone is not pinned.
-                master.overlap_grad[1] = master.overlap_grad[1].pin_memory()
+                master.overlap_grad[1] = pin(master.overlap_grad[1])
             held = [host[key][group] for key in keys]
             kernel.zenflow_adam_register_group(self._pool, master.data, *master.overlap_grad, *held)
         self._control = torch.zeros(kernel.zenflow_adam_ctrl_size(), dtype=torch.uint8, device="cpu")

@@ -127,7 +127,7 @@ def test_sequence_parallelism_matches(backend):
     assert_jobs_match(jobs, backend, 2, sequence_parallel_size=2, activation_checkpointing=True)
 
 
-@pytest.mark.real_gpu
+@pytest.mark.full
 @pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero3-tight"])
 def test_compiled_blocks_match(backend):
     assert_jobs_match([Job(build=models.tiny_llama, epochs=1)], backend, 1, compile=True)

@@ -54,6 +54,18 @@ class HostCopies(TorchDispatchMode):
         return result
 
 
+class AllocatorPins(TorchDispatchMode):
+    """`size` adds up the bytes that PyTorch's pinned allocator hands out, which it rounds up to powers of two."""
+
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if "pin_memory" in function.__name__ or (kwargs or {}).get("pin_memory"):
+            self.size += 1 << max(result.nbytes - 1, 0).bit_length()
+        return result
+
+
 def memory_in_use():
     gc.collect()
     return torch.cuda.memory_allocated()

@@ -20,7 +20,7 @@ from lockstep.ranks.communicator import Communicator
 from lockstep.shards import Shard
 from lockstep.strategies.backends import fsdp_gloo
 from lockstep.strategies.backends.base import Backend, BackwardMode, Engine, ModelPlan
-from lockstep.strategies.backends.fsdp_offload import HostGradients
+from lockstep.strategies.backends.fsdp_offload import HostGradients, pinning_exactly
 from lockstep.strategies.backends.sharded import BlockUnit, ShardedEngine, Tape
 from lockstep.strategies.models.blocks import blocks_to_shard
 from lockstep.strategies.models.hooks import GradientHooks, TensorTrap
@@ -168,7 +168,8 @@ class FsdpEngine(ShardedEngine):
                 if info not in replicated:
                     info.set_aside(self.comm.device, info.master_dtype)
             module: Any = unit.block or self.native
-            fully_shard(module, **options)
+            with pinning_exactly():
+                fully_shard(module, **options)
             module.set_gradient_divide_factor(1)
             module.set_force_sum_reduction_for_comms(True)
             for info in unit.params:

@@ -1,11 +1,20 @@
-"""Gradient offload under FSDP on a GPU.
+"""Offload under FSDP on a GPU.
 
 FSDP would copy each parameter's gradient by itself, and wait for every copy once gradients accumulate.
 """
 
+import contextlib
+
 import torch
 
 from lockstep.internals import fsdp as internals
+from lockstep.overrides import patched
+from lockstep.transfers import empty_on_host, pin
+
+
+def pinning_exactly() -> contextlib.AbstractContextManager[None]:
+    """For `fully_shard`, which pins each offloaded shard with PyTorch's allocator."""
+    return patched(torch.Tensor, "pin_memory", pin)
 
 
 class HostGradients:
@@ -24,7 +33,7 @@ class HostGradients:
         if self.by_parameter:
             reduced += self._buffer.to(reduced.device, non_blocking=True)
         elif self._buffer.shape != reduced.shape:
-            self._buffer = torch.empty_like(reduced, device="cpu", pin_memory=True)
+            self._buffer = empty_on_host(reduced.shape, reduced.dtype, pinned=True)
         self._buffer.copy_(reduced, non_blocking=True)
 
     def _locate(self, parameter: torch.Tensor, start: int, length: int) -> None:

@@ -1,5 +1,6 @@
 """What `torch.cuda` needs in Python, which the CPU-only build lacks."""
 
+import functools
 from types import SimpleNamespace
 
 import torch
@@ -97,11 +98,13 @@ def install_bindings(devices):
     cuda.graphs._cuda_isCurrentStreamCapturing = lambda: False
     cuda._cudart = SimpleNamespace(
         cudaMemGetInfo=lambda index: (MEMORY - cuda.memory_allocated(index), MEMORY),
-        cudaHostRegister=lambda *args: 0,
-        cudaHostUnregister=lambda *args: 0,
+        cudaHostRegister=lambda address, size, flags: torch.ops.simulated_cuda.host_register(address, size),
+        cudaHostUnregister=torch.ops.simulated_cuda.host_unregister,
         cudaError=SimpleNamespace(success=0),
     )
     cuda.nvtx._nvtx = SimpleNamespace(rangePushA=_nothing, rangePop=_nothing, markA=_nothing)
+    # Inductor would write Triton kernels. Dynamo and AOTAutograd run as on a GPU.
+    torch.compile = functools.partial(torch.compile, backend="aot_eager")
     # Only CUDA's kernel takes integers, with which transformers counts each expert's tokens.
     histc = torch.histc
     torch.histc = lambda values, *args, **kwargs: histc(values.double(), *args, **kwargs).to(values.dtype)
