@@ -8,6 +8,13 @@ import torch
 from lockstep.data.batches import children, map_tensors, rebuild, tensors_in, to_device
 from lockstep.data.context import DataContext
 from lockstep.errors import ConfigError
+from lockstep.ranks.communicator import Communicator
+from lockstep.transfers import as_bytes
+
+# Below this, a further collective costs more than pickling the tensors.
+LARGE_BYTES = 2**16
+# Bytes. Each tensor in a shared buffer starts at a multiple of it.
+WIDEST_TYPE = 16
 
 
 def on_host(value: Any) -> Any:
@@ -15,11 +22,46 @@ def on_host(value: Any) -> Any:
     return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
 
 
+def exchange_results(comm: Communicator, call: str, value: Any) -> list[Any]:
+    """Every rank's `value`. Its tensors arrive on the host, or over NCCL on this GPU if they are large."""
+
+    def is_on_gpu(tensor: torch.Tensor) -> bool:
+        return tensor.device == comm.bulk_device and tensor.is_cuda and tensor.layout == torch.strided
+
+    is_large = sum(tensor.nbytes for tensor in tensors_in(value) if is_on_gpu(tensor)) >= LARGE_BYTES
+    sent: list[torch.Tensor] = []
+
+    def outline(tensor: torch.Tensor) -> torch.Tensor:
+        if not (is_large and is_on_gpu(tensor)):
+            return on_host(tensor)
+        sent.extend([as_bytes(tensor), tensor.new_zeros(-tensor.nbytes % WIDEST_TYPE, dtype=torch.uint8)])
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+    outlines = comm.exchange(call, map_tensors(outline, value))
+    if not any(tensor.is_meta for tensor in tensors_in(outlines)):
+        return outlines
+    mine = torch.cat([torch.empty(0, dtype=torch.uint8, device=comm.device), *sent])
+    return [_fill(theirs, raw) for theirs, raw in zip(outlines, comm.allgather(mine), strict=True)]
+
+
+def _fill(outline: Any, raw: torch.Tensor) -> Any:
+    """Put views of `raw` in the place of the meta tensors."""
+
+    def take(tensor: torch.Tensor) -> torch.Tensor:
+        nonlocal raw
+        if not tensor.is_meta:
+            return tensor
+        own, raw = raw[: tensor.nbytes], raw[tensor.nbytes + -tensor.nbytes % WIDEST_TYPE :]
+        return own.view(tensor.dtype).view(tensor.shape)
+
+    return map_tensors(take, outline)
+
+
 def gather_rows(value: Any, context: DataContext) -> Any:
-    everyone = context.comm.exchange("gather_for_metrics", [] if context.is_filler() else [on_host(value)])
+    everyone = exchange_results(context.comm, "gather_for_metrics", [] if context.is_filler() else [value])
     parts = [part for theirs in context.for_each_data_rank(everyone) for part in theirs]
     device = next((tensor.device for tensor in tensors_in(value)), context.comm.device)
-    return to_device(_join(parts), device)
+    return _join(to_device(parts, device))
 
 
 def _join(parts: list[Any]) -> Any:

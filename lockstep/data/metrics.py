@@ -9,7 +9,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lockstep.data.batches import to_device
 from lockstep.data.context import DataContext
-from lockstep.data.gathering import on_host
+from lockstep.data.gathering import exchange_results
 from lockstep.errors import ConfigError
 from lockstep.internals import torchmetrics as internals
 from lockstep.overrides import Hook, Override, override
@@ -64,8 +64,8 @@ def _plain(metric: Any, name: str) -> Callable[..., Any]:
 def _synchronise_through(metric: Metric, context: DataContext) -> None:
     def merge_states(*_: Any, **__: Any) -> None:
         reductions = internals.reductions(metric)
-        states = on_host({name: getattr(metric, name) for name in reductions})
-        everyone = context.comm.exchange(f"{type(metric).__name__}.compute", states)
+        states = {name: getattr(metric, name) for name in reductions}
+        everyone = exchange_results(context.comm, f"{type(metric).__name__}.compute", states)
         everyone = context.for_each_data_rank(everyone)
         # A rank that saw only filler still holds the defaults, which would distort a mean.
         active = [theirs for theirs in everyone if not internals.is_untouched(metric, theirs)] or everyone[:1]

@@ -24,7 +24,9 @@ def is_concatenation(reduce: Any) -> bool:
 
 def is_untouched(metric: Metric, states: dict[str, Any]) -> bool:
     return all(
-        not states[name] if isinstance(default, list) else torch.equal(states[name], default.cpu())
+        not states[name]
+        if isinstance(default, list)
+        else torch.equal(states[name], default.to(states[name].device))
         for name, default in metric._defaults.items()
     )
 
