@@ -64,6 +64,11 @@ BY_MODULE = {
     ],
     "torch.nn.modules.module": ["_IncompatibleKeys"],
     "accelerate.utils": ["DeepSpeedPlugin.set_deepspeed_weakref"],
+    "torch.storage": ["_load_from_bytes"],
+    "deepspeed.accelerator.abstract_accelerator": [
+        "DeepSpeedAccelerator._torch_pin_memory",
+        "DeepSpeedAccelerator._torch_empty_pinned",
+    ],
     "deepspeed.comm.comm": ["cdb"],
     "deepspeed.comm.torch": [
         f"TorchBackend.{name}" for name in ("_reduce_op", "all_gather_into_tensor", "reduce_scatter_tensor")
@@ -117,6 +122,7 @@ def test_names_on_torchs_objects():
     ]
     assert missing(layer.weight * 2, tensor_names) == []
     assert missing(torch.ops.aten, ["_unsafe_view", "add_.Tensor._schema", "add_.Tensor.is_view"]) == []
+    assert missing(layer.weight._typed_storage(), ["_untyped_storage"]) == []
     optimizer = torch.optim.SGD(layer.parameters())
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     optimizer.step()

@@ -26,6 +26,9 @@ WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 # Sets what `torch.compile` runs on each new frame of this thread, or None, and returns what was set.
 swap_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
+# The function that a pickle calls for the memory of each tensor.
+STORAGE_LOADER = ("torch.storage", "_load_from_bytes")
+
 RunningNorm = nn.modules.batchnorm._NormBase
 
 
@@ -147,6 +150,12 @@ def storage_id(tensor: torch.Tensor) -> int | None:
     """Equal for views of one another, also while their memory is freed."""
     is_plain = tensor.layout == torch.strided and torch._C._has_storage(tensor)
     return tensor.untyped_storage()._cdata if is_plain else None
+
+
+def move_storage(typed: Any, device: torch.device) -> Any:
+    """What `torch.load` makes of a pickled storage, on `device`. Its public methods warn that it is deprecated."""
+    typed._untyped_storage = typed._untyped_storage.to(device=device)
+    return typed
 
 
 def local_storage_id(dtensor: Any) -> int | None:

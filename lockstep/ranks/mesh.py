@@ -133,6 +133,21 @@ class ParallelMesh:
             ]
             # The stages in between make as many groups, since their names are counted.
             self.pipeline_ends_comm = comm.subset(ends if comm.rank in ends else [comm.rank])
+            if comm.transport == "nccl":
+                self._connect_before_sending(comm)
+
+    def _connect_before_sending(self, comm: ProcessGroupCommunicator) -> None:
+        """NCCL connects at first use, which waits for the peer and for the device.
+
+        In a pipeline, the device may then be inside a send that only ends once that peer has gone on.
+        """
+        assert self.pipeline_comm is not None
+        assert self.pipeline_return_comm is not None
+        comm.start_nccl()
+        self.pipeline_comm.connect_neighbours(+1)
+        self.pipeline_return_comm.connect_neighbours(-1)
+        for subset in filter(None, (self.sequence_comm, self.expert_comm)):
+            subset.connect_all_pairs()
 
     def device_mesh(self, *dims: MeshDim) -> DeviceMesh:
         """torch's `DeviceMesh` over one factoring's dimensions, leaving out those with no process group."""

@@ -21,10 +21,10 @@ from lockstep.errors import LockstepError
 from lockstep.internals.python import spare_at_exit
 from lockstep.internals.torch import abort_nccl, drop_process_group, new_subgroup
 from lockstep.overrides import patched
-from lockstep.ranks import network
+from lockstep.ranks import network, open_files, pickling
 from lockstep.ranks.communicator import Communicator, different_calls
 from lockstep.ranks.devices import choose_device, choose_transport, require_own_gpu
-from lockstep.ranks.local_sockets import LocalSockets
+from lockstep.ranks.local_sockets import MOST_RANKS, LocalSockets
 from lockstep.ranks.rendezvous import find_place, job_store, wait_for_ranks
 from lockstep.ranks.watchdog import Watchdog
 from lockstep.transfers import as_bytes
@@ -73,6 +73,9 @@ class ProcessGroupCommunicator(Communicator):
         place = find_place(timeout)
         chosen = choose_device(device, place.local_rank)
         comm = cls(place, chosen, choose_transport(transport, chosen), timeout)
+        # The store, the roll calls and background saves each reach all ranks. Better to learn now than at a save.
+        meshes = 3 + (comm.transport == "gloo")
+        open_files.make_room(meshes * place.size + min(place.size, MOST_RANKS), place.size)
         try:
             comm._open(job_store(place, timeout), adopted)
         except BaseException:
@@ -125,6 +128,8 @@ class ProcessGroupCommunicator(Communicator):
         Every rank calls it at the same point, with the `ranks` of its own group, or None for all.
         """
         transport = transport or self.transport
+        if transport == "gloo":
+            open_files.make_room(self.size if ranks is None else len(ranks), self.size)
         options = {"timeout": datetime.timedelta(seconds=self._timeout), "backend": transport}
         with changed_environment(self._gloo_settings):
             if ranks is None:
@@ -148,6 +153,29 @@ class ProcessGroupCommunicator(Communicator):
         subset.group, subset._host_group = self.new_group(ranks), self.new_group(ranks, transport="gloo")
         subset._connect_sockets(self._cleanup)
         return subset
+
+    def start_nccl(self) -> None:
+        """Create the communicator of each NCCL group so far, which its first collective would. Collective."""
+        with self.inside("create_strategy"):
+            for group in (group for group, transport in self._groups if transport == "nccl"):
+                dist.all_reduce(token := torch.zeros(1, device=self.device), group=group)
+                token.item()
+
+    def connect_neighbours(self, step: int) -> None:
+        """Create what NCCL needs for `isend` to the rank `step` further on, which the first would. Collective."""
+        token = torch.zeros(1, device=self.device)
+        if 0 <= self.rank - step < self.size:
+            self.recv_(token, self.rank - step)
+            token.item()
+        if 0 <= self.rank + step < self.size:
+            with self.inside("create_strategy"):
+                self.isend(token, self.rank + step).wait()
+                token.item()
+
+    def connect_all_pairs(self) -> None:
+        """Make the connections of an all-to-all, which NCCL makes at the first. Collective."""
+        ones = [1] * self.size
+        self.all_to_all(torch.zeros(self.size, device=self.device), ones, ones).tolist()
 
     def inside(self, call: str) -> contextlib.AbstractContextManager[None]:
         if self._foreground and self._foreground.watchdog:
@@ -198,10 +226,10 @@ class ProcessGroupCommunicator(Communicator):
     def allgather_object(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
+        pickles: list[Any] = [None] * self.size
         with self.inside("allgather_object"):
-            dist.all_gather_object(values, value, group=self._host_group)
-        return values
+            dist.all_gather_object(pickles, pickle.dumps(value), group=self._host_group)
+        return [pickling.loads(theirs, self.device) for theirs in pickles]
 
     def alltoall_object(self, values: Sequence[T]) -> list[T]:
         if self.size == 1:
@@ -214,14 +242,15 @@ class ProcessGroupCommunicator(Communicator):
             sent = torch.frombuffer(bytearray().join(parcels), dtype=torch.uint8)
             arrived = sent.new_empty(int(theirs.sum()))
             dist.all_to_all_single(arrived, sent, theirs.tolist(), sizes.tolist(), group=self._host_group)
-        return [pickle.loads(parcel.numpy().data) for parcel in arrived.split(theirs.tolist())]
+        return [pickling.loads(parcel.numpy().data, self.device) for parcel in arrived.split(theirs.tolist())]
 
     def broadcast_object(self, value: T, src: int = 0) -> T:
-        box = [value if self.rank == src else None]
-        if self.size > 1:
-            with self.inside("broadcast_object"):
-                dist.broadcast_object_list(box, group_src=src, group=self._host_group)
-        return value if self.rank == src else box[0]  # type: ignore[return-value]
+        if self.size == 1:
+            return value
+        box = [pickle.dumps(value) if self.rank == src else None]
+        with self.inside("broadcast_object"):
+            dist.broadcast_object_list(box, group_src=src, group=self._host_group)
+        return value if self.rank == src else pickling.loads(box[0], self.device)
 
     def allgather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         layouts = self.allgather_object((tensor.shape, tensor.dtype))

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from lockstep.config.launcher import LOOPBACK, Launcher, detect_launcher
 from lockstep.errors import ConfigError, RankMismatchError
 from lockstep.ranks.communicator import name_ranks
+from lockstep.ranks.open_files import make_room_for_store
 from lockstep.ranks.watchdog import STORE_IS_LOST
 
 LONGEST_PAUSE = 0.05
@@ -105,6 +106,7 @@ def _shared_store(place: Launcher, timeout: float) -> dist.Store:
     is_private = place.local_size == place.size and _is_loopback_name(place.address)
     address = LOOPBACK if is_private else place.address
     if (address, place.port) not in _stores:
+        make_room_for_store(place)
         _stores[address, place.port] = _connect(address, place.port, hosts, timeout)
     _stores[address, place.port].set_timeout(datetime.timedelta(seconds=timeout))
     return _stores[address, place.port]

@@ -278,7 +278,7 @@ class DistributedStrategy(abc.ABC):
         """The coordinator's `v`, on every rank. Collective.
 
         Args:
-            v: Any picklable value. Other ranks' values are ignored.
+            v: Any picklable value. Its CUDA tensors arrive on each rank's own GPU. Other ranks' values are ignored.
             name: A label that must be the same on all ranks, and appears in errors.
 
         Raises:
@@ -293,7 +293,7 @@ class DistributedStrategy(abc.ABC):
         return self._communicator.broadcast_object(v)
 
     def allgather_object(self, v: T) -> list[T]:
-        """Every rank's picklable `v`, in rank order. Collective."""
+        """Every rank's picklable `v`, in rank order. CUDA tensors arrive on this rank's GPU. Collective."""
         return self._training.comm.exchange("allgather_object", v)
 
     def return_first(self, fn: Callable[..., T]) -> Callable[..., T | None]:

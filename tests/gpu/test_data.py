@@ -1,5 +1,7 @@
 """Loaders, evaluation and collectives on CUDA."""
 
+import types
+
 import pytest
 import torch
 import torchmetrics as tm
@@ -8,6 +10,7 @@ from torch.utils.data import DataLoader, default_collate
 import lockstep
 from tests.gpu.layouts import every_layout
 from tests.support import models
+from tests.support.gpu_activity import HostCopies
 from tests.support.gpu_ranks import on_gpus
 from tests.support.parity import distance
 
@@ -70,6 +73,51 @@ def test_collectives_take_tensors_on_the_device_and_on_the_host(transport):
             assert [result.tolist() for result in results] == [*sums, [2, 5], [1, 2, 5]]
 
     on_gpus("ddp", 2, run, process_group_backend=transport)
+
+
+def test_a_pickled_tensor_arrives_on_the_receivers_gpu():
+    def run(strategy):
+        rank, device = strategy.rank(), strategy.device
+        x = torch.full((4,), float(rank), device=device)
+        layer = torch.nn.Linear(1, 1, device=device)
+        value = types.SimpleNamespace(x=x, view=x[2:], layer=layer, empty=x[:0].clone(), host=x.cpu())
+        received = [
+            *strategy.allgather_object(value),
+            strategy.broadcast_object(value),
+            *strategy._communicator.alltoall_object([value] * 2),
+        ]
+        for each, sender in zip(received, [0, 1, 0, 0, 1], strict=True):
+            assert {t.device for t in (each.x, each.view, each.layer.weight, each.empty)} == {device}
+            assert (each.host.device.type, each.view.tolist()) == ("cpu", [sender] * 2)
+            assert each.layer.weight.requires_grad
+
+    on_gpus("ddp", 2, run)
+
+
+@pytest.mark.parametrize("options", [{}, {"tensor_parallel_size": 2}], ids=["data", "shared batch"])
+def test_large_results_are_gathered_without_leaving_the_device(options):
+    # The last round has a large batch and a small one, or filler.
+    wide = torch.randn(7, 6001, generator=torch.Generator().manual_seed(0))
+
+    def run(strategy):
+        joined = strategy.prepare_metric(tm.CatMetric())
+        parts = []
+        for batch_size in (4, 3):
+            for rows in strategy.prepare_loader(DataLoader(wide, batch_size=batch_size)):
+                with HostCopies() as seen:
+                    parts.append(strategy.gather_for_metrics({"signs": rows > 0, "rows": rows.T.double().T}))
+                assert len(rows) < 3 or not [c for c in seen.copies if not c.is_upload and c.elements > 100]
+                joined.update(rows)
+        with HostCopies() as seen:
+            total = joined.compute()
+        assert total.shape == (14, 6001)
+        assert all(copy.elements < 100 for copy in seen.copies)
+        assert {value.device for part in parts for value in part.values()} == {strategy.device}
+        return [torch.cat([part[key] for part in parts]).cpu() for key in ("signs", "rows")]
+
+    for signs, rows in on_gpus("ddp", 2, run, process_group_backend="nccl", **options):
+        assert signs.equal(wide.repeat(2, 1) > 0)
+        assert rows.equal(wide.repeat(2, 1).double())
 
 
 @every_layout
