@@ -90,6 +90,14 @@ CASES = {
     "tensor-pipeline": Case(splits=("tensor", "pipeline"), ranks=4, tokens=256, checkpoints=True, **TIGHT),
 }
 
+# Gigabytes, beside which a real GPU's library workspaces are small.
+LARGE = {"width": 1024, "layers": 8, "vocabulary": 32000}
+GPU_CASES = {
+    "gpu-weights": Case(**LARGE, tokens=256, memory=2**35),
+    "gpu-activations": Case(**LARGE, tokens=4096, accumulation=1, memory=2**35),
+    "gpu-tight": Case(**LARGE, tokens=1024, checkpoints=True, fused_loss=True, memory=2**20),
+}
+
 
 def predict(case, backends):
     from lockstep.plan import choosing, ranks, stages, tracing, workload
@@ -190,20 +198,23 @@ def measure(case, backend):
         options |= {"offload_optimizer": True, "offload_parameters": backend in ("fsdp", "zero3")}
     if case.fused_loss:
         options["fused_loss"] = True
+    if not gpus.IS_SIMULATED:
+        # Ranks that share a GPU would take gloo, whose own copies on the device would count.
+        options["process_group_backend"] = "nccl"
     return max(gpu_ranks.on_gpus(backend, case.ranks, train, **options, **sizes))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    names = parser.parse_args().cases or list(CASES)
-    if unknown := set(names) - set(CASES):
-        parser.error(f"There is no case {min(unknown)}. The cases are {', '.join(CASES)}.")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases := CASES | GPU_CASES))
+    names = parser.parse_args().cases or list(CASES if gpus.IS_SIMULATED else GPU_CASES)
+    if unknown := set(names) - set(cases):
+        parser.error(f"There is no case {min(unknown)}. The cases are {', '.join(cases)}.")
     gpus.hide()
     print(f"| case | {' | '.join(BACKENDS)} |\n|---|{'---|' * len(BACKENDS)}")
     try:
         for name in names:
-            case = CASES[name]
+            case = cases[name]
             backends = [backend for backend in BACKENDS if backend != "ddp" or not case.offloads]
             cells = dict.fromkeys(BACKENDS, "")
             for backend, predicted in predict(case, backends).items():

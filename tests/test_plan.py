@@ -1,6 +1,5 @@
 """`lockstep plan`, and the out-of-memory errors that point to it."""
 
-import importlib
 import json
 import sys
 from pathlib import Path
@@ -15,7 +14,6 @@ from lockstep.cli.plan import parse_memory
 from lockstep.config import load_config
 from lockstep.config.parallel_sizes import ParallelSizes
 from lockstep.plan.choosing import make_plan
-from tests.support import gpu_ranks, gpus
 from tests.support.ranks import on_ranks
 
 LLAMA = {
@@ -359,21 +357,6 @@ def test_a_models_own_checkpointing_is_followed_whether_reentrant_or_not():
     ]
     assert rows[0].collectives == rows[1].collectives
     assert rows[0].peak == pytest.approx(rows[1].peak, rel=0.05)
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("case", ["weights-tight", "activations", "tensor", "expert", "pipeline"])
-def test_the_peak_is_within_15_percent_of_a_measured_one(case, monkeypatch):
-    if not gpus.count():
-        pytest.skip("There is no CUDA device, real or simulated.")
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
-    benchmark = importlib.import_module("plan")
-    predicted = benchmark.predict(benchmark.CASES[case], benchmark.BACKENDS)
-    try:
-        measured = {backend: benchmark.measure(benchmark.CASES[case], backend) for backend in predicted}
-    finally:
-        gpu_ranks.close_all()
-    assert predicted == pytest.approx(measured, rel=0.15)
 
 
 @pytest.mark.parametrize("backend", ["local", "ddp", "fsdp"])

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from lockstep.cli import check, checkpoint, config, env, plan
+from lockstep.cli import check, checkpoint, config, env, plan, selftest
 from lockstep.errors import LockstepError
 from lockstep.version import __version__
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.command("config")(config.show_config)
 app.command("env")(env.show_environment)
+app.command("selftest")(selftest.selftest)
 app.command("check")(check.check)
 app.command("plan")(plan.plan)
 app.add_typer(checkpoint.app, name="checkpoint")

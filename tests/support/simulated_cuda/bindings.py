@@ -91,7 +91,11 @@ def install_bindings(devices):
     cuda = torch.cuda
     cuda.Stream = cuda.streams.Stream = Stream
     cuda.Event = cuda.streams.Event = Event
-    cuda._exchange_device = cuda._maybe_exchange_device = _exchange_device
+    # Dynamo needs them to be two functions.
+    cuda._exchange_device, cuda._maybe_exchange_device = (
+        _exchange_device,
+        lambda index: _exchange_device(index),
+    )
     cuda._get_device_properties = _properties
     cuda._device_count_nvml = lambda: devices
     cuda.default_generators = tuple(map(torch.ops.simulated_cuda.default_generator, range(devices)))

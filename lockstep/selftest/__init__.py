@@ -1,0 +1,1 @@
+"""`lockstep selftest`: whether this machine or cluster trains correctly, and how fast it communicates."""
