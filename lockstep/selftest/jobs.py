@@ -97,7 +97,7 @@ class Job:
         """The weights after each update of one process on the CPU, on padded batches."""
         model, history = self.build(), []
         optimizer = _sgd(model)
-        for batch in DataLoader(self.rows(), self.global_batch_size):  # type: ignore[arg-type, var-annotated]
+        for batch in DataLoader(self.rows(), self.global_batch_size):  # type: ignore[arg-type]
             with torch.autocast("cpu", torch.bfloat16, enabled=in_bf16):
                 loss = model(**batch)["loss"]
             loss.backward()
@@ -113,7 +113,7 @@ class Run:
     def __init__(self, strategy: DistributedStrategy, job: Job) -> None:
         self._strategy, self._job = strategy, job
         self.model, self._optimizer = strategy.prepare(job.build(), _sgd)
-        loader = DataLoader(job.rows(), BATCH_SIZE, collate_fn=job.collate)  # type: ignore[arg-type]
+        loader: DataLoader = DataLoader(job.rows(), BATCH_SIZE, collate_fn=job.collate)  # type: ignore[arg-type]
         self._loader = strategy.prepare_loader(loader)
 
     def updates(self) -> Iterator[None]:

@@ -104,6 +104,11 @@ def test_a_loss_on_attention_weights_gets_all_heads(backend, kinds):
         kind: job(functools.partial(family, kind, attn_implementation="eager"), loss=loss, weight=None)
         for kind in ("llama", "phi3", "gpt_neox", "gptj")[: 3 if "pipeline" in kinds else 4]
     }
+    if "gptj" in jobs:
+        # The oldest supported transformers has no plan for it.
+        styles = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "out_proj": "rowwise"}
+        plan = {f"transformer.h.*.attn.{name}": style for name, style in styles.items()}
+        jobs["gptj"].splitting = {"tp_plan": plan}
     assert_all_match(jobs, backend, 2 * len(kinds), resplit=False, **sizes(*kinds))
 
 
