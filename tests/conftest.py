@@ -26,6 +26,8 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     RAY_USAGE_STATS_ENABLED="0",
     TOKENIZERS_PARALLELISM="false",
+    # On a CUDA device, a pretrained transformers model would download kernels.
+    USE_HUB_KERNELS="0",
 )
 # Ranks are forked from this process, and a forked child can't use its parent's OpenMP threads.
 torch.set_num_threads(1)

@@ -111,7 +111,7 @@ def distilgpt2(tmp_path_factory):
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     tokenizer.train_from_iterator([], special_tokens=["<|endoftext|>"])
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    (folder / "text").write_text("\n\n".join("to be or not to be"[: 3 + 5 * n % 14] for n in range(600)))
+    (folder / "text").write_text("\n\n".join("to be or not to be"[: 3 + 5 * n % 9] for n in range(600)))
     return folder
 
 
@@ -149,8 +149,8 @@ def test_distilgpt2_does_so_compiled_in_bf16_with_a_fused_loss_and_regrouped_row
 ):
     monkeypatch.setenv("TORCH_LOGS", "graph_code")
     first, second = (*first, "python"), (*second, "python")
-    flags = ["--model", distilgpt2, "--text", distilgpt2 / "text", "--no-shuffle", "--max-tokens", 64]
-    flags += ["--compile", "--mixed-precision", "bf16"]
+    flags = ["--model", distilgpt2, "--text", distilgpt2 / "text", "--no-shuffle", "--max-tokens", 24]
+    flags += ["--compile", "--mixed-precision", "bf16", "--batch-size", 2, "--global-batch-size", 4]
     with started(first, tmp_path, *flags, "--steps", 40) as process:
         while not saved_steps(tmp_path) and process.poll() is None:
             time.sleep(0.01)

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+import transformers
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import CausalLMOutput
@@ -100,15 +101,12 @@ def test_a_loss_on_attention_weights_gets_all_heads(backend, kinds):
         output = model(**batch, output_attentions=True)
         return output.loss + sum(each[:, 1:, 1, 0].square().mean() for each in output.attentions)
 
+    # The GPT-J of older transformers releases has no plan, and can't run on some of its heads.
+    has_gptj = "pipeline" not in kinds and transformers.GPTJConfig.base_model_tp_plan
     jobs = {
         kind: job(functools.partial(family, kind, attn_implementation="eager"), loss=loss, weight=None)
-        for kind in ("llama", "phi3", "gpt_neox", "gptj")[: 3 if "pipeline" in kinds else 4]
+        for kind in ("llama", "phi3", "gpt_neox", "gptj")[: 4 if has_gptj else 3]
     }
-    if "gptj" in jobs:
-        # The oldest supported transformers has no plan for it.
-        styles = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "out_proj": "rowwise"}
-        plan = {f"transformer.h.*.attn.{name}": style for name, style in styles.items()}
-        jobs["gptj"].splitting = {"tp_plan": plan}
     assert_all_match(jobs, backend, 2 * len(kinds), resplit=False, **sizes(*kinds))
 
 
