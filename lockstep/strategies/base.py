@@ -109,7 +109,6 @@ class DistributedStrategy(abc.ABC):
             self._trackers = Trackers(config, comm)
             cleanup.callback(self._trackers.close)
             self._cleanup = cleanup.pop_all()
-        self._owes_schedule = schedules.has_concrete_scheduler(config)
         if config.seed is not None:
             seed_rngs(rank_seed(config.seed, self._parallel_mesh.rng_stream), self.device)
         current.live.append(self)
@@ -517,7 +516,9 @@ class DistributedStrategy(abc.ABC):
         return prepare_metric(metric, self._data)
 
     def create_scheduler(self, optimizer: Optimizer, **settings: Any) -> Any:
-        """Build the schedule of the DeepSpeed config's `scheduler` block. Not collective.
+        """Build the schedule of the DeepSpeed config's `scheduler` block, for you to step. Not collective.
+
+        Without this call, `step` applies the block by itself.
 
         Args:
             optimizer: What `prepare` returned.
@@ -527,7 +528,7 @@ class DistributedStrategy(abc.ABC):
             ConfigError: There is no such block, or a value is missing or conflicts with it.
         """
         scheduler = schedules.create_scheduler(self.config, optimizer, **settings)
-        self._owes_schedule = False
+        self._training.schedules.are_automatic = False
         return scheduler
 
     def to_device(self, x: T, device: torch.device | str | None = None) -> T:
@@ -820,12 +821,6 @@ class DistributedStrategy(abc.ABC):
         if closure is not None:
             with torch.enable_grad():
                 closure()
-        if self._owes_schedule and self.is_coordinator():
-            warn(
-                "The DeepSpeed config has a scheduler block, which has no effect so far. Build it with "
-                "strategy.create_scheduler(optimizer) and step it after each update, or remove it."
-            )
-        self._owes_schedule = False
         limit = self.config.max_grad_norm if max_grad_norm is None else float(max_grad_norm)
         return self._training.step(update, limit)
 

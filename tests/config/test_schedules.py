@@ -92,19 +92,156 @@ def update(strategy, model, optimizer):
     strategy.zero_grad(optimizer)
 
 
-@pytest.mark.parametrize(
-    ("steps", "is_built", "expected"), [(10, False, 1), (10, True, 0), ("auto", False, 0)]
-)
-def test_a_concrete_block_that_is_never_used_is_warned_about_once(steps, is_built, expected):
-    with lockstep.create_strategy(block("WarmupLR", {"warmup_num_steps": steps}), device="cpu") as strategy:
+WARMUP = block("WarmupLR", {"warmup_max_lr": 0.08, "warmup_num_steps": 8, **LINEAR})
+# DeepSpeed takes two updates at the lowest rate.
+WARMUP_RATES = [0, 0, 0.01, 0.02, 0.03, 0.04]
+
+
+def used_rates(optimizer):
+    rates = []
+    optimizer.register_step_pre_hook(lambda *_: rates.append(optimizer.param_groups[0]["lr"]))
+    return rates
+
+
+@pytest.mark.filterwarnings("error::lockstep.LockstepWarning")
+@pytest.mark.parametrize("is_built", [False, True])
+def test_a_block_applies_once_with_or_without_create_scheduler(is_built):
+    with lockstep.create_strategy(WARMUP, device="cpu") as strategy:
         model, optimizer = strategy.prepare(models.mlp(), models.sgd)
-        if is_built:
-            strategy.create_scheduler(optimizer)
+        rates, schedulers = used_rates(optimizer), [strategy.create_scheduler(optimizer)] if is_built else []
+        for _ in WARMUP_RATES:
+            update(strategy, model, optimizer)
+            for scheduler in schedulers:
+                scheduler.step()
+    assert rates == pytest.approx(WARMUP_RATES)
+
+
+def test_a_block_gives_the_rates_of_deepspeeds_own_engine_and_waits_for_a_skipped_update():
+    spec = block("OneCycle", {"cycle_min_lr": 0.01, "cycle_max_lr": 0.1, "cycle_first_step_size": 2})
+    spec |= {"train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": 0}}
+
+    def native():
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__ = {}
+        model = models.mlp()
+        rates = used_rates(optimizer := models.adamw(model))
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=spec)
+        for _ in range(6):
+            engine.backward(engine(torch.ones(2, 5)).sum())
+            engine.step()
+        return rates
+
+    with lockstep.create_strategy(spec, device="cpu") as strategy:
+        model, optimizer = strategy.prepare(models.mlp(), models.adamw)
+        rates = used_rates(optimizer)
+        for _ in range(6):
+            update(strategy, model, optimizer)
+            strategy.backward(model(torch.ones(2, 5)).sum() * torch.nan, model)
+            assert strategy.step(optimizer).skipped
+            strategy.zero_grad(optimizer)
+    assert rates == pytest.approx(lockstep.launch(native, 1)[0])
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [(WARMUP, WARMUP_RATES), (block("ExponentialLR", {"gamma": 0.5}), [0.1 * 0.5**n for n in range(6)])],
+    ids=["DeepSpeed's", "torch's"],
+)
+def test_a_block_resumes_and_rolls_back_with_its_optimizer(spec, expected, tmp_path):
+    for start in (0, 3):
+        with lockstep.create_strategy(spec, device="cpu") as strategy:
+            model, optimizer = strategy.prepare(models.mlp(), lambda m: torch.optim.SGD(m.parameters(), 0.1))
+            rates, handle = (
+                used_rates(optimizer),
+                strategy.create_checkpoint_handle(model, optimizer=optimizer),
+            )
+            if not start:
+                handle.save(tmp_path / "0")
+            for _ in range(2):
+                handle.load(tmp_path / str(start))
+                for _ in range(3):
+                    update(strategy, model, optimizer)
+            handle.save(tmp_path / str(start + 3))
+        assert rates == pytest.approx(expected[start : start + 3] * 2)
+
+
+def test_a_block_goes_on_from_adams_count_where_a_checkpoint_has_no_position(tmp_path):
+    for spec in ("ddp", WARMUP):
+        with lockstep.create_strategy(spec, device="cpu") as strategy:
+            model, optimizer = strategy.prepare(models.mlp(), models.adamw)
+            rates, handle = (
+                used_rates(optimizer),
+                strategy.create_checkpoint_handle(model, optimizer=optimizer),
+            )
+            if spec is WARMUP:
+                handle.load(tmp_path)
+            for _ in range(3):
+                update(strategy, model, optimizer)
+            handle.save(tmp_path)
+    assert rates == pytest.approx(WARMUP_RATES[3:])
+
+
+@pytest.mark.parametrize(("steps", "warnings_due"), [(10, 1), ("auto", 0)])
+def test_a_scheduler_of_the_scripts_own_takes_precedence(steps, warnings_due):
+    with lockstep.create_strategy(block("WarmupLR", {"warmup_num_steps": steps}), device="cpu") as strategy:
+        model, optimizer = strategy.prepare(models.mlp(), lambda m: torch.optim.SGD(m.parameters(), 0.1))
+        scheduler, rates = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), used_rates(optimizer)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            for _ in range(2):
+            for _ in range(3):
                 update(strategy, model, optimizer)
-    assert sum("create_scheduler" in str(warning.message) for warning in caught) == expected
+                scheduler.step()
+    assert rates == pytest.approx([0.1, 0.05, 0.025])
+    assert sum("scheduler of its own" in str(warning.message) for warning in caught) == warnings_due
+
+
+@pytest.mark.parametrize("spec", [block("WarmupDecayLR", OPEN), block("ReduceLROnPlateau", {})])
+def test_a_block_that_needs_more_from_the_script_names_the_call(spec):
+    with lockstep.create_strategy(spec, device="cpu") as strategy:
+        model, optimizer = strategy.prepare(models.mlp(), models.sgd)
+        with pytest.raises(lockstep.ConfigError, match=r"create_scheduler\(optimizer"):
+            update(strategy, model, optimizer)
+
+
+@pytest.mark.parametrize("has_own", [False, True])
+def test_under_the_accelerate_bridge_a_block_applies_unless_the_script_has_a_scheduler(has_own):
+    def run():
+        from lockstep.integrations.accelerate import Accelerator
+
+        accelerator, model = (
+            Accelerator(strategy=lockstep.create_strategy(WARMUP, device="cpu")),
+            models.mlp(),
+        )
+        rates = used_rates(optimizer := torch.optim.SGD(model.parameters(), 0.1))
+        model, optimizer = accelerator.prepare(model, optimizer)
+        schedulers = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)] if has_own else []
+        for _ in range(4):
+            accelerator.backward(model(torch.ones(2, 5)).sum())
+            for each in (optimizer, *schedulers):
+                each.step()
+            optimizer.zero_grad()
+        return rates
+
+    assert lockstep.launch(run, 1)[0] == pytest.approx(
+        [0.1, 0.05, 0.025, 0.0125] if has_own else WARMUP_RATES[:4]
+    )
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_block_with_no_create_scheduler_matches_plain_pytorch_on_two_ranks(stage):
+    spec = WARMUP | {"zero_optimization": {"stage": stage}, "train_batch_size": 12}
+    factors = [*WARMUP_RATES, 0.05]
+    job = Job(
+        optimizer=lambda m: torch.optim.SGD(m.parameters(), lr=1.0),
+        scheduler=lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, factors.__getitem__),
+    )
+
+    def rank_main():
+        with lockstep.create_strategy(spec, device="cpu", timeout=120) as strategy:
+            return train(strategy, Job(optimizer=job.optimizer))
+
+    assert_matches(lockstep.launch(rank_main, 2)[0], job)
 
 
 def test_the_schedule_resumes_from_a_checkpoint(tmp_path):

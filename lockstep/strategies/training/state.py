@@ -20,6 +20,7 @@ from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.watchdog import pointing_to_plan
 from lockstep.strategies.backends.base import PASS_THROUGH, Backend, BackwardMode, SplitOptions
 from lockstep.strategies.models.parameters import ParamInfo
+from lockstep.strategies.optimizers.file_schedule import FileSchedules
 from lockstep.strategies.training import planning
 from lockstep.strategies.training.average import ExponentialAverage
 from lockstep.strategies.training.joined_rows import JoinedRows, sum_gradients
@@ -47,6 +48,7 @@ class TrainingState:
         self.models: list[PreparedModel] = []
         self.updates: list[Update] = []
         self.joined_rows: list[JoinedRows] = []
+        self.schedules = FileSchedules(config, self.mesh.comm)
         self.is_over = False
         self._data = data
         self._at_shutdown: list[Callable[[], Any]] = []
@@ -99,11 +101,13 @@ class TrainingState:
                 )
             update.all_models, model.is_mid_update = self.models, lambda: update.is_pending
             self.updates.append(update)
+            self.schedules.add(optimizers)
         model.blueprint.note_additions()
 
     def release(self, model: PreparedModel) -> None:
         if update := self.find_update(model.module):
             self.updates.remove(update)
+            self.schedules.remove(update.given)
             update.release()
         self.models.remove(model)
         model.release()
@@ -214,8 +218,13 @@ class TrainingState:
         """`only` is one member of a list of optimizers, for loops that step each by itself."""
         self._data.open_window = None
         self.joined_rows.clear()
+        stepped = [only.optimizer] if only else update.given
+        self.schedules.before_step(stepped)
         with pointing_to_plan(), update.model.unguarded():
-            return update.step(max_grad_norm, only) if only else update.step(max_grad_norm)
+            result = update.step(max_grad_norm, only) if only else update.step(max_grad_norm)
+        if not result.skipped:
+            self.schedules.after_update(stepped)
+        return result
 
     @contextlib.contextmanager
     def no_sync(self, updates: list[Update]) -> Iterator[None]:
