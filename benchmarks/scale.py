@@ -33,6 +33,7 @@ from lockstep.checkpointing import open_folder
 from lockstep.checkpointing.format.manifest import BLOCK_BYTES, MANIFEST, Manifest
 from lockstep.checkpointing.format.planning import Item, WriteResult
 from lockstep.checkpointing.format.reader import Reader, Request
+from lockstep.checkpointing.snapshot import Snapshot
 from lockstep.checkpointing.writer import Save
 from lockstep.ranks.watchdog import Watchdog
 from lockstep.shards import Shard
@@ -64,14 +65,14 @@ def our_save(ranks: int, parameters: int, path: Path) -> Iterator[None]:
     header = Manifest(**facts, world_size=ranks, data_parallel_size=ranks, block_size=BLOCK_BYTES)
     folder = open_folder(path)
     # All other ranks report the same, and their files are links to rank 1's.
-    other = Save(folder, header, KINDS, items_of(1, ranks, parameters), 1)
+    other = Save(folder, Snapshot(header, KINDS, items_of(1, ranks, parameters)), 1)
     other.write()
     for file in list(path.glob("data-*/rank00001*")):
         for rank in range(2, ranks):
             os.link(file, file.with_name(file.name.replace("rank00001", f"rank{rank:05d}")))
     items = items_of(0, ranks, parameters)
     yield
-    save = Save(folder, header, KINDS, items, 0)
+    save = Save(folder, Snapshot(header, KINDS, items), 0)
     save.write()
     sent = [msgspec.msgpack.encode(save.report), *[msgspec.msgpack.encode(other.report)] * (ranks - 1)]
     reports = [msgspec.msgpack.decode(raw, type=WriteResult) for raw in sent]

@@ -11,15 +11,25 @@ from collections.abc import Iterable
 LONGEST_MESSAGE = 2000
 # Control characters, those that reverse the direction of text, and halves of surrogate pairs.
 UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+URL_PASSWORD = re.compile(r"(://[^\s/:]*:)(?!\d+/)(?:(?!://)\S)+@")
+URL_SECRET = re.compile(r"(?i)([?&][\w-]*(?:password|secret|token|key|sig|signature|credential)=)[^\s&'\"]+")
+
+
+def without_secrets(text: str) -> str:
+    """With stars for the password, token or signature of each URL in it."""
+    return URL_SECRET.sub(r"\1***", URL_PASSWORD.sub(r"\1***@", text))
 
 
 def printable(text: str) -> str:
-    """One line that a terminal shows and doesn't obey. Names come from files."""
-    return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    """One line that a terminal shows and doesn't obey, and that gives no password away. Names come from files."""
+    return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], without_secrets(text))
 
 
 class LockstepError(Exception):
     """Base of every error that Lockstep raises on purpose."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_secrets(arg) if isinstance(arg, str) else arg for arg in args))
 
     def __str__(self) -> str:
         return "\n".join(map(printable, super().__str__().split("\n")))

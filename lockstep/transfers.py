@@ -30,10 +30,14 @@ def empty_on_host(shape: Sequence[int], dtype: torch.dtype, *, pinned: bool) -> 
     if not pinned or size < PIN_EXACTLY_FROM:
         return torch.empty(tuple(shape), dtype=dtype, device="cpu", pin_memory=pinned)
     # The mapping is shared, since forking a loader's worker would copy private pages that are pinned.
-    pages = mmap.mmap(-1, size)
+    return pin_pages(mmap.mmap(-1, size)).view(dtype).view(tuple(shape)).detach()
+
+
+def pin_pages(pages: mmap.mmap) -> torch.Tensor:
+    """The bytes of a mapping, which stay pinned for as long as the tensor or a view of it lives."""
     view = memoryview(pages)
-    tensor = torch.frombuffer(view, dtype=dtype).view(tuple(shape)).detach()
-    address, device = tensor.data_ptr(), torch.cuda.current_device()
+    tensor = torch.frombuffer(view, dtype=torch.uint8)
+    address, size, device = tensor.data_ptr(), len(pages), torch.cuda.current_device()
     torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, size, CUDA_HOST_REGISTER_PORTABLE))
     # The tensor's storage holds `view`, and the finalizer holds the pages until they are unpinned.
     weakref.finalize(view, _unpin, pages, address, device, os.getpid()).atexit = False

@@ -12,6 +12,7 @@ from tests.support.ranks import on_ranks
 
 FSDP = "torch.distributed.fsdp._fully_shard"
 BY_MODULE = {
+    "sys": ["_current_frames"],
     "threading": ["_register_atexit"],
     "torch": [
         "_C._current_graph_task_id",
@@ -38,6 +39,7 @@ BY_MODULE = {
     ],
     "torch.distributed._composable_state": ["_module_state_mapping"],
     "torch.nn.utils.parametrize": ["_maybe_set"],
+    "transformers.trainer_utils": ["sort_checkpoints"],
     "torch.nn.modules.batchnorm": ["_NormBase"],
     "torch.utils.cpp_extension": ["_get_build_directory"],
     f"{FSDP}._fsdp_collectives": ["foreach_reduce_scatter_copy_in"],
@@ -56,6 +58,7 @@ BY_MODULE = {
                 "load_best_model",
                 "load_from_checkpoint",
                 "load_optimizer_and_scheduler",
+                "save_checkpoint",
                 "move_model_to_device",
                 "save",
                 "save_optimizer_and_scheduler",

@@ -1,5 +1,7 @@
 """One checkpoint for every backend and world size, and exports for inference."""
 
+from lockstep.checkpointing.cleaning import clean_root
+from lockstep.checkpointing.comparing import average_checkpoints, diff_checkpoints
 from lockstep.checkpointing.export import export_model
 from lockstep.checkpointing.foreign.importing import import_checkpoint
 from lockstep.checkpointing.handle import CheckpointHandle
@@ -17,6 +19,9 @@ from lockstep.checkpointing.storage import open_folder
 __all__ = [
     "CheckpointHandle",
     "CheckpointManager",
+    "average_checkpoints",
+    "clean_root",
+    "diff_checkpoints",
     "export_checkpoint",
     "export_model",
     "full_state_dict",

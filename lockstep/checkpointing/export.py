@@ -1,6 +1,7 @@
 """Writing a model as transformers, diffusers, peft or `load_state_dict` read it, one output file at a time."""
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import json
@@ -25,9 +26,9 @@ from lockstep.checkpointing.parts.export_recipe import (
 )
 from lockstep.checkpointing.parts.live import LiveModel
 from lockstep.checkpointing.parts.merging import MergedModel
-from lockstep.checkpointing.parts.weights import state_dict_keys, warn_of_own_state_dicts
+from lockstep.checkpointing.parts.weights import state_dict_keys
 from lockstep.checkpointing.storage import Bytes, Folder, Location, open_folder
-from lockstep.checkpointing.storage.folder import partial_name
+from lockstep.checkpointing.storage.folder import final_name, partial_name
 from lockstep.config.values import as_bool
 from lockstep.errors import CheckpointError, ConfigError, abridge, suggest, warn
 from lockstep.host_memory import give_back_free_pages
@@ -49,7 +50,6 @@ _WEIGHT_FILE = re.compile(
 )
 # Those of a 4-bit weight.
 _SCALES = re.compile(r"\.weight\.(nested_)?(absmax|quant_map)$")
-_PARTIAL = re.compile(r"\.[0-9a-f]{8}\.partial$")
 _INDEX = ".safetensors.index.json"
 
 
@@ -297,6 +297,8 @@ class Export:
     def write_to(self, comm: Communicator, folder: Folder) -> None:
         """Write over any earlier export, whose index must never list a mixture of old and new files."""
         indexes = [name for name in self.plan.texts if name.endswith(_INDEX)]
+        folder = copy.copy(folder)
+        on_coordinator(comm, self.call, lambda: _inherit_access(folder))
         # The old files stay until all new ones have arrived.
         is_staged = on_coordinator(comm, self.call, lambda: any(map(folder.exists, indexes)))
         staged = {name: partial_name(name) for name in self.plan.weights if is_staged}
@@ -323,8 +325,14 @@ class Export:
     def _remove_stale_weights(self, folder: Folder) -> None:
         stems = {match[1] for name in self.plan.weights if (match := _WEIGHT_FILE.fullmatch(name))}
         for name in set(folder.entries()) - set(self.file_names()) if stems else ():
-            if (match := _WEIGHT_FILE.fullmatch(_PARTIAL.sub("", name))) and match[1] in stems:
+            if (match := _WEIGHT_FILE.fullmatch(final_name(name))) and match[1] in stems:
                 folder.remove(name)
+
+
+def _inherit_access(folder: Folder) -> None:
+    """Weights that were private stay so, also where they now go into files of other names."""
+    if earlier := sorted(name for name in folder.entries() if name.endswith(".safetensors")):
+        folder.inherit_access(earlier[0])
 
 
 def export_model(comm: Communicator, model: LiveModel, directory: Location, **given: Any) -> None:
@@ -336,7 +344,6 @@ def export_model(comm: Communicator, model: LiveModel, directory: Location, **gi
     together(comm, "export", model.require_current_masters)
     folder, options = together(comm, "export", lambda: (open_folder(directory), ExportOptions.parse(given)))
     assert options is not None
-    warn_of_own_state_dicts(model)
     Export.of_live_model(comm, "export", model, options).write_to(comm, folder)
 
 

@@ -1,10 +1,8 @@
 """The handle through which a job saves and loads its parts."""
 
-import datetime
 import operator
-import secrets
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -12,21 +10,26 @@ import torch
 
 from lockstep.checkpointing.background import Afterwards, PendingSave, join_writer
 from lockstep.checkpointing.export import Export, ExportOption, ExportOptions
+from lockstep.checkpointing.fencing import Fence, PathFence, continuing, survey_around
 from lockstep.checkpointing.foreign.layouts import is_foreign
 from lockstep.checkpointing.foreign.loading import load_foreign
-from lockstep.checkpointing.format.faults import together
-from lockstep.checkpointing.format.manifest import BLOCK_BYTES, Manifest
+from lockstep.checkpointing.foreign.paths import opened
+from lockstep.checkpointing.format.faults import on_coordinator, together
+from lockstep.checkpointing.format.manifest import Manifest, checksum, new_header
+from lockstep.checkpointing.format.reader import Reader
 from lockstep.checkpointing.format.rereading import read_whole_save
+from lockstep.checkpointing.history import Position
 from lockstep.checkpointing.parts import AveragePart, ModelPart, ObjectPart, Part, RngStatePart, classify
+from lockstep.checkpointing.parts.base import LoadOptions
 from lockstep.checkpointing.parts.live import LiveJob
 from lockstep.checkpointing.parts.objects import LOSS_SCALER, RNG_STATE
-from lockstep.checkpointing.restore import restore
-from lockstep.checkpointing.storage import Location, open_folder
-from lockstep.checkpointing.writer import Save, Staging
+from lockstep.checkpointing.restore import open_together, restore
+from lockstep.checkpointing.snapshot import Snapshot, Staging
+from lockstep.checkpointing.storage import Folder, Location, open_folder
+from lockstep.checkpointing.writer import Save
 from lockstep.errors import CheckpointError, ConfigError, RankMismatchError, suggest
 from lockstep.ranks.communicator import describe_by_rank, name_ranks
 from lockstep.transfers import wait_for_stream
-from lockstep.version import __version__
 
 
 class CheckpointHandle:
@@ -39,6 +42,10 @@ class CheckpointHandle:
         self.comm = job.comm
         self.job = job
         self._parts = classify(job, parts)
+        models = [part.model.module for part in self._parts.values() if isinstance(part, ModelPart)]
+        self.history = job.history.of(models[0] if models else job)
+        # By its root, each series that is used through functions, with no manager to keep it.
+        self.runs: dict[str, Any] = {}
         self._staging = Staging()
         self._pending: list[PendingSave] = []
         # The job keeps the pending save alive, but not a dropped handle with its model and buffers.
@@ -73,7 +80,8 @@ class CheckpointHandle:
             A future that gets the location after the commit.
 
         Raises:
-            CheckpointError: The files can't be written, a part differs between ranks, or an update is under way.
+            CheckpointError: The files can't be written, a part differs between ranks, an update is under way, or
+                another job has saved a newer checkpoint there since this one began or loaded.
             ConfigError: An argument is malformed.
 
         Examples:
@@ -94,40 +102,30 @@ class CheckpointHandle:
         wait: bool,
         storage_options: Mapping[str, Any] | None = None,
         export: ExportOption = None,
+        fence: Fence | None = None,
+        score: float | None = None,
     ) -> Future[str]:
         """`save`, and after its commit `afterwards(comm)` on every rank, on the thread that committed. Collective.
 
-        `path`, `step`, `wait`, `storage_options`, `export` and each `CheckpointError` are those of `save`.
+        `path`, `step`, `wait`, `storage_options`, `export` and each `CheckpointError` are those of `save`. A series
+        gives its own `fence`, and a `score`.
         """
         comm = self.comm
-        rows = comm.roll_call("save", [self.job.is_mid_update()])
+        comm.roll_call("save")
         self._settle()
-        if busy := [rank for rank, (is_busy,) in enumerate(rows) if is_busy]:
-            raise CheckpointError(
-                f"save was called between backward and step on {name_ranks(busy)}, and a checkpoint holds no "
-                "gradients. Save after strategy.step, or drop them with strategy.zero_grad."
-            )
-        folder, step, options = together(
-            comm,
-            "save",
-            lambda: (open_folder(path, storage_options), check_step(step), ExportOptions.parse(export)),
+        folder, options = together(
+            comm, "save", lambda: (open_folder(path, storage_options), ExportOptions.parse(export))
         )
-        parts = self._all_parts()
-        for part in parts:
-            part.survey()
-        captures = together(comm, "save", lambda: {part.name: part.capture() for part in parts})
-        save_id = self._agree(
-            {"step": step, "wait": bool(wait), "export": options is not None, "parts": sorted(self._parts)},
-            {name: capture.fingerprint for name, capture in captures.items()},
-        )
+        snapshot = self.capture("save", step, {"wait": bool(wait), "export": options is not None})
+        snapshot.header.id, snapshot.header.score = comm.broadcast_object(snapshot.header.id), score
         exporter = (
             Export.of_live_model(comm, "save", self._model_to_export(options), options) if options else None
         )
-        items = [item for capture in captures.values() for item in capture.items]
-        kinds = {part.name: part.kind for part in parts}
 
         def fix_content() -> Save:
-            save = Save(folder, self._header(save_id, step), kinds, items, comm.rank)
+            save = Save(
+                folder, snapshot, comm.rank, fence or PathFence(folder, self.job.history, self.history)
+            )
             if not wait:
                 save.stage(self._staging)
             else:
@@ -147,6 +145,40 @@ class CheckpointHandle:
             self._pending.append(pending)
         return pending.committed
 
+    def capture(self, call: str, step: int, arguments: Mapping[str, Any]) -> Snapshot:
+        """This rank's shards, once all ranks are in `call` with the same `step` and `arguments`. Collective.
+
+        Raises:
+            CheckpointError: A part can't be stored or differs between ranks, or an update is under way.
+        """
+        comm = self.comm
+        rows = comm.roll_call(call, [self.job.is_mid_update()])
+        if busy := [rank for rank, (is_busy,) in enumerate(rows) if is_busy]:
+            raise CheckpointError(
+                f"{call} was called between backward and step on {name_ranks(busy)}, and a checkpoint holds no "
+                "gradients. Save after strategy.step, or drop them with strategy.zero_grad."
+            )
+        parts = self._all_parts()
+        for part in parts:
+            part.survey()
+        step, captures = together(
+            comm, call, lambda: (check_step(step), {part.name: part.capture() for part in parts})
+        )
+        self._agree(
+            call,
+            {"step": step, **arguments, "parts": sorted(self._parts)},
+            {name: capture.fingerprint for name, capture in captures.items()},
+        )
+        header = new_header(
+            step,
+            f"torch {torch.__version__}",
+            world_size=comm.size,
+            data_parallel_size=self.job.mesh.data.size,
+            seed=torch.initial_seed() if self.job.seed is None else self.job.seed,
+        )
+        items = [item for capture in captures.values() for item in capture.items]
+        return Snapshot(header, {part.name: part.kind for part in parts}, items)
+
     def wait(self) -> None:
         """Wait until a background save is committed. Collective.
 
@@ -161,6 +193,8 @@ class CheckpointHandle:
         path: Location,
         *,
         only: Iterable[str] | None = None,
+        strict: bool = True,
+        hyperparameters: str = "saved",
         storage_options: Mapping[str, Any] | None = None,
     ) -> int:
         """Restore the parts, the RNG state and the loss scaler, and return the saved step. Collective.
@@ -170,63 +204,110 @@ class CheckpointHandle:
         Args:
             path: A folder or an fsspec URL, saved by any backend at any world size.
             only: Load these parts and nothing else, as in `only=["model"]`.
+            strict: With False, load the weights whose names and shapes fit, with their optimizer state, and log
+                the rest.
+            hyperparameters: With "current", keep the rates, decays and schedules that this job was built with. A
+                schedule goes on from the saved step.
             storage_options: For the URL's fsspec file system.
 
         Raises:
             CheckpointNotFoundError: There is no checkpoint at `path`.
             CheckpointError: It is damaged, or doesn't fit the parts.
         """
+        comm = self.comm
+        comm.roll_call("load")
+        self._settle()
+        folder, options = together(
+            comm,
+            "load",
+            lambda: (
+                open_folder(path, storage_options),
+                LoadOptions(strict=strict, hyperparameters=hyperparameters),
+            ),
+        )
+        around = on_coordinator(comm, "load", lambda: survey_around(folder, is_whole=only is None))
         try:
-            return self.load_holding(path, 0, only=only, storage_options=storage_options)
+            loaded = self.load_holding(folder, 0, options, only)
         except CheckpointError as error:
-            if not is_foreign(path):
+            if not is_foreign(folder):
                 raise
             raise type(error)(
                 f"{error} It looks like another library's: call handle.load_foreign(path)."
             ) from None
+        if only is None:
+            self.job.history.paths[folder.identity] = continuing(Position(step=loaded.step), loaded)
+        if around and around.position:
+            earlier = self.history.positions.get(around.root)
+            around.position.went_back_to = earlier.went_back_to if earlier else None
+            self.history.positions[around.root] = continuing(around.position, loaded)
+        elif around:
+            self.history.sources.add(around.root)
+        return loaded.step
 
-    def load_foreign(self, path: Location, *, only: Iterable[str] | None = None) -> int:
+    def load_foreign(
+        self,
+        path: Location,
+        *,
+        only: Iterable[str] | Mapping[str, str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        optional: Container[str] = (),
+    ) -> int:
         """Load another library's checkpoint into the parts, and return its step, or 0 where it has none. Collective.
 
-        It reads DeepSpeed's, `torch.distributed.checkpoint`'s, Accelerate's, `Trainer`'s and Lightning's, and warns
-        of each part that the files lack. A failure changes nothing, unless its message says otherwise.
+        It reads DeepSpeed's, `torch.distributed.checkpoint`'s, torchtitan's, Accelerate's, `Trainer`'s and
+        Lightning's. A failure changes nothing, unless its message says otherwise.
 
         Args:
-            path: Its folder or file, on a disk that all ranks see.
-            only: As for `load`.
+            path: Its folder or file, on a disk that all ranks see or at an fsspec URL.
+            only: As for `load`. A dict also names each part's entry in the files, as in `only={"model": "ema"}`.
+            storage_options: For the URL's fsspec file system.
+            optional: The parts that stay as they are where the files lack them.
 
         Raises:
             CheckpointNotFoundError: There is no such checkpoint at `path`.
-            CheckpointError: A file is missing or damaged, a pickle names code, or it doesn't fit the parts.
+            CheckpointError: A file is missing or damaged, a pickle names code, or it lacks or doesn't fit a part.
         """
         self.comm.roll_call("load_foreign")
         self._settle()
-        parts = together(
-            self.comm, "load_foreign", lambda: self._select(self.names if only is None else only)
+        folder, parts = together(
+            self.comm,
+            "load_foreign",
+            lambda: (open_folder(path, storage_options), self._select(self.names if only is None else only)),
         )
-        return load_foreign(self.job, path, parts, wants_all=only is None)
+        with opened(self.comm, folder) as source:
+            return load_foreign(self.job, source, parts, only, optional)
 
     def load_holding(
-        self,
-        path: Location,
-        seconds: float,
-        *,
-        only: Iterable[str] | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-    ) -> int:
-        """`load`, during which other jobs leave the files in place for up to `seconds`. Collective.
+        self, folder: Folder, seconds: float, options: LoadOptions, only: Iterable[str] | None = None
+    ) -> Manifest:
+        """`load` from `folder`, whose files other jobs leave in place for up to `seconds`. Collective.
 
-        `path`, `only`, `storage_options` and each `CheckpointError` are those of `load`.
+        `options`, `only` and each `CheckpointError` are those of `load`.
         """
-        self.comm.roll_call("load")
-        self._settle()
-        folder, parts = together(
-            self.comm, "load", lambda: (open_folder(path, storage_options), self._select(only))
-        )
-        self.comm.require_equal("load", "parts", {"parts": str([part.name for part in parts])})
+        only = list(only) if isinstance(only, Iterator) else only
+
+        def read() -> Manifest:
+            return self.load_from(open_together(self.comm, "load", folder), options, only)
+
+        return read_whole_save(self.comm, folder, read, seconds)
+
+    def load_from(self, reader: Reader, options: LoadOptions, only: Iterable[str] | None = None) -> Manifest:
+        """`load` through the `reader` of a checkpoint or a snapshot. Collective.
+
+        `options`, `only` and each `CheckpointError` are those of `load`.
+        """
+        parts = together(self.comm, "load", lambda: self._select(only))
+        names = str([part.name for part in parts])
+        self.comm.require_equal("load", "parts", {"parts": names, "options": str(options)})
         for part in parts:
             part.survey()
-        return read_whole_save(self.comm, folder, lambda: restore(self.job, folder, parts), seconds)
+        loaded = restore(self.job, reader, parts, options)
+        if only is None:
+            self.history.parent = loaded.id
+        if only is None and loaded.lineage:
+            self.history.run = loaded.lineage.run
+            self.job.history.latest_time = max(self.job.history.latest_time, loaded.lineage.time)
+        return loaded
 
     def _settle(self) -> None:
         join_writer(self.comm)
@@ -260,17 +341,20 @@ class CheckpointHandle:
             )
         return part.model
 
-    def _agree(self, arguments: dict[str, Any], fingerprints: dict[str, str]) -> str:
-        """Check that the ranks save the same thing, and return a fresh name for it."""
-        everyone = self.comm.allgather_object((arguments, fingerprints, secrets.token_hex(8)))
+    def _agree(self, call: str, arguments: dict[str, Any], fingerprints: dict[str, str]) -> None:
+        """Check that the ranks save the same thing."""
+        digest = int(checksum(ascii([arguments, sorted(fingerprints.items())]).encode())[:12], 16)
+        if len({theirs for (theirs,) in self.comm.roll_call(call, [digest])}) == 1:
+            return
+        everyone = self.comm.allgather_object((arguments, fingerprints))
         for key in arguments:
-            seen = [repr(theirs[key]) for theirs, _, _ in everyone]
+            seen = [repr(theirs[key]) for theirs, _ in everyone]
             if len(set(seen)) > 1:
                 raise RankMismatchError(
-                    f"The ranks differ in save's {key} ({describe_by_rank(seen)}). Give every rank the same."
+                    f"The ranks differ in {call}'s {key} ({describe_by_rank(seen)}). Give every rank the same."
                 )
         for name, first in sorted(everyone[0][1].items()):
-            if odd := [rank for rank, (_, theirs, _) in enumerate(everyone) if theirs[name] != first]:
+            if odd := [rank for rank, (_, theirs) in enumerate(everyone) if theirs[name] != first]:
                 advice = "Give it the same settings on every rank"
                 if isinstance(self._parts.get(name), ObjectPart):
                     advice = f"If each rank has its own, pass {name}=lockstep.per_rank(...)"
@@ -278,20 +362,6 @@ class CheckpointHandle:
                     f"The state of {name!r} on {name_ranks(odd)} differs from rank 0's, "
                     f"so nothing was saved. {advice}."
                 )
-        return everyone[0][2]
-
-    def _header(self, save_id: str, step: int) -> Manifest:
-        return Manifest(
-            id=save_id,
-            step=step,
-            created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            written_by=f"lockstep {__version__}, torch {torch.__version__}",
-            world_size=self.comm.size,
-            data_parallel_size=self.job.mesh.data.size,
-            seed=torch.initial_seed() if self.job.seed is None else self.job.seed,
-            export=None,
-            block_size=BLOCK_BYTES,
-        )
 
 
 def check_step(step: Any) -> int:

@@ -4,14 +4,16 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import msgspec
 import torch
 
 from lockstep.checkpointing.export import Export, ExportOptions, ExportPlan, TensorSpec, tensor_extras
 from lockstep.checkpointing.format.faults import DamagedCheckpointError
-from lockstep.checkpointing.format.manifest import DTYPES
+from lockstep.checkpointing.format.manifest import DTYPES, MANIFEST
 from lockstep.checkpointing.format.reader import SHARED_DOCUMENT, Reader, rank_document, stat_files
-from lockstep.checkpointing.format.rereading import read_whole_save
+from lockstep.checkpointing.format.rereading import read_whole_save, until_steady
 from lockstep.checkpointing.parts.optimizer import read_owned_state
+from lockstep.checkpointing.series import Series, checkpoint_or_newest
 from lockstep.checkpointing.storage import Location, open_folder
 from lockstep.errors import CheckpointError
 from lockstep.randomness import CPU
@@ -28,7 +30,7 @@ def read_state_dict(path: Location, name: str = "model", *, storage_options: Sto
     """Read one part of a checkpoint, with whole CPU tensors. Not collective, and it needs no strategy.
 
     Args:
-        path: A folder or an fsspec URL.
+        path: A checkpoint's folder or fsspec URL, or a manager's root for its newest one.
         name: The part.
         storage_options: For the URL's fsspec file system.
 
@@ -49,8 +51,13 @@ def read_state_dict(path: Location, name: str = "model", *, storage_options: Sto
 
 
 def _with_reader(path: Location, storage_options: StorageOptions, read: Callable[[Reader], T]) -> T:
-    folder = open_folder(path, storage_options)
-    return read_whole_save(LocalCommunicator(CPU), folder, lambda: read(Reader.open(folder)))
+    root, comm = open_folder(path, storage_options), LocalCommunicator(CPU)
+
+    def newest(hold_seconds: float) -> T:
+        folder = checkpoint_or_newest(root)
+        return read_whole_save(comm, folder, lambda: read(Reader.open(folder)), hold_seconds)
+
+    return newest(0) if root.exists(MANIFEST) else until_steady(comm, root, Series(root).view, newest)
 
 
 def _read_part(reader: Reader, name: str) -> Any:
@@ -103,11 +110,14 @@ def inspect_checkpoint(path: Location, *, storage_options: StorageOptions = None
             },
         }
     return {
-        "path": reader.folder.location,
+        "path": str(reader.folder),
         "format_version": manifest.version,
         "step": manifest.step,
         "created": manifest.created,
         "written_by": manifest.written_by,
+        "id": manifest.id,
+        "lineage": msgspec.to_builtins(manifest.lineage),
+        "score": manifest.score,
         "world_size": manifest.world_size,
         "files": len(files),
         "bytes": sum(file.size for file in files),
@@ -149,7 +159,7 @@ def _verify(reader: Reader, progress: OnProgress) -> dict[str, Any]:
             except DamagedCheckpointError as error:
                 faults.append(str(error))
         raise DamagedCheckpointError("\n".join(dict.fromkeys(faults)) or str(first)) from None
-    return {"path": reader.folder.location, "step": reader.manifest.step, "files": len(files), "bytes": total}
+    return {"path": str(reader.folder), "step": reader.manifest.step, "files": len(files), "bytes": total}
 
 
 def export_checkpoint(

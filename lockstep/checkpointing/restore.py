@@ -1,18 +1,24 @@
 """One load. All is read and checked on all ranks before any live state changes."""
 
+import logging
 import math
 from collections.abc import Sequence
 
 import torch
 
 from lockstep.checkpointing.format.faults import on_coordinator, together
+from lockstep.checkpointing.format.manifest import Manifest
 from lockstep.checkpointing.format.reader import Reader, read_manifest
 from lockstep.checkpointing.parts import AveragePart, ModelPart, ObjectPart, Part, Restoration
+from lockstep.checkpointing.parts.base import LoadOptions
 from lockstep.checkpointing.parts.live import LiveJob
+from lockstep.checkpointing.parts.optimizer import OptimizerPart
 from lockstep.checkpointing.storage import Folder
-from lockstep.errors import CheckpointError, ConfigError
+from lockstep.errors import CheckpointError, ConfigError, abridge
 from lockstep.ranks.communicator import Communicator
 from lockstep.transfers import wait_for_stream
+
+logger = logging.getLogger("lockstep")
 
 KIND_NAMES = {
     "model": "a prepared model",
@@ -36,12 +42,10 @@ def open_together(comm: Communicator, call: str, folder: Folder) -> Reader:
     return reader
 
 
-def restore(job: LiveJob, folder: Folder, parts: Sequence[Part]) -> int:
-    return restore_from(job, open_together(job.comm, "load", folder), parts)
-
-
-def restore_from(job: LiveJob, reader: Reader, parts: Sequence[Part]) -> int:
+def restore(job: LiveJob, reader: Reader, parts: Sequence[Part], options: LoadOptions) -> Manifest:
     comm, folder = job.comm, reader.folder
+    for part in parts:
+        part.options = options
     plan = together(comm, "load", lambda: _prepare(reader, parts))
     # The reading threads don't wait for this stream, which may still be using memory that `plan` just got.
     wait_for_stream(comm.device)
@@ -61,28 +65,62 @@ def restore_from(job: LiveJob, reader: Reader, parts: Sequence[Part]) -> int:
         for part in parts:
             if isinstance(part, ModelPart) and not isinstance(part, AveragePart):
                 part.model.publish()
-    return reader.manifest.step
+    if comm.rank == 0:
+        _log_differences(folder, plan)
+    return reader.manifest
+
+
+def _log_differences(folder: Folder, plan: LoadPlan) -> None:
+    if replaced := [f"{part.name}'s {each}" for part, step in plan for each in dict.fromkeys(step.replaced)]:
+        logger.warning(
+            "The checkpoint at %s replaced this job's settings: %s. To keep them, pass hyperparameters='current'.",
+            folder,
+            abridge(replaced),
+        )
+    for part, step in plan:
+        if step.skipped:
+            logger.warning("Not loaded into %r from %s: %s", part.name, folder, " ".join(step.skipped))
 
 
 def _prepare(reader: Reader, parts: Sequence[Part]) -> LoadPlan:
-    for part in parts:
-        if part.name not in reader.manifest.parts:
-            held = [name for name in reader.manifest.parts if not name.startswith(".")]
-            raise CheckpointError(
-                f"The checkpoint at {reader.folder} has no part {part.name!r}, and nothing was changed. It "
-                f"holds {held}. Name the parts to load with only=[...]."
-            )
-        if (kind := reader.part(part.name).kind) != part.kind:
-            raise CheckpointError(
-                f"The checkpoint at {reader.folder} holds {part.name!r} as {KIND_NAMES[kind]}, but the "
-                f"handle has {KIND_NAMES[part.kind]}. Nothing was changed. "
-                "lockstep.read_state_dict reads any part."
-            )
-    wanted = {part.name: document for part in parts if (document := part.document(reader))}
-    states = reader.read_documents(wanted, {part.name: part.state_device() for part in parts})
+    held = [part for part in parts if _is_held(reader, part)]
+    wanted = {part.name: document for part in held if (document := part.document(reader))}
+    states = reader.read_documents(wanted, {part.name: part.state_device() for part in held})
+    plan, names = LoadPlan(), {part.name for part in held}
     # Models first: that it is another model says more than what follows from it for the optimizer.
-    ordered = sorted(parts, key=lambda part: not isinstance(part, ModelPart))
-    return [(part, part.prepare(reader, states.get(part.name))) for part in ordered]
+    for part in sorted(parts, key=lambda part: not isinstance(part, ModelPart)):
+        if isinstance(part, OptimizerPart):
+            models = [
+                each for each, _ in plan if isinstance(each, ModelPart) and not isinstance(each, AveragePart)
+            ]
+            part.fresh = {
+                key for each in models if each.model is part.optimizer.model for key in each.left_out
+            }
+        if part.name in names or not part.needs_saved_state:
+            plan.append((part, part.prepare(reader, states.get(part.name))))
+        else:
+            plan.append((part, Restoration(lambda: None, skipped=["anything, since it has no such part."])))
+    return plan
+
+
+def _is_held(reader: Reader, part: Part) -> bool:
+    """Raises where the checkpoint lacks the part, and the load needs it."""
+    saved = reader.manifest.parts.get(part.name)
+    if saved and saved.kind == part.kind:
+        return True
+    if not part.options.strict or not part.needs_saved_state:
+        return False
+    if saved:
+        raise CheckpointError(
+            f"The checkpoint at {reader.folder} holds {part.name!r} as {KIND_NAMES[saved.kind]}, but the "
+            f"handle has {KIND_NAMES[part.kind]}. Nothing was changed. "
+            "lockstep.read_state_dict reads any part."
+        )
+    held = [name for name in reader.manifest.parts if not name.startswith(".")]
+    raise CheckpointError(
+        f"The checkpoint at {reader.folder} has no part {part.name!r}, and nothing was changed. It "
+        f"holds {held}. Name the parts to load with only=[...]."
+    )
 
 
 def _read(reader: Reader, plan: LoadPlan, local_ranks: int) -> None:

@@ -1,49 +1,135 @@
-"""The checkpoints under one root: their names, and which of them to remove."""
+"""The checkpoints under one root: their names, and which of them count."""
 
 import contextlib
-import itertools
+import functools
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
 
 from lockstep.checkpointing.format import layout
-from lockstep.checkpointing.format.faults import (
-    DamagedCheckpointError,
-    NewerFormatError,
-    on_coordinator,
-    together,
-)
-from lockstep.checkpointing.format.manifest import MANIFEST, FileRecord, checksum
+from lockstep.checkpointing.format.faults import DamagedCheckpointError
+from lockstep.checkpointing.format.manifest import MANIFEST, Lineage, checksum
 from lockstep.checkpointing.format.reader import Reader, read_manifest
-from lockstep.checkpointing.restore import open_together
 from lockstep.checkpointing.storage import Folder
 from lockstep.errors import CheckpointNotFoundError
-from lockstep.ranks.communicator import Communicator
+
+NAME = re.compile(r"step-(?P<step>[0-9]{8}|[1-9][0-9]{8,})")
+# Under Ray a step may be reported twice, and Ray deletes by name, so each save gets a name of its own.
+RAY_NAME = re.compile(r"step-(?P<step>[0-9]{8,})-(?P<run>[0-9a-f]{8})-[0-9a-f]{8}")
+# Ray removes old checkpoints by itself, so those that are set aside are linked or copied into this folder.
+SET_ASIDE_COPIES = "set-aside"
+RUN_FILE = "lockstep-run.json"
+
+
+class Entry(NamedTuple):
+    step: int
+    name: str
+
+
+class Summary(NamedTuple):
+    """What the start of a manifest and a listing tell."""
+
+    # The committed saves that are not set aside. Only a folder that has lost its manifest can have several.
+    ids: list[str]
+    lineage: Lineage | None
+    score: float | None
+    is_set_aside: bool
+    # Whether it has nothing that counts, but files of a save or a removal that was cut short.
+    has_leftovers: bool
+
+
+class RunFile(msgspec.Struct, kw_only=True):
+    """A root has one while its run has snapshots in memory, which count only as long as it does."""
+
+    token: str = ""
+    run: str = ""
+    # Of the latest job that has taken any.
+    job: str = ""
+    generation: int = 0
 
 
 class Series:
-    def __init__(self, root: Folder) -> None:
+    def __init__(self, root: Folder, pattern: re.Pattern[str] = NAME) -> None:
         self.root = root
         # Whether a checkpoint is good, by a digest of its files' modification stamps. Reading every kept
         # checkpoint after every save would cost more than the save.
-        self._verdicts: dict[str, bool] = {}
+        self.verdicts: dict[str, bool] = {}
+        # The last that was seen of each, so that a save need not look into every folder.
+        self.summaries: dict[Entry, Summary] = {}
+        self._parse = functools.cache(functools.partial(_parse, pattern))
 
-    def folder(self, step: int) -> Folder:
-        return self.root.child(_name(step))
+    @classmethod
+    def around(cls, folder: Folder) -> "tuple[Series, Entry] | None":
+        """The series that `folder`, or what it links to, is one of."""
+        for parent, name in (folder.split(), folder.resolved().split()):
+            for pattern in (NAME, RAY_NAME):
+                if entry := _parse(pattern, name):
+                    return cls(parent, pattern), entry
+        return None
 
-    def steps(self) -> list[int]:
+    def entry(self, step: int) -> Entry:
+        """Where to save `step`."""
+        return Entry(step, f"step-{step:08d}")
+
+    def folder(self, entry: Entry) -> Folder:
+        return self.root.child(entry.name)
+
+    def entries(self) -> list[Entry]:
         """Newest first, whole or not."""
-        names = [name for name, entry in self.root.entries().items() if entry.is_folder]
-        matches = (re.fullmatch(r"step-([0-9]+)", name) for name in names)
-        return sorted(
-            (int(match[1]) for match in matches if match and match[0] == _name(int(match[1]))), reverse=True
-        )
+        return sorted(filter(None, map(self._parse, self.root.subfolders())), reverse=True)
+
+    def summarize(self, entry: Entry) -> Summary:
+        folder = self.folder(entry)
+        head, marked = layout.read_head(folder), layout.set_aside_ids(self._keeper_of_marks(entry))
+        saves = [] if head else layout.save_ids(folder)
+        ids = [head.id] if head else [save_id for save_id in saves if layout.was_committed(folder, save_id)]
+        live = [save_id for save_id in ids if save_id not in marked]
+        lineage, score = (head.lineage, head.score) if head else (None, None)
+        has_leftovers = not live and (not marked.issuperset(saves) or not folder.entries())
+        self.summaries[entry] = summary = Summary(live, lineage, score, bool(ids) and not live, has_leftovers)
+        return summary
+
+    def current(self, recheck: int | None = None) -> Iterator[tuple[Entry, Summary]]:
+        """Those that were once complete and are not set aside, newest first.
+
+        With `recheck`, one of another step than that is taken to be still set aside.
+        """
+        for entry in self.entries():
+            known = None if recheck in (None, entry.step) else self.summaries.get(entry)
+            if not (known and known.is_set_aside) and (summary := self.summarize(entry)).ids:
+                yield entry, summary
+
+    def to_resume(self) -> Iterable[Entry]:
+        """What a resume tries, in order."""
+        return self.entries()
+
+    def known_before(self) -> set[Entry]:
+        """Those that a resume leaves behind where they are later, though it has found no fault with them."""
+        return set()
+
+    def set_aside(self, entry: Entry, ids: Iterable[str]) -> None:
+        for save_id in ids:
+            layout.set_aside(self._keeper_of_marks(entry), save_id)
+        self.summarize(entry)
+
+    def _keeper_of_marks(self, entry: Entry) -> Folder:
+        # A checkpoint that the user has linked in may go on counting in its own series.
+        return self.root if self.root.link_target(entry.name) else self.folder(entry)
+
+    def run_file(self) -> RunFile:
+        try:
+            size = self.root.stat(RUN_FILE).size or 0
+            return msgspec.json.decode(self.root.read(RUN_FILE, 0, min(size, 4096)), type=RunFile)
+        except (FileNotFoundError, msgspec.DecodeError):
+            return RunFile()
 
     def view(self) -> tuple[Any, ...]:
         """It changes with each save that another job commits here."""
-        steps = self.steps()
-        newest = next(filter(None, (layout.current_id(self.folder(step)) for step in steps)), None)
-        return steps, newest, steps if newest else self.steps()
+        entries = self.entries()
+        newest = next((summary.ids for _, summary in self.current()), None)
+        return entries, newest, entries if newest else self.entries()
 
     def steadily(self, find: Callable[[], Folder | None]) -> Folder | None:
         """What `find` returns. None counts only if no other job has saved and pruned meanwhile."""
@@ -52,90 +138,32 @@ class Series:
             before = now
         return found
 
-    def latest(self, after: int = -1) -> Folder | None:
-        for step in itertools.takewhile(lambda step: step > after, self.steps()):
-            try:
-                if self._verdicts.get(self._stamp(step), True):
-                    return self.folder(step)
-            except (CheckpointNotFoundError, DamagedCheckpointError):
-                continue
+    def latest(self) -> Folder | None:
+        return self._first_whole(entry for entry, _ in self.current())
+
+    def best(self) -> Folder | None:
+        scores = [(each.score, entry) for entry, each in self.current() if each.score is not None]
+        return self._first_whole(entry for _, entry in sorted(scores))
+
+    def _first_whole(self, entries: Iterable[Entry]) -> Folder | None:
+        for entry in entries:
+            with contextlib.suppress(CheckpointNotFoundError, DamagedCheckpointError):
+                if self.verdicts.get(self.stamp(entry), True):
+                    return self.folder(entry)
         return None
 
-    def note_damage(self, step: int) -> None:
-        try:
-            self._verdicts[self._stamp(step)] = False
-        except (CheckpointNotFoundError, DamagedCheckpointError):
-            return
+    def note_damage(self, entry: Entry) -> None:
+        with contextlib.suppress(CheckpointNotFoundError, DamagedCheckpointError):
+            self.verdicts[self.stamp(entry)] = False
 
-    def prune(self, comm: Communicator, saved: int, keep: int | None) -> None:
-        """After step `saved` is committed, remove dead saves and all before the `keep` newest good ones."""
-        steps = on_coordinator(comm, "save", lambda: self._remove_unfinished(saved, keep))
-        if keep is None or len(steps) <= keep:
-            return
-        good = 0
-        for place, step in enumerate(steps):
-            good += step == saved or self._is_good(comm, step)
-            if good == keep:
-                old = [other for other in steps[place + 1 :] if other != saved]
-                on_coordinator(comm, "save", lambda: self._remove(old))  # noqa: B023
-                return
-
-    def _remove_unfinished(self, saved: int, keep: int | None) -> list[int]:
-        """Returns the steps that remain. Those before the last checkpoint were seen to when that was saved."""
-        if keep is not None:
-            self._verdicts[self._stamp(saved)] = True
-        steps = self.steps()
-        for step in [step for step in steps if step < saved and not self.root.link_target(_name(step))]:
-            folder = self.folder(step)
-            if folder.exists(MANIFEST):
-                break
-            ids = layout.save_ids(folder)
-            if not any(layout.was_committed(folder, save_id) for save_id in ids):
-                layout.remove_saves(folder, ids)
-                folder.remove_if_empty()
-                steps.remove(step)
-        return steps
-
-    def _remove(self, steps: list[int]) -> None:
-        for step in steps:
-            # The user has linked a checkpoint from elsewhere into the series.
-            if self.root.link_target(_name(step)):
-                continue
-            folder = self.folder(step)
-            try:
-                Reader.open(folder)
-            except NewerFormatError:
-                continue
-            except (CheckpointNotFoundError, DamagedCheckpointError):
-                # With no data of ours beside it, a manifest that we can't read is someone else's.
-                if not layout.save_ids(folder):
-                    folder.remove_if_empty()
-                    continue
-            layout.remove_checkpoint(folder)
-
-    def _is_good(self, comm: Communicator, step: int) -> bool:
-        def look_up() -> tuple[str, bool | None]:
-            stamp = self._stamp(step)
-            return stamp, self._verdicts.get(stamp)
-
-        try:
-            stamp, verdict = on_coordinator(comm, "save", look_up)
-        except (CheckpointNotFoundError, DamagedCheckpointError, NewerFormatError):
-            return False
-        if verdict is None:
-            try:
-                reader = open_together(comm, "save", self.folder(step))
-                together(comm, "save", lambda: reader.verify(_share_of(reader.index.files(), comm)))
-                verdict = True
-            except DamagedCheckpointError:
-                verdict = False
-        self._verdicts[stamp] = verdict
-        return verdict
-
-    def _stamp(self, step: int) -> str:
+    def stamp(self, entry: Entry) -> str:
         """Checks the manifest and the files' sizes on the way."""
-        reader = Reader.open(self.folder(step))
-        return checksum(repr((step, reader.manifest.checksum, reader.check_sizes())).encode())
+        reader = Reader.open(self.folder(entry))
+        return checksum(repr((entry, reader.manifest.checksum, reader.check_sizes())).encode())
+
+
+def _parse(pattern: re.Pattern[str], name: str) -> Entry | None:
+    return Entry(int(match["step"]), name) if (match := pattern.fullmatch(name)) else None
 
 
 def checkpoint_or_newest(folder: Folder) -> Folder:
@@ -143,19 +171,10 @@ def checkpoint_or_newest(folder: Folder) -> Folder:
     series = Series(folder)
 
     def newest() -> Folder | None:
-        for step in series.steps():
+        for entry, _ in series.current():
             with contextlib.suppress(CheckpointNotFoundError):
-                read_manifest(series.folder(step))
-                return series.folder(step)
+                read_manifest(series.folder(entry))
+                return series.folder(entry)
         return None
 
     return folder if folder.exists(MANIFEST) else series.steadily(newest) or folder
-
-
-def _share_of(files: list[FileRecord], comm: Communicator) -> list[FileRecord]:
-    """Neighbours, which have their checksums in the same index."""
-    return files[len(files) * comm.rank // comm.size : len(files) * (comm.rank + 1) // comm.size]
-
-
-def _name(step: int) -> str:
-    return f"step-{step:08d}"

@@ -1,14 +1,16 @@
 """One save, as a transaction: files under a fresh name, then the manifest, then the old files go."""
 
 import contextlib
+import copy
 import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 import torch
 
 from lockstep.checkpointing.export import Export
+from lockstep.checkpointing.fencing import Fence
 from lockstep.checkpointing.format import layout
 from lockstep.checkpointing.format.faults import (
     DamagedCheckpointError,
@@ -20,84 +22,38 @@ from lockstep.checkpointing.format.index import Index, Written, encode_index
 from lockstep.checkpointing.format.manifest import (
     MANIFEST,
     FileRecord,
-    Manifest,
-    PartKind,
     encode_manifest,
     from_bytes,
     host_memory,
     tensor_key,
 )
 from lockstep.checkpointing.format.planning import (
-    Item,
     WriteItem,
     WriteResult,
     declare,
-    merge_reports,
     plan_files,
 )
 from lockstep.checkpointing.format.reader import Reader, stat_files
 from lockstep.checkpointing.format.tensor_files import describe_file, lay_out
+from lockstep.checkpointing.snapshot import Snapshot, Staging, merged_manifest
 from lockstep.checkpointing.storage import Bytes, Folder
 from lockstep.checkpointing.storage.folder import map_in_threads
 from lockstep.errors import CheckpointError, CheckpointNotFoundError, warn
 from lockstep.ranks.communicator import Communicator
-from lockstep.transfers import empty_on_host
-
-
-class Staging:
-    """One buffer for each file, kept between saves: allocating and pinning cost more than copying."""
-
-    def __init__(self) -> None:
-        self._buffers: dict[int, torch.Tensor] = {}
-
-    def copy(self, files: list[list[WriteItem]]) -> list[list[WriteItem]]:
-        devices = {piece.data.device for file in files for piece in file if piece.data.is_cuda}
-        staged = [self._copy_file(index, file, pinned=bool(devices)) for index, file in enumerate(files)]
-        for device in devices:
-            torch.cuda.synchronize(device)
-        return staged
-
-    def release(self) -> None:
-        self._buffers.clear()
-
-    def _copy_file(self, index: int, file: list[WriteItem], pinned: bool) -> list[WriteItem]:
-        size = sum(piece.data.nbytes for piece in file)
-        if index not in self._buffers or len(self._buffers[index]) < size:
-            self._buffers.pop(index, None)
-            # A buffer made under inference mode could not be written to outside it.
-            with torch.inference_mode(False):
-                self._buffers[index] = empty_on_host([size], torch.uint8, pinned=pinned)
-        by_type: dict[torch.dtype, list[WriteItem]] = {}
-        for piece in file:
-            by_type.setdefault(piece.data.dtype, []).append(piece)
-        staged, rest = [], self._buffers[index]
-        # Widest first, so that each slice is aligned.
-        for dtype in sorted(by_type, key=lambda dtype: -dtype.itemsize):
-            counts = [piece.data.numel() for piece in by_type[dtype]]
-            room, rest = rest.tensor_split([sum(counts) * dtype.itemsize])
-            for piece, target in zip(by_type[dtype], room.view(dtype).split(counts), strict=True):
-                target.copy_(piece.data, non_blocking=piece.data.is_cuda)
-                staged.append(WriteItem(piece.item, piece.start, target))
-        return staged
 
 
 class Save:
     """Call `begin`, `write` and `commit` in order. Those that take a communicator are collective."""
 
-    def __init__(
-        self,
-        folder: Folder,
-        header: Manifest,
-        kinds: Mapping[str, PartKind],
-        items: Sequence[Item],
-        rank: int,
-    ) -> None:
-        self.folder = folder
+    def __init__(self, folder: Folder, snapshot: Snapshot, rank: int, fence: Fence | None = None) -> None:
+        # A folder of its own, which `inherit_access` changes.
+        self.folder = copy.copy(folder)
         self.has_begun = False
-        self._header = header
-        self._kinds = kinds
-        self._files = plan_files(items)
-        self.report = declare(items, rank, header.world_size)
+        self._header = header = snapshot.header
+        self._kinds = snapshot.kinds
+        self._fence = fence
+        self._files = plan_files(snapshot.items)
+        self.report = declare(snapshot.items, rank, header.world_size)
         self._paths = [layout.data_file(header.id, rank, index) for index in range(len(self._files))]
         self._index_path = layout.index_file(header.id, rank)
         self._export_files: list[FileRecord] = []
@@ -111,10 +67,14 @@ class Save:
         self._files = staging.copy(self._files)
 
     def begin(self, comm: Communicator) -> None:
+        # A checkpoint that was private stays so.
+        self.folder.inherit_access(MANIFEST)
         together(comm, "save", lambda: self._claim_folder() if comm.rank == 0 else None)
         self.has_begun = True
 
     def _claim_folder(self) -> None:
+        if self._fence:
+            self._fence.admit(self._header)
         self._made_folder = not self.folder.exists()
         self._predecessors = layout.save_ids(self.folder)
         is_damaged = False
@@ -183,8 +143,8 @@ class Save:
     def commit(self, comm: Communicator) -> None:
         try:
             raise_together(comm, "save", self._failure)
-            reports = _gather(comm, self.report)
-            manifest = together(comm, "save", lambda: self.build_manifest(reports) if comm.rank == 0 else b"")
+            reports = gather_reports(comm, self.report)
+            manifest = together(comm, "save", lambda: self._seal(reports) if comm.rank == 0 else b"")
         except CheckpointError as error:
             problem = _overtaken(self.folder) if self._abandon(comm) else error
             raise CheckpointError(
@@ -195,13 +155,15 @@ class Save:
             self._abandon(comm)
             raise _overtaken(self.folder)
 
+    def _seal(self, reports: list[WriteResult]) -> bytes:
+        manifest = self.build_manifest(reports)
+        if self._fence:
+            self._fence.confirm(self._header)
+        layout.preserve_manifest(self.folder)
+        return manifest
+
     def build_manifest(self, reports: list[WriteResult]) -> bytes:
-        manifest = msgspec.structs.replace(
-            self._header,
-            ranks=[report.record for report in reports],
-            files=reports[0].files,
-            parts=merge_reports(reports, self._kinds),
-        )
+        manifest = merged_manifest(self._header, self._kinds, reports)
         try:
             stat_files(self.folder, Index(self.folder, manifest).files())
         except DamagedCheckpointError as error:
@@ -221,6 +183,8 @@ class Save:
             return False
         finally:
             tidy_up(self._link_export)
+        if self._fence:
+            self._fence.note_commit(self._header)
         tidy_up(self._remove_predecessors)
         return True
 
@@ -277,7 +241,7 @@ def tidy_up(action: Callable[[], object]) -> None:
         warn(f"The checkpoint is saved, but old files remain. {error}")
 
 
-def _gather(comm: Communicator, report: WriteResult) -> list[WriteResult]:
+def gather_reports(comm: Communicator, report: WriteResult) -> list[WriteResult]:
     """To the coordinator only: every report to every rank would grow with the square of their number."""
     mine = from_bytes(msgspec.msgpack.encode(report))
     ends = list(

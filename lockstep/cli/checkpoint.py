@@ -1,4 +1,4 @@
-"""`lockstep checkpoint`: looking into, checking, exporting and importing a checkpoint, in one process."""
+"""`lockstep checkpoint`: looking into, comparing, converting and tidying checkpoints, in one process."""
 
 import contextlib
 import json
@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from lockstep.errors import ConfigError, LockstepError, printable, require_extra
+from lockstep.errors import ConfigError, LockstepError, printable, require_extra, without_secrets
 
 app = typer.Typer(
-    help="Inspect, verify, export or import a checkpoint. Needs no GPU, no DeepSpeed and no model code.",
+    help="Inspect, compare, convert or tidy checkpoints. Needs no GPU, no DeepSpeed and no model code.",
     no_args_is_help=True,
 )
 
@@ -49,6 +49,8 @@ def inspect(
         "step": summary["step"],
         "created": summary["created"],
         "written by": f"{summary['written_by']}, world size {summary['world_size']}",
+        "run": (summary["lineage"] or {}).get("run", "not recorded"),
+        "score": "none" if summary["score"] is None else summary["score"],
         "format": f"version {summary['format_version']}",
         "size": f"{_size(summary['bytes'])} in {summary['files']} files",
         "export": summary["export"] or "none",
@@ -121,7 +123,7 @@ def export(
             progress=progress,
         )
     if as_json:
-        _print_json({"path": source.location, "directory": target.location, "files": files})
+        _print_json({"path": str(source), "directory": str(target), "files": files})
     else:
         typer.echo(printable(f"Exported {part!r} of {source} to {target}:"))
         typer.echo("\n".join(f"  {printable(name)}" for name in files))
@@ -130,7 +132,7 @@ def export(
 @app.command("import")
 def import_(
     source: Annotated[
-        str, typer.Argument(metavar="SRC", help="Another library's checkpoint: its folder or file.")
+        str, typer.Argument(metavar="SRC", help="Another library's checkpoint: its folder, file or URL.")
     ],
     destination: Annotated[str, typer.Argument(metavar="DST", help="The folder or URL to write to.")],
     storage_options: StorageOption = None,
@@ -149,6 +151,98 @@ def import_(
     )
     for item in result["left_out"]:
         typer.echo(printable(f"Not carried over: {item}"))
+
+
+@app.command()
+def average(
+    paths: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SRC... DST", help="The checkpoints, and then a new folder or URL to write to."
+        ),
+    ],
+    part: Annotated[str, typer.Option(help="The model's name in the checkpoints.")] = "model",
+    storage_options: StorageOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a checkpoint with the mean of the weights of some others."""
+    from lockstep.checkpointing import average_checkpoints
+
+    with _errors_as_json(as_json):
+        *sources, destination = _open_all(paths, storage_options)
+        result = average_checkpoints(sources, destination, part=part)
+    if as_json:
+        _print_json(result)
+    else:
+        typer.echo(printable(f"Averaged {part!r} of {len(sources)} checkpoints into {result['path']}."))
+
+
+@app.command()
+def diff(
+    one: Annotated[str, typer.Argument(metavar="A", help="A checkpoint, or a manager's root.")],
+    other: Annotated[str, typer.Argument(metavar="B", help="Another.")],
+    exit_code: Annotated[bool, typer.Option("--exit-code", help="Exit with 1 where they differ.")] = False,
+    storage_options: StorageOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the tensors and the state in which two checkpoints differ, and by how much."""
+    from lockstep.checkpointing import diff_checkpoints
+
+    with _errors_as_json(as_json):
+        result = diff_checkpoints(*_open_all([one, other], storage_options))
+    if as_json:
+        _print_json(result)
+    else:
+        rows = [
+            (
+                each["part"],
+                each["name"],
+                _number(each.get("max_abs")),
+                _number(each.get("relative")),
+                each["note"],
+            )
+            for each in result["differences"]
+        ]
+        if rows:
+            _print_table([("part", "name", "max abs", "relative", ""), *rows])
+        verdict = f"{len(rows)} differences" if rows else "identical"
+        typer.echo(
+            f"Steps {result['steps'][0]} and {result['steps'][1]}, {result['compared']} tensors: {verdict}."
+        )
+    raise typer.Exit(int(exit_code and not result["identical"]))
+
+
+@app.command()
+def clean(
+    root: Annotated[
+        str, typer.Argument(metavar="ROOT", help="A manager's root, or the folder of a Ray run.")
+    ],
+    storage_options: StorageOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove the checkpoints that were set aside, and the run's snapshots in this machine's memory."""
+    from lockstep.checkpointing import clean_root
+
+    with _errors_as_json(as_json):
+        result = clean_root(root, storage_options=_parse_options(storage_options))
+    if as_json:
+        _print_json(result)
+        return
+    for name in result["set_aside"]:
+        typer.echo(f"Removed what was set aside in {name}.")
+    typer.echo(f"Freed {_size(result['snapshot_bytes'])} of snapshots.")
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.3g}"
+
+
+def _open_all(paths: list[str], storage_options: str | None) -> list[Any]:
+    """The options are for those that are URLs."""
+    from lockstep.checkpointing import open_folder
+
+    options, has_url = _parse_options(storage_options), any(map(_scheme, paths))
+    return [open_folder(path, options if _scheme(path) or not has_url else None) for path in paths]
 
 
 def _find(path: str, options: dict[str, Any] | None) -> Any:
@@ -211,7 +305,7 @@ def _progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
 
 
 def _print_json(result: dict[str, Any]) -> None:
-    typer.echo(json.dumps({"ok": True} | result, indent=2))
+    typer.echo(without_secrets(json.dumps({"ok": True} | result, indent=2)))
 
 
 def _print_table(rows: list[tuple[str, ...]]) -> None:

@@ -3,15 +3,14 @@
 import copy
 import functools
 import os
-import re
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from lockstep.checkpointing.foreign.layouts import is_foreign
-from lockstep.checkpointing.format.manifest import MANIFEST
-from lockstep.errors import CheckpointNotFoundError, ConfigError, require_extra
+from lockstep.checkpointing.foreign.layouts import has_optimizer, is_foreign
+from lockstep.checkpointing.numbered import by_number, is_whole, saved_at
+from lockstep.errors import CheckpointError, CheckpointNotFoundError, ConfigError, require_extra
 from lockstep.integrations.accelerate import Accelerator
 from lockstep.integrations.loop.script import make_plain
 from lockstep.internals import trainer as internals
@@ -158,7 +157,9 @@ class _LockstepTrainer(Trainer):
             script.forget(group)
             self.accelerator.lists.models.remove(self.model)
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = _last_whole_checkpoint(Path(self.args.output_dir))
+            resume_from_checkpoint = _last_whole_checkpoint(
+                Path(self.args.output_dir), self.args.save_only_model
+            )
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
@@ -186,6 +187,14 @@ class _LockstepTrainer(Trainer):
             torch.save(self.args, os.path.join(output_dir, "training_args.bin"))
         return None
 
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with internals.rotating_in_order(self._age):
+            super()._save_checkpoint(*args, **kwargs)
+
+    def _age(self, checkpoint: str) -> tuple[bool, float]:
+        """Trainer may go by the number alone, and would then remove what a rerun has just saved."""
+        return Path(checkpoint).name == f"checkpoint-{self.state.global_step}", saved_at(Path(checkpoint))
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self.accelerator.wait_for_everyone()
         self.accelerator.script.save(self._parts(), output_dir, self.state.global_step)
@@ -196,18 +205,27 @@ class _LockstepTrainer(Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
         parts = self._parts()
         # Trainer restores the RNG state by itself, so nothing is left out.
-        self.accelerator.script.load(parts, checkpoint, list(parts) if is_foreign(checkpoint) else None)
+        only = list(parts) if is_foreign(checkpoint) else None
+        if only and not has_optimizer(checkpoint):
+            if not self.args.save_only_model:
+                raise CheckpointError(
+                    f"{checkpoint} has no optimizer, so the run would not go on as it was. Resume from another, or "
+                    "load its weights with from_pretrained and leave resume_from_checkpoint out."
+                )
+            only = ["model"]
+        self.accelerator.script.load(parts, checkpoint, only)
 
     def _load_best_model(self) -> None:
         self.accelerator.script.load(self._parts(), self.state.best_model_checkpoint, ["model"])
 
 
-def _last_whole_checkpoint(root: Path) -> str:
-    """Its `trainer_state.json` is written last."""
-    found = [path.parent for path in root.glob("checkpoint-*/trainer_state.json") if path.stat().st_size]
-    steps = {path: int(match[1]) for path in found if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))}
-    if not (whole := [path for path in steps if (path / MANIFEST).exists() or is_foreign(path)]):
-        raise CheckpointNotFoundError(
-            f"There is no complete checkpoint-N in {root}. Leave resume_from_checkpoint out."
-        )
-    return str(max(whole, key=steps.__getitem__))
+def _last_whole_checkpoint(root: Path, has_only_models: bool) -> str:
+    for path in reversed(sorted(by_number(root, "checkpoint-"), key=saved_at)):  # noqa: C413
+        # This file is written last.
+        state = path / "trainer_state.json"
+        is_complete = state.exists() and state.stat().st_size and is_whole(path)
+        if is_complete and (has_only_models or not is_foreign(path) or has_optimizer(path)):
+            return str(path)
+    raise CheckpointNotFoundError(
+        f"There is no complete checkpoint-N in {root}. Leave resume_from_checkpoint out."
+    )

@@ -13,6 +13,8 @@ class RunStorage(NamedTuple):
     path: str
     # The same across worker restarts, and new for each `fit`.
     run_id: str
+    # Whether Ray removes old checkpoints.
+    prunes: bool
 
 
 def run_storage() -> RunStorage | None:
@@ -24,9 +26,9 @@ def run_storage() -> RunStorage | None:
     except RuntimeError:
         return None
     storage = context.storage_context
-    return RunStorage(
-        storage.storage_filesystem, storage.experiment_fs_path, context.train_run_context.run_id
-    )
+    run = context.train_run_context
+    prunes = run.run_config.checkpoint_config.num_to_keep is not None
+    return RunStorage(storage.storage_filesystem, storage.experiment_fs_path, run.run_id, prunes)
 
 
 def token_variables() -> dict[str, str]:

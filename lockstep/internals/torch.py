@@ -268,10 +268,6 @@ def drop_process_group(group: Any) -> None:
     torch.distributed.distributed_c10d._abort_process_group(group)
 
 
-def writes_own_state_dict(module: nn.Module) -> bool:
-    return type(module)._save_to_state_dict is not nn.Module._save_to_state_dict
-
-
 def incompatible_keys(missing: list[str], unexpected: list[str]) -> Any:
     """What `load_state_dict` returns."""
     return nn.modules.module._IncompatibleKeys(missing, unexpected)

@@ -15,6 +15,16 @@ def building_accelerators_with(build: Callable[..., Any]) -> contextlib.Abstract
     return patched(trainer, "Accelerator", build)
 
 
+def rotating_in_order(key: Callable[[str], Any]) -> contextlib.AbstractContextManager[None]:
+    """Inside, `save_total_limit` takes the checkpoint with the greatest `key` for the newest."""
+    from transformers import trainer_utils
+
+    own_order = trainer_utils.sort_checkpoints
+    return patched(
+        trainer_utils, "sort_checkpoints", lambda *args, **kwargs: sorted(own_order(*args, **kwargs), key=key)
+    )
+
+
 def use_one_device(arguments: Any) -> None:
     """One process that sees several GPUs would wrap the model in `DataParallel`."""
     arguments._n_gpu = min(arguments._n_gpu, 1)

@@ -201,6 +201,19 @@ class Communicator(abc.ABC):
         """
         return None
 
+    def new_background(self) -> "Communicator | None":
+        """Like `for_background`, on further connections, for a third thread. Collective."""
+        return None
+
+    def send_and_receive(
+        self, sent: Sequence[tuple[int, torch.Tensor]], received: Sequence[tuple[int, torch.Tensor]]
+    ) -> None:
+        """Send the CPU tensors of `sent` to their ranks, and fill those of `received` in order. Collective."""
+        parcels = [[tensor.clone() for dst, tensor in sent if dst == rank] for rank in range(self.size)]
+        arrived = self.alltoall_object(parcels)
+        for src, tensor in received:
+            tensor.copy_(arrived[src].pop(0))
+
     def abort(self) -> None:  # noqa: B027
         """After a failure on this rank, drop the collectives that `close` would wait for. Not collective."""
 
@@ -224,4 +237,7 @@ class LocalCommunicator(Communicator):
         pass
 
     def for_background(self) -> Communicator:
+        return self
+
+    def new_background(self) -> Communicator:
         return self

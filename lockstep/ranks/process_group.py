@@ -332,12 +332,24 @@ class ProcessGroupCommunicator(Communicator):
         return self.device if self.transport == "nccl" and self.size > 1 else super().bulk_device
 
     def for_background(self) -> Communicator:
-        if self._background is None:
-            background = ProcessGroupCommunicator(self._place, torch.device("cpu"), "gloo", self._timeout)
-            self.roll_call("opening background connections")
-            background.group = background._host_group = self.new_group(transport="gloo")
-            self._background, background._foreground = background, self
+        self._background = self._background or self.new_background()
         return self._background
+
+    def new_background(self) -> Communicator:
+        background = ProcessGroupCommunicator(self._place, torch.device("cpu"), "gloo", self._timeout)
+        self.roll_call("opening background connections")
+        background.group = background._host_group = self.new_group(transport="gloo")
+        background._foreground = self
+        return background
+
+    def send_and_receive(
+        self, sent: Sequence[tuple[int, torch.Tensor]], received: Sequence[tuple[int, torch.Tensor]]
+    ) -> None:
+        with self.inside("send and receive"):
+            works = [self._host_group.recv([tensor], src, 0) for src, tensor in received]
+            works += [self._host_group.send([tensor], dst, 0) for dst, tensor in sent]
+            for work in works:
+                work.wait()
 
     def abort(self) -> None:
         self._is_aborted = True

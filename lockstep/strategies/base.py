@@ -957,8 +957,8 @@ class DistributedStrategy(abc.ABC):
             model: The model as it was before `prepare`, which is the same object. It may be left out.
             optimizer: Its prepared optimizer, or their list.
             scheduler: Any learning-rate scheduler, or a list of them.
-            **more: Further prepared models, optimizers, loaders and averages, and any object with `state_dict` and
-                `load_state_dict`. Wrap one that differs between ranks in `per_rank`.
+            **more: Further prepared models, optimizers, loaders and averages, dicts, and any object with `state_dict`
+                and `load_state_dict`. Wrap one that differs between ranks in `per_rank`.
 
         Raises:
             ConfigError: A part has no state dict, or shares parameters with a prepared model.
@@ -1193,9 +1193,12 @@ class DistributedStrategy(abc.ABC):
         """
         if self._training.is_over:
             return
+        is_normal = False
         try:
             self._training.finish()
+            is_normal = not _is_failure(sys.exception())
         finally:
+            self._training.history.end(is_normal)
             self._training.is_over = True
             for entries, entry in [(current.live, self), (rank_finalizers, self.shutdown)]:
                 if entry in entries:

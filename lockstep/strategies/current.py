@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from lockstep.internals.python import before_executors_stop
+from lockstep.internals.python import before_executors_stop, has_ended_normally
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -22,6 +22,7 @@ def _finish_at_exit() -> None:
     for strategy in list(live):
         try:
             strategy.finish_background_work()
+            strategy.training.history.end(has_ended_normally())
         except Exception:
             # Python would print the error of an exit hook, and still report success.
             traceback.print_exc()

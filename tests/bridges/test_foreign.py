@@ -12,16 +12,18 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
-from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import default_collate
 from typer.testing import CliRunner
 
 import lockstep
+from lockstep.checkpointing import import_checkpoint
 from lockstep.cli.checkpoint import app
 from tests.support import models
 from tests.support.parity import distance
 from tests.support.ranks import on_ranks, running
+from tests.support.s3 import s3_server
 
 ROWS = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in models.token_rows(24)]
 STOP, END = 2, 4
@@ -95,7 +97,7 @@ def deepspeed_run(folder, stage, **zero):
     return probe(engine)
 
 
-def dcp_run(folder):
+def dcp_run(folder, as_torchtitan=False):
     dist.init_process_group("gloo")
     model = build()
     for block in model.blocks:
@@ -106,11 +108,13 @@ def dcp_run(folder):
     scheduler = schedule(optimizer := adamw(model))
 
     def save():
-        weights, state = get_state_dict(model, optimizer)
-        dcp.save(
-            {"model": weights, "optim": state, "lr_scheduler": scheduler.state_dict(), "step": STOP},
-            checkpoint_id=folder,
-        )
+        options = StateDictOptions(flatten_optimizer_state_dict=as_torchtitan)
+        weights, state = get_state_dict(model, optimizer, options=options)
+        saved = {"model": weights, "optim": state, "step": STOP}
+        if as_torchtitan:
+            saved = weights | {"optimizer": state, "train_state": {"step": STOP, "ntokens_seen": 99}}
+            saved["dataloader"] = {"dp_rank_0": b"pickled", "world_size": 2}
+        dcp.save(saved | {"lr_scheduler": scheduler.state_dict()}, checkpoint_id=folder)
 
     return plain_loop(model, optimizer, scheduler, save)
 
@@ -226,6 +230,7 @@ PEERS = {
     "accelerate-deepspeed": (lambda path: accelerate_run(path, "deepspeed", 2), build, STOP, True),
     "trainer": (trainer_run, untied, STOP, False),
     "lightning": (lightning_run, build, STOP, False),
+    "torchtitan": (lambda path: dcp_run(path, as_torchtitan=True), build, STOP, True),
 }
 
 
@@ -250,7 +255,7 @@ def snapshot(path):
 
 
 @pytest.mark.parametrize(
-    ("name", "backend"), list(zip(PEERS, ["fsdp", "zero3", "ddp", "zero2", "zero1"] * 2, strict=True))
+    ("name", "backend"), list(zip(PEERS, ["fsdp", "zero3", "ddp", "zero2", "zero1"] * 3, strict=False))
 )
 def test_a_peers_run_goes_on_and_converts(name, backend, tmp_path):
     run, make, step, is_named = PEERS[name]
@@ -307,7 +312,7 @@ def test_what_cannot_be_loaded_says_why_and_changes_nothing(tmp_path):
         handle, before = strategy.create_checkpoint_handle(model, optimizer=optimizer), probe(model)
         for name, complaint in complaints.items():
             with pytest.raises(lockstep.CheckpointError, match=complaint):
-                handle.load_foreign(tmp_path / name)
+                handle.load_foreign(tmp_path / name, only=["model"])
         for name in ("whole", "wider.pt"):
             with pytest.raises(lockstep.CheckpointError, match=r"handle\.load_foreign\(path\)"):
                 handle.load(tmp_path / name)
@@ -330,18 +335,49 @@ def test_it_says_what_it_could_not_carry_over(tmp_path):
     )
     with running("local") as strategy:
         model, optimizer = strategy.prepare(build(), adamw)
-        with pytest.warns(lockstep.LockstepWarning) as caught:
-            assert (
-                strategy.create_checkpoint_handle(model, optimizer=optimizer).load_foreign(
-                    tmp_path / "old.pt"
-                )
-                == 0
-            )
+        with pytest.raises(lockstep.CheckpointError, match=r"nothing for 'optimizer'.*only=\['model'\]"):
+            strategy.create_checkpoint_handle(model, optimizer=optimizer).load_foreign(tmp_path / "old.pt")
+        loader = strategy.prepare_loader(torch.utils.data.DataLoader(ROWS))
+        with pytest.raises(lockstep.CheckpointError, match=r"nothing for 'loader'.*only=.*set_epoch"):
+            strategy.create_checkpoint_handle(model, loader=loader).load_foreign(tmp_path / "old.pt")
+        assert distance(probe(model), probe(build())) == 0
+        with pytest.warns(lockstep.LockstepWarning, match=r"Not carried over.*'best'"):
+            assert strategy.create_checkpoint_handle(model).load_foreign(tmp_path / "old.pt") == 0
         assert distance(probe(model), probe(models.tiny_lm(1))) == 0
-    lacking, left_out = (str(warning.message) for warning in caught)
-    assert "nothing for the part 'optimizer'" in lacking
-    assert "Not carried over" in left_out
-    assert "'best'" in left_out
+
+
+def test_of_several_models_in_a_file_it_takes_the_trained_one_or_asks(tmp_path):
+    first, second = (models.tiny_lm(seed).state_dict() for seed in (1, 2))
+    torch.save({"ema": first, "net": second, "head": {"weight": torch.ones(1)}}, tmp_path / "ema.pt")
+    torch.save({"old": first, "new": second}, tmp_path / "two.pt")
+    with running("local") as strategy:
+        model = strategy.prepare_eval(build())
+        handle = strategy.create_checkpoint_handle(model)
+        with pytest.raises(lockstep.CheckpointError, match=r"'old', 'new'.*only=\{'model': "):
+            handle.load_foreign(tmp_path / "two.pt")
+        for name, only, seed in [
+            ("ema", ["model"], 2),
+            ("ema", {"model": "ema"}, 1),
+            ("two", {"model": "new"}, 2),
+        ]:
+            handle.load_foreign(tmp_path / f"{name}.pt", only=only)
+            assert distance(probe(model), probe(models.tiny_lm(seed))) == 0
+
+
+@pytest.mark.parametrize(
+    "name", ["torchtitan", *(pytest.param(each, marks=pytest.mark.full) for each in ("zero2", "trainer"))]
+)
+def test_a_peers_run_goes_on_from_s3(name, tmp_path):
+    run, make, *_ = PEERS[name]
+    expected = lockstep.launch(run, 2, tmp_path / "saved")[0]
+    with s3_server() as server:
+        url = f"{server.bucket()}/saved"
+        lockstep.launch(
+            lambda: server.filesystem().put(str(tmp_path / "saved"), url, recursive=True) and 0, 1
+        )
+        step, found = on_ranks("fsdp", 2, go_on, make, url)[0]
+        assert lockstep.launch(import_checkpoint, 1, url, tmp_path / "imported")[0]["step"] == step == STOP
+    assert distance(found, expected) < 1e-5
 
 
 def test_a_ray_checkpoint_is_read_like_the_folder_it_names(tmp_path):

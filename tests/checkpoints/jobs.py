@@ -1,5 +1,6 @@
 """The design's loop with a checkpoint manager, which can stop after any step."""
 
+import contextlib
 import dataclasses
 import json
 
@@ -11,6 +12,7 @@ import lockstep
 from lockstep.checkpointing import verify_checkpoint
 from tests.support import models
 from tests.support.parity import Job, Run, distance
+from tests.support.ranks import running
 
 
 def decay(optimizer):
@@ -106,6 +108,12 @@ class Counting:
         self.counter.value += 1
         return self.counter.value
 
+    def save_each(self, *steps):
+        for step in steps:
+            while self.counter.value < step:
+                self.advance()
+            self.checkpoints.save(step, wait=True)
+
     def assert_at(self, step):
         assert self.counter.value == step
         for weight in self.strategy.full_state_dict(self.model).values():
@@ -122,6 +130,15 @@ class Sum(torch.nn.Module):
 
     def forward(self):
         return self.matrix.sum() + self.vector.sum()
+
+
+@contextlib.contextmanager
+def counting(root=None, **options):
+    """A `Counting` job with a strategy of its own, and its manager as `checkpoints`."""
+    with running("local") as strategy:
+        job = Counting(strategy)
+        job.checkpoints = root and lockstep.CheckpointManager(job.handle, root, **options)
+        yield job
 
 
 def counted_step(path, **options):

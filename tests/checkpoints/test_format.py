@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import lockstep
-from lockstep.checkpointing import export_checkpoint, inspect_checkpoint
+from lockstep.checkpointing import clean_root, export_checkpoint, inspect_checkpoint, verify_checkpoint
 from tests.checkpoints.jobs import Box, Counting, counted_step, files_in, flip_bit, names_in
 from tests.support.ranks import on_ranks
 
@@ -72,6 +72,8 @@ def test_a_checkpoint_can_be_damaged_saved_over_and_pruned(fixture, strategy, tm
         assert checkpoints.resume() == 3
     checkpoints.save(2, wait=True)
     assert names_in(tmp_path) == ["step-00000002"]
+    assert verify_checkpoint(tmp_path)["step"] == 2
+    clean_root(tmp_path)
     assert len(names_in(tmp_path / "step-00000002")) == 2
 
 
@@ -79,7 +81,7 @@ def test_a_new_checkpoint_is_what_the_format_page_describes(tmp_path):
     write_sample(tmp_path)
     raw = (tmp_path / "manifest.json").read_bytes()
     manifest, old = json.loads(raw), json.loads((FIXTURES[-1] / "manifest.json").read_bytes())
-    assert list(manifest) == list(old)
+    assert list(manifest) == [*list(old)[:-3], "lineage", "score", *list(old)[-3:]]
     assert {name: (part["kind"], set(part["tensors"])) for name, part in manifest["parts"].items()} == {
         name: (part["kind"], set(part["tensors"])) for name, part in old["parts"].items()
     }

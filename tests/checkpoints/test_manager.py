@@ -76,7 +76,7 @@ def test_resume_raises_when_no_checkpoint_is_good(job, tmp_path):
 
 def test_resume_does_not_fall_back_from_a_newer_format_or_another_model(job, strategy, tmp_path):
     wider = Counting(strategy, width=6)
-    CheckpointManager(wider.handle, tmp_path).save(4, wait=True)
+    wider.handle.save(at(tmp_path, 4), 4)
     with pytest.raises(CheckpointError, match="Misshapen keys: matrix"):
         CheckpointManager(job.handle, tmp_path).resume()
     rewrite_manifest(at(tmp_path, 4), lambda manifest: manifest.update(version=3))
@@ -148,16 +148,12 @@ def test_a_damaged_checkpoint_can_be_saved_over(job, tmp_path):
     assert len(names_in(at(tmp_path, 3))) == 2
 
 
-def test_saving_below_a_later_step_keeps_both_and_warns(job, tmp_path):
-    with pytest.warns(LockstepWarning, match=r"would load the later .*step-00000003"):
-        CheckpointManager(job.handle, tmp_path, keep=1).save(0, wait=True)
-    assert steps(tmp_path) == [0, 3]
-
-
 def test_bad_arguments_show_the_right_call(job, tmp_path):
     for arguments, options, message in [
         ((tmp_path, job.handle), {}, "Expected a checkpoint handle"),
         ((job.handle, tmp_path, 0), {}, "keep is a number from 1 up"),
+        ((job.handle, tmp_path), {"keep_best": 0}, "keep_best is a number from 1 up"),
+        ((job.handle, tmp_path), {"keep_every": 1.5}, "keep_every is a number from 1 up"),
         ((job.handle, None), {}, "path or an fsspec URL"),
         ((job.handle, tmp_path), {"storage_options": {"anon": True}}, "is a local path"),
         ((job.handle, tmp_path), {"export": {"dtyp": "bf16"}}, "Did you mean 'dtype'"),

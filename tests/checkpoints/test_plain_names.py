@@ -7,7 +7,6 @@ import torch
 from safetensors.torch import load_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from lockstep import LockstepWarning
 from lockstep.internals.torch import WRAPPER_ATTRIBUTES
 from tests.checkpoints.jobs import ADAMW, Trainee, identical, joined
 from tests.support import models
@@ -51,13 +50,3 @@ def test_wrapped_and_plain_models_resume_each_other_and_export_alike(backend, tm
     assert_matches(whole, ADAMW)
     assert identical(load_file(tmp_path / "model.safetensors"), exported)
     assert identical(reset, models.tiny_lm().state_dict())
-
-
-def test_a_module_that_builds_its_own_state_dict_gets_a_warning(strategy):
-    class Packed(torch.nn.Linear):
-        def _save_to_state_dict(self, destination, prefix, keep_vars):
-            destination[f"{prefix}scales"] = torch.ones(1)
-
-    assert list(Packed(1, 1).state_dict()) == ["scales"]
-    with pytest.warns(LockstepWarning, match="Packed builds its own state dict"):
-        strategy.create_checkpoint_handle(strategy.prepare_eval(Packed(1, 1)))

@@ -20,6 +20,7 @@ from lockstep.checkpointing.format.manifest import (
 )
 from lockstep.checkpointing.format.planning import Item
 from lockstep.checkpointing.format.reader import Reader, Request
+from lockstep.checkpointing.snapshot import Snapshot
 from lockstep.checkpointing.writer import Save
 from lockstep.shards import Shard
 
@@ -33,7 +34,7 @@ def write_as_ranks(folder, shards_by_rank, block_size=BLOCK_BYTES):
     header = Manifest(**facts, world_size=size, data_parallel_size=size, block_size=block_size)
     reports = []
     for rank, shards in enumerate(shards_by_rank):
-        save = Save(folder, header, KINDS, [Item("model", *each) for each in shards.items()], rank)
+        save = Save(folder, Snapshot(header, KINDS, [Item("model", *each) for each in shards.items()]), rank)
         save.write()
         reports.append(save.report)
     return save.build_manifest(reports)

@@ -100,7 +100,7 @@ def test_of_two_jobs_on_one_path_one_whole_save_wins(root):
                     job.handle.save(root, job.advance(), export=True)
                     outcomes.append("saved")
                 except CheckpointError as error:
-                    outcomes.append("refused" if "Another job began to save" in str(error) else str(error))
+                    outcomes.append("refused" if "Another job" in str(error) else str(error))
                 with contextlib.suppress(lockstep.CheckpointNotFoundError):
                     job.assert_at(job.handle.load(root))
                     assert verify_checkpoint(root)

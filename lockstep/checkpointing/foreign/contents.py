@@ -5,17 +5,20 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 
+from lockstep.checkpointing.foreign.paths import ForeignPath
 from lockstep.checkpointing.foreign.unpickling import Inert, unreadable
 from lockstep.data.batches import children, rebuild
+from lockstep.errors import CheckpointError
 
 MODEL_KEYS = ("model", "state_dict", "module", "model_state_dict")
 STEP_KEYS = ("global_step", "global_steps", "step")
+# Where torchtitan keeps the step.
+TRAIN_STATE = "train_state"
 
 
 @dataclasses.dataclass(eq=False)
@@ -77,9 +80,9 @@ class Source:
         )
 
 
-def read_safetensors(path: Path) -> dict[str, Source]:
+def read_safetensors(path: ForeignPath) -> dict[str, Source]:
     try:
-        file = safe_open(path, framework="pt")
+        file = safe_open(path.on_disk(), framework="pt")
     except Exception as error:
         raise unreadable(path, error) from error
 
@@ -113,30 +116,43 @@ class Contents:
     models: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     # As `optimizer.state_dict()`, whose parameters may be numbers or names.
     optimizers: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    schedulers: dict[str, Any] = dataclasses.field(default_factory=dict)
     objects: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Accelerate's files of stateful loaders, which only such a loader can use.
+    loaders: dict[str, ForeignPath] = dataclasses.field(default_factory=dict)
     step: int = 0
     # What the files hold and Lockstep has no use for.
     left_out: list[str] = dataclasses.field(default_factory=list)
     # The entries of a saved dict that are none of the above.
     rest: dict[str, Any] = dataclasses.field(default_factory=dict)
 
+    def tables(self) -> list[dict[str, Any]]:
+        return [self.objects, self.schedulers, self.rest, self.models, self.optimizers]
+
     def add(self, kind: str, state: Any) -> None:
         """As "optimizer", "optimizer_1" and so on."""
-        table = {"model": self.models, "optimizer": self.optimizers}.get(kind, self.objects)
+        table = {"model": self.models, "optimizer": self.optimizers}.get(kind, self.schedulers)
         names = (f"{kind}_{number}" if number else kind for number in itertools.count())
         table[next(name for name in names if name not in table)] = state
 
     def take_in(self, saved: Any) -> None:
         """Sort the entries of a dict that a program has saved."""
+        _require_names(saved)
         if _is_optimizer(saved):
-            return self.add("optimizer", saved)
+            return self.add("optimizer", _nested(saved))
         if _is_model(saved):
             return self.add("model", saved)
+        saved = dict(saved)
+        # With Lightning's WeightAveraging, "state_dict" is the average.
+        if "current_model_state" in saved and "optimizer_states" in saved:
+            saved["state_dict"] = saved.pop("current_model_state")
         for key, value in saved.items():
             if key in MODEL_KEYS and isinstance(value, Mapping):
                 self.add("model", value)
             elif _is_optimizer(value):
-                self.optimizers[key] = value
+                self.optimizers[key] = _nested(value)
+            elif key == TRAIN_STATE and isinstance(value, Mapping):
+                self.rest[key] = value
             elif _is_model(value):
                 self.models[key] = value
             elif key == "optimizer_states":
@@ -150,16 +166,58 @@ class Contents:
                 # One `Stateful` around the model and its optimizer, as in PyTorch's tutorial.
                 self.take_in(value)
             elif isinstance(value, Mapping) and "last_epoch" in value:
-                self.objects[key] = value
+                self.schedulers[key] = value
             else:
                 self.rest[key] = value
-        steps = (as_values(saved[key]) for key in STEP_KEYS if key in saved)
+        if not self.models:
+            self._take_loose_weights()
+        places = [saved, saved[TRAIN_STATE]] if isinstance(saved.get(TRAIN_STATE), Mapping) else [saved]
+        steps = (as_values(place[key]) for place in places for key in STEP_KEYS if key in place)
         self.step = next((int(step) for step in steps if isinstance(step, int | torch.Tensor)), self.step)
+        for weights in self.models.values():
+            _require_names(weights)
         return None
+
+    def _take_loose_weights(self) -> None:
+        """torchtitan keeps them at the top level, beside the optimizer."""
+        keys = [
+            key
+            for key, value in self.rest.items()
+            if key not in STEP_KEYS
+            and (isinstance(value, torch.Tensor | Source) or key.endswith("_extra_state"))
+        ]
+        if keys:
+            self.add("model", {key: self.rest.pop(key) for key in keys})
+
+
+def _require_names(saved: Any) -> None:
+    if not isinstance(saved, Mapping):
+        raise CheckpointError(f"it holds a {type(saved).__name__}, not a dict. Save a state dict.")
+    if odd := [key for key in saved if not isinstance(key, str) or not key or key.startswith(".")]:
+        raise CheckpointError(
+            f"its key {odd[0]!r} can't name a part or a weight. Save it again, with a name for each key."
+        )
 
 
 def _is_optimizer(node: Any) -> bool:
-    return isinstance(node, Mapping) and "param_groups" in node
+    return isinstance(node, Mapping) and any(str(key).partition(".")[0] == "param_groups" for key in node)
+
+
+def _nested(optimizer: Mapping[str, Any]) -> dict[str, Any]:
+    """Undo `flatten_optimizer_state_dict`, which gives "state.<name>.<key>" and "param_groups.<name>.<key>"."""
+    if "param_groups" in optimizer:
+        return dict(optimizer)
+    tables: dict[str, dict[str, dict[str, Any]]] = {"state": {}, "param_groups": {}}
+    for label, value in optimizer.items():
+        table, _, rest = label.partition(".")
+        parameter, _, key = rest.rpartition(".")
+        if key != "param_names":
+            tables[table].setdefault(parameter, {})[key] = value
+    groups: dict[str, dict[str, Any]] = {}
+    for parameter, settings in tables["param_groups"].items():
+        settings = as_values(dict(sorted(settings.items())))
+        groups.setdefault(repr(settings), settings | {"params": []})["params"].append(parameter)
+    return {"state": tables["state"], "param_groups": list(groups.values())}
 
 
 def _is_model(node: Any) -> bool:

@@ -1,13 +1,13 @@
 """From another library's model or optimizer to what a part of a checkpoint has: tensors by name, and a document."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from lockstep.checkpointing.foreign.contents import Source, as_values
-from lockstep.checkpointing.format.manifest import PartKind, dtype_name
+from lockstep.checkpointing.format.manifest import dtype_name
+from lockstep.checkpointing.streaming import StreamedPart
 from lockstep.internals.torch import plain_name
 
 # What DDP and Lightning's wrappers put before every name.
@@ -15,13 +15,6 @@ WRAPPERS = ("module.", "_forward_module.")
 COUNTERS = ("step", "mu_product", "eta", "mu")
 # bitsandbytes hides its state under this key.
 NESTED_STATE = "__bnb_optimizer_quant_state__"
-
-
-@dataclasses.dataclass
-class Converted:
-    kind: PartKind
-    document: Any
-    tensors: dict[str, Source] = dataclasses.field(default_factory=dict)
 
 
 def plain_names(names: Any, known: Any = ()) -> dict[Any, Any]:
@@ -33,7 +26,9 @@ def plain_names(names: Any, known: Any = ()) -> dict[Any, Any]:
     return plain
 
 
-def convert_model(weights: Mapping[str, Any], aliases: Mapping[str, str], extra_keys: Any = ()) -> Converted:
+def convert_model(
+    weights: Mapping[str, Any], aliases: Mapping[str, str], extra_keys: Any = ()
+) -> StreamedPart:
     is_weight = {
         key: isinstance(value, torch.Tensor | Source) and key not in extra_keys
         for key, value in weights.items()
@@ -49,7 +44,7 @@ def convert_model(weights: Mapping[str, Any], aliases: Mapping[str, str], extra_
         "export": {"files": {}, "weights": {"model": {key: key for key in weights}}},
         "imported": True,
     }
-    return Converted("model", document, tensors)
+    return StreamedPart("model", document, tensors)
 
 
 def find_aliases(weights: Mapping[str, Any]) -> dict[str, str]:
@@ -74,7 +69,7 @@ def names_in(optimizer: Mapping[str, Any]) -> list[list[str]] | None:
 
 def convert_optimizer(
     optimizer: Mapping[str, Any], names: list[list[str]], shapes: Mapping[str, tuple[int, ...]]
-) -> Converted:
+) -> StreamedPart:
     """`names` are those of each group's parameters."""
     groups, tensors = [], {}
     state: dict[str, dict[str, Any]] = {}
@@ -99,6 +94,6 @@ def convert_optimizer(
                     tensors[f"{name}/{key}"] = Source.of(value)
                 else:
                     state.setdefault(name, {})[key] = as_values(value)
-    return Converted(
+    return StreamedPart(
         "optimizer", {"algorithm": "", "groups": groups, "state": state, "imported": True}, tensors
     )

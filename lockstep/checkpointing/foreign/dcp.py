@@ -2,12 +2,12 @@
 
 import functools
 import math
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from lockstep.checkpointing.foreign.contents import Source
+from lockstep.checkpointing.foreign.paths import ForeignPath
 from lockstep.checkpointing.foreign.unpickling import load_pickle, load_torch, unreadable
 from lockstep.checkpointing.format.manifest import is_inside
 from lockstep.errors import CheckpointError
@@ -15,11 +15,11 @@ from lockstep.errors import CheckpointError
 METADATA = ".metadata"
 
 
-def is_dcp(folder: Path) -> bool:
-    return (folder / METADATA).exists() or any(folder.glob("*.distcp"))
+def is_dcp(folder: ForeignPath) -> bool:
+    return folder.has(METADATA) or any(folder.glob("*.distcp"))
 
 
-def read_dcp(folder: Path) -> dict[str, Any]:
+def read_dcp(folder: ForeignPath) -> dict[str, Any]:
     """The nested dict that was saved, with a `Source` for each tensor."""
     metadata = load_pickle(folder / METADATA)
     places = {
@@ -38,9 +38,8 @@ def read_dcp(folder: Path) -> dict[str, Any]:
     @functools.lru_cache(maxsize=1)
     def load(key: str, offsets: tuple[int, ...]) -> Any:
         place = places[key, offsets]
-        with (folder / place["relative_path"]).open("rb") as file:
-            file.seek(place["offset"])
-            return load_torch(file.read(place["length"]), file.name)
+        file = folder / place["relative_path"]
+        return load_torch(file.read_bytes(place["offset"], place["offset"] + place["length"]), file)
 
     paths, root = metadata.field("planner_data") or {}, {}  # type: ignore[var-annotated]
     for key, entry in metadata.field("state_dict_metadata").items():

@@ -2,39 +2,48 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
 
 from lockstep.checkpointing.foreign import conversion
-from lockstep.checkpointing.foreign.contents import Contents, Source, as_values
-from lockstep.checkpointing.foreign.conversion import Converted
+from lockstep.checkpointing.foreign.contents import Source, as_values
 from lockstep.checkpointing.foreign.layouts import read_foreign
+from lockstep.checkpointing.foreign.paths import ForeignPath
+from lockstep.checkpointing.foreign.unpickling import load_torch
 from lockstep.checkpointing.format import boxes
 from lockstep.checkpointing.format.faults import together
 from lockstep.checkpointing.format.manifest import VERSION, PartRecord, TensorRecord, dtype_name
 from lockstep.checkpointing.format.reader import Request
-from lockstep.checkpointing.parts import AveragePart, ModelPart, Part, Several
+from lockstep.checkpointing.parts import AveragePart, ModelPart, Part
+from lockstep.checkpointing.parts.base import LoadOptions
 from lockstep.checkpointing.parts.export_recipe import export_metadata
 from lockstep.checkpointing.parts.live import LiveJob, LiveModel
-from lockstep.checkpointing.parts.objects import LoaderPart
+from lockstep.checkpointing.parts.objects import LoaderPart, ObjectPart, PerRankPart, Several
 from lockstep.checkpointing.parts.optimizer import OptimizerPart
-from lockstep.checkpointing.restore import restore_from
+from lockstep.checkpointing.parts.schedulers import SchedulerPart
+from lockstep.checkpointing.restore import restore
+from lockstep.checkpointing.streaming import StreamedPart
 from lockstep.errors import CheckpointError, abridge, warn
 from lockstep.shards import Shard
 
+# The name of a copy of the weights that is not the one that was trained.
+AVERAGE = re.compile(r"(?i)(?<![a-z])(ema|swa|avg|averaged?|shadow|teacher|target)(?![a-z])")
 
-def load_foreign(job: LiveJob, path: Any, parts: Sequence[Part], *, wants_all: bool) -> int:
-    """Collective. Each rank reads its own shards."""
-    matching = together(job.comm, "load_foreign", lambda: Matching(path, read_foreign(path), parts))
-    step = restore_from(job, ForeignReader(path, matching), matching.parts)  # type: ignore[arg-type]
-    if job.comm.rank == 0:
-        for name in matching.lacking:
-            warn(f"{path} has nothing for the part {name!r}, which stays as it is.")
-        if wants_all and (left_out := matching.left_out()):
-            warn(f"Not carried over from {path}: {abridge(left_out, 20)}.")
+
+def load_foreign(
+    job: LiveJob, path: ForeignPath, parts: Sequence[Part], only: Any, optional: Container[str] = ()
+) -> int:
+    """Collective. Each rank reads its own shards. `optional` parts stay as they are where the files lack them."""
+    sources = dict(only) if isinstance(only, Mapping) else {}
+    matching = together(job.comm, "load_foreign", lambda: Matching(path, parts, sources, optional))
+    reader: Any = ForeignReader(path, matching)
+    step = restore(job, reader, matching.parts, LoadOptions()).step
+    if job.comm.rank == 0 and only is None and (left_out := matching.left_out()):
+        warn(f"Not carried over from {path}: {abridge(left_out, 20)}.")
     return step
 
 
@@ -52,22 +61,28 @@ class _SomeWeights(ModelPart):
 
 
 class Matching:
-    """Each part gets what has its name in the files, or else the next of its kind."""
+    """Each part gets what `sources` names, or what has its name in the files, or the only one that can be meant."""
 
-    def __init__(self, path: Any, contents: Contents, parts: Sequence[Part]) -> None:
-        self.contents = contents
-        self.converted: dict[str, Converted] = {}
-        self.parts: list[Part] = []
-        self.lacking: list[str] = []
-        self._path, self._names = path, {part.name for part in parts}
-        for part in parts:
-            if found := self._match(part):
-                self.parts.append(found)
-            else:
-                self.lacking.append(part.name)
+    def __init__(
+        self, path: ForeignPath, parts: Sequence[Part], sources: Mapping[str, str], optional: Container[str]
+    ) -> None:
+        self.contents = read_foreign(path)
+        self.converted: dict[str, StreamedPart] = {}
+        self._path, self._sources = path, sources
+        self._names = {sources.get(part.name, part.name) for part in parts}
+        matches = {part.name: self._match(part) for part in parts}
+        self.parts = [part for part in matches.values() if part]
+        lacking = [part for part in parts if not matches[part.name] and part.name not in optional]
         if not self.parts:
+            raise CheckpointError(f"{path} has none of the parts {abridge(matches)}, so nothing was changed.")
+        if lacking:
+            advice = ""
+            if any(isinstance(part, LoaderPart) for part in lacking):
+                advice = " A loader then starts at epoch 0: call its set_epoch, and skip what was trained on."
             raise CheckpointError(
-                f"{path} has none of the parts {abridge(self.lacking)}, so nothing was changed."
+                f"{path} has nothing for {abridge(repr(part.name) for part in lacking)}, so the run would not go on as "
+                f"it was, and nothing was changed. To load the rest, pass only={[part.name for part in self.parts]}."
+                f"{advice}"
             )
 
     def left_out(self) -> list[str]:
@@ -77,57 +92,74 @@ class Matching:
         ]
         return [
             *contents.left_out,
-            *map(repr, [*contents.models, *contents.optimizers, *contents.objects, *rest]),
+            *(["a loader's position"] if contents.loaders else []),
+            *map(
+                repr, [*contents.models, *contents.optimizers, *contents.schedulers, *contents.objects, *rest]
+            ),
         ]
 
-    def _take(self, table: dict[str, Any], name: str, count: int, kind: str = "") -> list[Any]:
-        free = [key for key in table if key not in self._names and kind in key]
-        keys = [*([name] if name in table else []), *free][:count]
+    def _take(
+        self, table: dict[str, Any], name: str, count: int, kind: str, fits: Callable[[str], bool] = bool
+    ) -> list[Any]:
+        source = self._sources.get(name, name)
+        free = [key for key in table if key not in self._names]
+        # Accelerate and Lightning number theirs, in the order in which they were prepared.
+        if not all(re.fullmatch(rf"{kind}(_\d+)?", key) for key in free) and source not in table:
+            free = [key for key in free if fits(key)] or free
+            if len(free) > count and source == name:
+                raise CheckpointError(
+                    f"{self._path} has {abridge(map(repr, free))}, and it is not plain which is {name!r}, so nothing "
+                    f"was changed. Name each part's entry, as in only={{{name!r}: {free[0]!r}}}."
+                )
+        keys = [source, *free][:count] if source in table else free[:count] if source == name else []
         return [table.pop(key) for key in keys] if len(keys) == count else []
 
     def _match(self, part: Any) -> Part | None:
-        if isinstance(part, AveragePart | LoaderPart) or part.kind == "per_rank":
+        if isinstance(part, PerRankPart) and (file := self.contents.loaders.pop(part.name, None)):
+            # Accelerate too gives every rank the coordinator's.
+            self.converted[part.name] = StreamedPart("object", as_values(load_torch(file)))
+            return ObjectPart(part.name, part.comm, part.target)
+        if isinstance(part, AveragePart | LoaderPart | PerRankPart):
             return None
         if isinstance(part, ModelPart):
             return self._match_model(part)
         if isinstance(part, OptimizerPart):
             return self._match_optimizer(part)
         members = part.target.members if isinstance(part.target, Several) else [part.target]
-        if part.name in self.contents.rest and len(members) == 1:
-            states = [self.contents.rest.pop(part.name)]
-        else:
+        contents, source = self.contents, self._sources.get(part.name, part.name)
+        named = [table for table in contents.tables() if source in table]
+        if isinstance(part, SchedulerPart):
             # Only a scheduler can be told without its name.
-            kind = (
-                "sched"
-                if all(hasattr(member, "optimizer") or hasattr(member, "optimizers") for member in members)
-                else "/"
-            )
-            states = self._take(self.contents.objects, part.name, len(members), kind)
-        for member, state in zip(members, states, strict=False):
-            if hasattr(member, "last_epoch") and (
-                odd := [k for k in member.state_dict() if k[0] != "_" and k not in state]
-            ):
-                raise CheckpointError(
-                    f"{self._path} has another kind of scheduler than {part.name!r}, with no {abridge(odd)}, so "
-                    "nothing was changed. Build the same one, or leave it out with only=[...]."
-                )
+            states = self._take(contents.schedulers, part.name, len(members), "scheduler")
+        else:
+            states = []
+        if not states and named and len(members) == 1:
+            states = [named[0].pop(source)]
         if states:
             state = states if isinstance(part.target, Several) else states[0]
-            self.converted[part.name] = Converted("object", as_values(state))
+            self.converted[part.name] = StreamedPart("object", as_values(state))
         return part if states else None
 
     def _match_model(self, part: ModelPart) -> Part | None:
         model, module = part.model, part.model.module
         # Models that share an optimizer are prepared as one.
         is_joined = isinstance(module, nn.ModuleDict) and list(module) == [str(n) for n in range(len(module))]
-        members = self._take(self.contents.models, part.name, len(module)) if is_joined else []  # type: ignore[arg-type]
+        shards, extra = model.shards(), model.extra_state()
+        keys = [*shards, *model.aliases, *extra]
+
+        def fits(name: str) -> bool:
+            names = _live_names(self.contents.models[name], model, keys)
+            return not AVERAGE.search(name) and set(names.values()) <= set(keys)
+
+        members = self._take(self.contents.models, part.name, len(module), "model") if is_joined else []  # type: ignore[arg-type]
         given = {
             f"{index}.{key}": value for index, member in enumerate(members) for key, value in member.items()
         }
-        if not members and not (given := next(iter(self._take(self.contents.models, part.name, 1)), {})):
+        if not members and not (
+            given := next(iter(self._take(self.contents.models, part.name, 1, "model", fits)), {})
+        ):
             return None
-        shards, extra = model.shards(), model.extra_state()
-        names = _live_names(given, model, [*shards, *model.aliases, *extra])
+        names = _live_names(given, model, keys)
         weights = {names[key]: value for key, value in given.items()}
         ties = {alias: key for alias, key in model.aliases.items() if alias in weights and key in weights}
         ties = {
@@ -147,7 +179,7 @@ class Matching:
         members, shards = part.optimizer.members, part.optimizer.model.shards()
         shapes, joined = {key: tuple(shard.shape) for key, shard in shards.items()}, None
         for live, saved in zip(
-            members, self._take(self.contents.optimizers, part.name, len(members)), strict=False
+            members, self._take(self.contents.optimizers, part.name, len(members), "optimizer"), strict=False
         ):
             if (names := conversion.names_in(saved)) is None:
                 names = [group["params"] for group in live.groups()]

@@ -6,11 +6,11 @@ import io
 import pickle
 import types
 import zipfile
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from lockstep.checkpointing.foreign.paths import ForeignPath
 from lockstep.errors import CheckpointError, printable
 
 HARMLESS = {
@@ -84,22 +84,22 @@ _PICKLE = types.ModuleType("restricted")
 vars(_PICKLE).update(Unpickler=Unpickler, load=lambda file, **options: Unpickler(file, **options).load())
 
 
-def load_torch(source: Path | bytes, where: object = None) -> Any:
+def load_torch(source: ForeignPath | bytes, where: object = None) -> Any:
     """What `torch.save` wrote. A file's tensors are mapped, and read only when they are used."""
-    file: Any = io.BytesIO(source) if isinstance(source, bytes) else source
     try:
+        file: Any = io.BytesIO(source) if isinstance(source, bytes) else source.on_disk()
         with zipfile.ZipFile(file) as archive:
             # torch.load would pass such a file on to torch.jit.load.
             if any(name.lower().endswith("constants.pkl") for name in archive.namelist()):
                 raise CheckpointError("it is a TorchScript program.")
         if isinstance(source, bytes):
             file.seek(0)
-        return torch.load(file, "cpu", _PICKLE, weights_only=False, mmap=isinstance(source, Path))
+        return torch.load(file, "cpu", _PICKLE, weights_only=False, mmap=not isinstance(source, bytes))
     except Exception as error:
         raise unreadable(where or source, error) from error
 
 
-def load_pickle(path: Path) -> Any:
+def load_pickle(path: ForeignPath) -> Any:
     try:
         return Unpickler(io.BytesIO(path.read_bytes())).load()
     except Exception as error:

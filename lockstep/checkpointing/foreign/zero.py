@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from lockstep.checkpointing.foreign.contents import Contents, Source
+from lockstep.checkpointing.foreign.paths import ForeignPath
 from lockstep.checkpointing.foreign.unpickling import load_torch
 from lockstep.errors import CheckpointError
 
@@ -20,11 +20,11 @@ BOOKKEEPING = (
 )
 
 
-def is_deepspeed(folder: Path) -> bool:
-    return any((folder / name).exists() for name in MODEL_FILES) or any(folder.glob("*_optim_states.pt"))
+def is_deepspeed(folder: ForeignPath) -> bool:
+    return any(map(folder.has, MODEL_FILES)) or any(folder.glob("*_optim_states.pt"))
 
 
-def read_deepspeed(folder: Path, contents: Contents) -> None:
+def read_deepspeed(folder: ForeignPath, contents: Contents) -> None:
     is_stage_3 = any(folder.glob("zero_pp_rank_*_model_states.pt"))
     first = load_torch(folder / MODEL_FILES[is_stage_3])
     if first.get("mp_world_size", 1) > 1 or any(folder.glob("*expert*")):
@@ -53,7 +53,7 @@ def read_deepspeed(folder: Path, contents: Contents) -> None:
     contents.take_in({key: value for key, value in first.items() if key not in BOOKKEEPING.split()})
 
 
-def _frozen_weights(folder: Path, first: dict[str, Any]) -> dict[str, Source]:
+def _frozen_weights(folder: ForeignPath, first: dict[str, Any]) -> dict[str, Source]:
     if not (shapes := first.get("frozen_param_shapes")):
         return {}
     files = [

@@ -12,7 +12,15 @@ import secrets
 import time
 from collections.abc import Iterable, Iterator
 
-from lockstep.checkpointing.format.manifest import HEAD_BYTES, MANIFEST, id_in, is_inside
+from lockstep.checkpointing.format.manifest import (
+    HEAD_BYTES,
+    HEADER_BYTES,
+    MANIFEST,
+    Head,
+    head_of,
+    id_in,
+    is_inside,
+)
 from lockstep.checkpointing.storage import PARTIAL_SUFFIX, Folder
 from lockstep.checkpointing.storage.folder import map_in_threads
 from lockstep.errors import CheckpointError
@@ -30,6 +38,7 @@ EXPORT_LIST = "export-files.json"
 _DATA_FOLDER = re.compile(r"data-([0-9a-f]{16})")
 _EXPORT_FOLDER = re.compile(r"export-[0-9a-f]{16}")
 _DATA_FILE = re.compile(r"rank\d{5,}(-\d{4,}\.safetensors|\.index)")
+_SET_ASIDE = re.compile(r"set-aside-([0-9a-f]{16})")
 _HOLD = re.compile(r"hold-(\d{1,12})-[0-9a-f]{8}")
 
 # Holds of this process that have ended, though an outage kept their files.
@@ -80,6 +89,46 @@ def current_id(folder: Folder) -> str | None:
         return None
 
 
+def read_head(folder: Folder) -> Head | None:
+    try:
+        return head_of(bytes(folder.read(MANIFEST, 0, HEADER_BYTES)))
+    except FileNotFoundError:
+        return None
+
+
+def set_aside_mark(save_id: str) -> str:
+    return f"set-aside-{save_id}"
+
+
+def set_aside_ids(folder: Folder) -> set[str]:
+    return {match[1] for name in folder.entries() if (match := _SET_ASIDE.fullmatch(name))}
+
+
+def set_aside(folder: Folder, save_id: str) -> None:
+    """No resume takes such a save, and only `remove_set_aside` removes it."""
+    folder.replace(set_aside_mark(save_id), [])
+
+
+def preserve_manifest(folder: Folder) -> None:
+    """Before a save takes the place of one that is set aside, which can then be loaded from its data folder."""
+    if (save_id := current_id(folder)) and folder.exists(set_aside_mark(save_id)):
+        raw = folder.read(MANIFEST, 0, folder.stat(MANIFEST).size or 0)
+        folder.replace(f"{data_folder(save_id)}/{MANIFEST}", [raw])
+
+
+def remove_set_aside(folder: Folder) -> None:
+    """A mark goes last, so that a kill brings nothing back."""
+    ids = sorted(set_aside_ids(folder))
+    if current_id(folder) in ids:
+        remove_export_link(folder)
+        folder.remove(MANIFEST)
+    for save_id in ids:
+        folder.remove(f"{data_folder(save_id)}/{MANIFEST}")
+        if _remove_save(folder, save_id):
+            folder.remove(set_aside_mark(save_id))
+    folder.remove_if_empty()
+
+
 @contextlib.contextmanager
 def holding(folder: Folder, save_id: str, seconds: float) -> Iterator[None]:
     """Keep a save's files from being removed. It blocks no other save, and ends by itself after `seconds`."""
@@ -109,22 +158,28 @@ def commit(folder: Folder, save_id: str, manifest: bytes) -> None:
 
 
 def remove_saves(folder: Folder, ids: Iterable[str]) -> None:
-    """Remove those that are neither held nor the checkpoint. One that is being written can no longer commit."""
+    """Remove those that are not held, set aside or the checkpoint. One that is being written can no longer commit."""
     for save_id in ids:
-        data = folder.child(data_folder(save_id))
-        data.remove(CLAIM)
-        names = data.entries()
-        holds = {name: int(match[1]) for name in names if (match := _HOLD.fullmatch(name))}
-        is_held = any(end > time.time() and name not in _ended_holds for name, end in holds.items())
-        # A claim that is there now belongs to a save that had only just begun.
-        if is_held or CLAIM in names or current_id(folder) == save_id:
-            continue
-        if EXPORT_LIST in names:
-            _remove_export(folder, save_id, names[EXPORT_LIST].size or 0)
-            data.remove(EXPORT_LIST)
-        map_in_threads(data.remove, [*filter(_DATA_FILE.fullmatch, names), *holds], data.concurrency)
-        data.remove(UNFINISHED)
-        data.remove_if_empty()
+        if not folder.exists(set_aside_mark(save_id)):
+            _remove_save(folder, save_id)
+
+
+def _remove_save(folder: Folder, save_id: str) -> bool:
+    data = folder.child(data_folder(save_id))
+    data.remove(CLAIM)
+    names = data.entries()
+    holds = {name: int(match[1]) for name in names if (match := _HOLD.fullmatch(name))}
+    is_held = any(end > time.time() and name not in _ended_holds for name, end in holds.items())
+    # A claim that is there now belongs to a save that had only just begun.
+    if is_held or CLAIM in names or current_id(folder) == save_id:
+        return False
+    if EXPORT_LIST in names:
+        _remove_export(folder, save_id, names[EXPORT_LIST].size or 0)
+        data.remove(EXPORT_LIST)
+    map_in_threads(data.remove, [*filter(_DATA_FILE.fullmatch, names), *holds], data.concurrency)
+    data.remove(UNFINISHED)
+    data.remove_if_empty()
+    return True
 
 
 def _remove_export(folder: Folder, save_id: str, list_size: int) -> None:
@@ -172,7 +227,7 @@ def repair_export_link(folder: Folder) -> None:
 
 def remove_checkpoint(folder: Folder) -> None:
     """The manifest goes before the data, so that a kill leaves nothing that claims to be whole."""
-    ids = save_ids(folder)
+    ids = sorted(set(save_ids(folder)) - set_aside_ids(folder))
     # A full disk must not stop what makes room on it.
     with contextlib.suppress(CheckpointError):
         for save_id in ids:

@@ -5,13 +5,15 @@ misread needs a new version, and every version stays readable.
 """
 
 import contextlib
+import datetime
 import functools
 import itertools
 import json
 import math
 import re
+import secrets
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -22,6 +24,7 @@ from lockstep.checkpointing.format.faults import DamagedCheckpointError, NewerFo
 from lockstep.errors import CheckpointError
 from lockstep.shards import Box, box_shape
 from lockstep.transfers import as_bytes
+from lockstep.version import __version__
 
 # By the name in the manifest: the name in a safetensors header. complex128 has none, and goes as bytes.
 SAFETENSORS_NAMES: dict[str, str | None] = {
@@ -74,11 +77,14 @@ MAX_MANIFEST_BYTES = 256 * 2**20
 MAX_MANIFEST_NESTING = 16
 # The fields up to the id lie within this many bytes.
 HEAD_BYTES = 128
+# And those of a `Header` within this many.
+HEADER_BYTES = 1024
 
 _BLANK_CHECKSUM = "0" * 16
 _CHECKSUM_FIELD = re.compile(rb'"checksum":"([0-9a-f]{16})"')
 _HEAD = re.compile(rb'\{"format":"lockstep-checkpoint","version":(\d{1,9}),')
 _ID_FIELD = re.compile(rb'"id":"([0-9a-f]{16})"')
+_HEADER_END = re.compile(rb',"(ranks|files)":\[')
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
@@ -137,8 +143,30 @@ class RankRecord(msgspec.Struct, array_like=True, gc=False):
     index_checksum: Digits
 
 
+class Lineage(msgspec.Struct, kw_only=True, frozen=True):
+    """Which run a checkpoint belongs to, and what it continues."""
+
+    run: Digits
+    # The strategy that wrote it, which is new at each restart.
+    job: Digits
+    generation: Count
+    # The id of the save that the job last loaded or wrote.
+    parent: Digits | None
+    went_back_to: Count | None
+    time: float
+
+
+class Head(NamedTuple):
+    """What the first bytes of a manifest say. They are not checked against its checksum."""
+
+    id: str
+    step: int
+    lineage: Lineage | None
+    score: float | None
+
+
 class Header(msgspec.Struct, kw_only=True):
-    """The fields that all versions have."""
+    """The fields that all versions have, and two that earlier writers left out."""
 
     format: str = FORMAT
     version: int = VERSION
@@ -152,6 +180,8 @@ class Header(msgspec.Struct, kw_only=True):
     seed: int
     export: str | None
     block_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_BLOCK_BYTES)]
+    lineage: Lineage | None = None
+    score: float | None = None
 
 
 class Manifest(Header, kw_only=True):
@@ -159,6 +189,22 @@ class Manifest(Header, kw_only=True):
     # Those that hold no tensors of a part, as an export's.
     files: list[FileRecord] = []
     parts: dict[str, PartRecord] = {}
+
+
+def new_header(
+    step: int, written_by: str, *, world_size: int, data_parallel_size: int, seed: int
+) -> Manifest:
+    return Manifest(
+        id=secrets.token_hex(8),
+        step=step,
+        created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        written_by=f"lockstep {__version__}, {written_by}",
+        world_size=world_size,
+        data_parallel_size=data_parallel_size,
+        seed=seed,
+        export=None,
+        block_size=BLOCK_BYTES,
+    )
 
 
 def tensor_key(part: str, name: str) -> int:
@@ -200,6 +246,15 @@ def check_manifest_size(size: int, where: str) -> None:
 def id_in(head: bytes) -> str | None:
     found = _ID_FIELD.search(head, 0, HEAD_BYTES)
     return found[1].decode() if found else None
+
+
+def head_of(raw: bytes) -> Head | None:
+    if not (save_id := id_in(raw)):
+        return None
+    with contextlib.suppress(ValueError, msgspec.DecodeError):
+        header = msgspec.json.decode(_HEADER_END.split(raw, 1)[0] + b"}", type=Header)
+        return Head(save_id, header.step, header.lineage, header.score)
+    return Head(save_id, 0, None, None)
 
 
 @contextlib.contextmanager

@@ -74,7 +74,7 @@ def read_manifest(folder: Folder) -> bytes:
         return bytes(folder.read(MANIFEST, 0, size))
     except FileNotFoundError:
         pass
-    ids = layout.save_ids(folder)
+    ids = set(layout.save_ids(folder)) - layout.set_aside_ids(folder)
     if any(layout.was_committed(folder, save_id) for save_id in ids):
         raise DamagedCheckpointError(
             f"{folder.locate(MANIFEST)} is missing, though the checkpoint's data is there."
@@ -87,6 +87,12 @@ def read_manifest(folder: Folder) -> bytes:
     else:
         hint = f"It has no {MANIFEST}."
     raise CheckpointNotFoundError(f"There is no checkpoint at {folder}. {hint}")
+
+
+def _home(folder: Folder, save_id: str) -> Folder:
+    """A save that was set aside, and whose step was saved again, keeps its manifest in its data folder."""
+    parent, name = folder.split()
+    return parent if name == layout.data_folder(save_id) else folder
 
 
 def stat_files(folder: Folder, files: Sequence[FileRecord]) -> list[FileInfo]:
@@ -126,8 +132,10 @@ class Reader:
         where = folder.locate(MANIFEST)
         if stated_version(raw, where) == 1:
             checked_version(raw, where)
-            return cls(folder, *version1.decode_manifest(raw, where))
-        return cls(folder, decode_manifest(raw, where))
+            manifest, index = version1.decode_manifest(raw, where)
+            return cls(_home(folder, manifest.id), manifest, index)
+        manifest = decode_manifest(raw, where)
+        return cls(_home(folder, manifest.id), manifest)
 
     def check_sizes(self) -> list[FileInfo]:
         return stat_files(self.folder, self.index.files())

@@ -1,18 +1,26 @@
 """The kinds of thing that a handle holds."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from lockstep.checkpointing.parts.base import Part, Restoration
+from lockstep.checkpointing.parts.hyperparameters import is_scheduler
 from lockstep.checkpointing.parts.live import LiveJob, Stateful
 from lockstep.checkpointing.parts.model import ModelPart
-from lockstep.checkpointing.parts.objects import LoaderPart, ObjectPart, PerRankPart, RngStatePart
+from lockstep.checkpointing.parts.objects import (
+    LoaderPart,
+    ObjectPart,
+    PerRankPart,
+    PlainDict,
+    RngStatePart,
+    Several,
+)
 from lockstep.checkpointing.parts.optimizer import OptimizerPart
 from lockstep.checkpointing.parts.partial import AveragePart, TrainedOnlyPart
-from lockstep.checkpointing.parts.weights import warn_of_own_state_dicts
+from lockstep.checkpointing.parts.schedulers import PlainOptimizerPart, SchedulerPart
 from lockstep.data.loader import PreparedLoader
 from lockstep.errors import ConfigError
 
@@ -34,23 +42,24 @@ class PerRank:
     target: Stateful
 
 
-def per_rank(target: Stateful) -> PerRank:
+def per_rank(target: Stateful | dict[Any, Any]) -> PerRank:
     """Mark a part whose state differs between ranks, so that each saves and restores its own. Not collective.
 
     Such a part loads only at the world size that saved it.
 
     Args:
-        target: An object with `state_dict` and `load_state_dict`.
+        target: A dict, or an object with `state_dict` and `load_state_dict`.
 
     Raises:
         ConfigError: It lacks one of them.
     """
-    if not _is_stateful(target):
+    stateful = _as_stateful(target)
+    if not _is_stateful(stateful):
         raise ConfigError(
-            "per_rank takes an object with state_dict() and load_state_dict(), "
+            "per_rank takes a dict, or an object with state_dict() and load_state_dict(), "
             f"not a {type(target).__name__}."
         )
-    return PerRank(target)
+    return PerRank(stateful)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,22 +84,6 @@ def without_mark(target: Any) -> Any:
     return target.model if isinstance(target, TrainedOnly) else target
 
 
-@dataclasses.dataclass(frozen=True)
-class Several:
-    """A list of objects with state, such as the schedulers of a list of optimizers."""
-
-    members: Sequence[Stateful]
-
-    def state_dict(self) -> list[Any]:
-        return [member.state_dict() for member in self.members]
-
-    def load_state_dict(self, state: list[Any]) -> None:
-        if not isinstance(state, list) or len(state) != len(self.members):
-            raise ValueError(f"it is not that of a list of {len(self.members)} objects")
-        for member, own in zip(self.members, state, strict=True):
-            member.load_state_dict(own)
-
-
 def classify(job: LiveJob, objects: Mapping[str, object]) -> dict[str, Part]:
     models = {
         name: model
@@ -104,9 +97,9 @@ def classify(job: LiveJob, objects: Mapping[str, object]) -> dict[str, Part]:
             raise ConfigError(
                 f"{name!r} can't name a part of a checkpoint: it may not start with '.' or hold a '/'."
             )
+        target = _as_stateful(target)
         inner: Any = target.target if isinstance(target, PerRank) else target
         if name in models:
-            warn_of_own_state_dicts(models[name])
             kind = TrainedOnlyPart if isinstance(target, TrainedOnly) else ModelPart
             parts[name] = kind(name, job.comm, models[name])
         elif (average := job.live_average(target)) is not None:
@@ -118,11 +111,23 @@ def classify(job: LiveJob, objects: Mapping[str, object]) -> dict[str, Part]:
         elif isinstance(target, list | tuple) and target:
             for member in target:
                 _check_ordinary(job, name, member, managed)
-            parts[name] = ObjectPart(name, job.comm, Several(target))
+            parts[name] = (SchedulerPart if all(map(is_scheduler, target)) else ObjectPart)(
+                name, job.comm, Several(target)
+            )
         else:
             _check_ordinary(job, name, inner, managed)
-            parts[name] = (ObjectPart if inner is target else PerRankPart)(name, job.comm, inner)
+            parts[name] = (_kind_of(inner) if inner is target else PerRankPart)(name, job.comm, inner)
     return parts
+
+
+def _as_stateful(target: Any) -> Any:
+    return PlainDict(target) if isinstance(target, dict) and not _is_stateful(target) else target
+
+
+def _kind_of(target: object) -> type[ObjectPart]:
+    if isinstance(target, torch.optim.Optimizer):
+        return PlainOptimizerPart
+    return SchedulerPart if is_scheduler(target) else ObjectPart
 
 
 def _is_stateful(target: object) -> bool:
@@ -135,7 +140,7 @@ def _check_ordinary(job: LiveJob, name: str, target: Any, managed: set[int]) -> 
     if not _is_stateful(target):
         raise ConfigError(
             f"{name}= is a {type(target).__name__}, which a checkpoint can't hold. Pass a prepared model, "
-            "optimizer or loader, or an object with state_dict() and load_state_dict()."
+            "optimizer or loader, a dict, or an object with state_dict() and load_state_dict()."
         )
     if job.live_model(target) is not None or job.live_optimizer(target) is not None:
         raise ConfigError(

@@ -11,7 +11,7 @@ from lockstep.checkpointing.format import values
 from lockstep.checkpointing.format.manifest import PartKind, from_bytes
 from lockstep.checkpointing.format.planning import SLICE_BYTES, Item
 from lockstep.checkpointing.format.reader import SHARED_DOCUMENT, Reader, Request
-from lockstep.errors import CheckpointError
+from lockstep.errors import CheckpointError, ConfigError
 from lockstep.ranks.communicator import Communicator
 from lockstep.shards import Shard
 
@@ -30,6 +30,21 @@ class Restoration:
     apply: Callable[[], object]
     requests: list[Request] = dataclasses.field(default_factory=list)
     undo: Callable[[], object] | None = None
+    # For the log: this job's settings that it replaces, and what `strict=False` leaves out.
+    replaced: list[str] = dataclasses.field(default_factory=list)
+    skipped: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    strict: bool = True
+    hyperparameters: str = "saved"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.strict, bool):
+            raise ConfigError(f"strict is True or False, but got {self.strict!r}.")
+        if self.hyperparameters not in ("saved", "current"):
+            raise ConfigError(f"hyperparameters is 'saved' or 'current', but got {self.hyperparameters!r}.")
 
 
 @dataclasses.dataclass
@@ -37,6 +52,13 @@ class Part(abc.ABC):
     kind: ClassVar[PartKind]
     name: str
     comm: Communicator
+    # Those of the load that is under way.
+    options: LoadOptions = dataclasses.field(default=LoadOptions(), kw_only=True)
+
+    @property
+    def needs_saved_state(self) -> bool:
+        """If not, `prepare` gets None where the checkpoint lacks this part."""
+        return True
 
     def survey(self) -> None:  # noqa: B027
         """Whatever `capture` and `prepare` need from the other ranks. Collective, unlike those."""

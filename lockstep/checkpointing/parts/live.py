@@ -1,10 +1,11 @@
 """What a checkpoint needs from a running job. Strategies provide it; nothing here knows a backend."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 import torch
 
+from lockstep.checkpointing.history import History
 from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.mesh import ParallelMesh
 from lockstep.shards import Shard
@@ -34,7 +35,10 @@ class LiveModel(Protocol):
         """Raise where new weights would not last."""
 
     def extra_state(self) -> dict[str, Any]:
-        """What modules return from `get_extra_state`, by state-dict key."""
+        """What modules return from `get_extra_state` or add to their own state dicts, by key."""
+
+    def without_hooked(self, keys: Iterable[str]) -> list[str]:
+        """Of these keys of extra state, those that no module's own state-dict code could have added."""
 
     def frozen_extra_state(self) -> dict[str, torch.Tensor]:
         """The part of it that belongs to frozen weights: the scales of quantized ones."""
@@ -102,6 +106,7 @@ class LiveJob(Protocol):
     seed: int | None
     # A `Stateful` that is equal on all ranks, and loads whatever precision it was saved under.
     loss_scaler: Any
+    history: History
 
     @property
     def comm(self) -> Communicator: ...

@@ -24,6 +24,8 @@ class ModelPart(Part):
     model: LiveModel
     # Finding their order walks every module, which a save need not do again.
     _keys: list[str] = dataclasses.field(default_factory=list)
+    # The keys that the last load, with `strict=False`, left as they were.
+    left_out: set[str] = dataclasses.field(default_factory=set)
 
     def _saved(self, shards: Mapping[str, Shard]) -> dict[str, Shard]:
         """What this part holds, given all of the model's `shards`."""
@@ -71,7 +73,7 @@ class ModelPart(Part):
         } | self._notes()
 
     def prepare(self, reader: Reader, state: Any) -> Restoration:
-        if "frozen" in state:
+        if "frozen" in state and self.options.strict:
             raise self._misfit(
                 reader,
                 "It holds only what was trained. Give the handle lockstep.trained_only(model) in its place.",
@@ -87,8 +89,12 @@ class ModelPart(Part):
             # Other libraries may keep any one of a group of tied names.
             if (alias in saved) != (key in saved):
                 saved[alias] = saved[key] = saved.get(key) or saved[alias]
-        self._check(reader, shards, saved, state)
-        shards = {key: shard for key, shard in shards.items() if key not in leave}
+        problems, unfit = self._compare(reader, shards, saved, state)
+        if problems and self.options.strict:
+            raise self._misfit(reader, " ".join(problems))
+        self.left_out = unfit
+        shards = {key: shard for key, shard in shards.items() if key not in leave and key not in unfit}
+        extra_state = {key: value for key, value in state["extra_state"].items() if key not in unfit}
         # Read into host memory first, so that damage in the last block leaves the model untouched.
         copies = {
             key: torch.empty(shard.data.shape, dtype=DTYPES[saved[key].dtype], device="cpu")
@@ -98,29 +104,39 @@ class ModelPart(Part):
         def apply() -> None:
             for key, shard in shards.items():
                 shard.data.detach().copy_(copies.pop(key))
-            self.model.load_extra_state(state["extra_state"])
+            self.model.load_extra_state(extra_state)
 
-        return Restoration(
-            apply, [Request(saved[key], copies[key], shard.start, shard.box) for key, shard in shards.items()]
-        )
+        requests = [Request(saved[key], copies[key], shard.start, shard.box) for key, shard in shards.items()]
+        return Restoration(apply, requests, skipped=problems)
 
-    def _check(
+    def _compare(
         self, reader: Reader, shards: Mapping[str, Shard], saved: Mapping[str, TensorRecord], state: Any
-    ) -> None:
-        given = {key: tensor.shape for key, tensor in saved.items()} | dict.fromkeys(state["extra_state"])
-        extra = list(self._extra_state())
+    ) -> tuple[list[str], set[str]]:
+        """What doesn't fit, in sentences, and the model's keys that can't be loaded."""
+        # What a module adds to its own state dict may come and go, and earlier releases left it out.
+        extra, theirs = map(self.model.without_hooked, (self._extra_state(), state["extra_state"]))
+        scales = self.model.frozen_extra_state()
         if reader.manifest.version == 1:
             # That version has no scales of quantized weights.
-            scales = self.model.frozen_extra_state()
             extra = [key for key in extra if key not in scales]
+        given = {key: tensor.shape for key, tensor in saved.items()} | dict.fromkeys(theirs)
         aliases = {alias: key for alias, key in self.model.aliases.items() if key in shards}
-        if problems := key_differences(live_shapes(shards, aliases, extra), given):
-            raise self._misfit(reader, " ".join(problems))
-        if untied := [f"{a} and {key}" for a, key in aliases.items() if saved[a] is not saved[key]]:
-            raise self._misfit(reader, f"Tied in the model, but saved apart: {abridge(untied)}.")
-        if wrong := [
-            f"{key} ({saved[key].dtype} saved, {dtype_name(shard.data.dtype)} in the model)"
-            for key, shard in shards.items()
-            if not converts(DTYPES[saved[key].dtype], shard.data.dtype)
+        problems = key_differences(
+            live_shapes(shards, aliases, extra), given, 20 if self.options.strict else 1000
+        )
+        unfit = {key for key, shard in shards.items() if given.get(key) != tuple(shard.shape)}
+        if untied := [
+            f"{a} and {key}"
+            for a, key in aliases.items()
+            if {a, key} <= saved.keys() and saved[a] is not saved[key]
         ]:
-            raise self._misfit(reader, f"Keys of another kind of number: {abridge(wrong)}.")
+            problems.append(f"Tied in the model, but saved apart: {abridge(untied)}.")
+        if wrong := {
+            key: f"{key} ({saved[key].dtype} saved, {dtype_name(shard.data.dtype)} in the model)"
+            for key, shard in shards.items()
+            if key not in unfit and not converts(DTYPES[saved[key].dtype], shard.data.dtype)
+        }:
+            problems.append(f"Keys of another kind of number: {abridge(wrong.values())}.")
+        unfit |= wrong.keys()
+        # Scales belong with their packed weights.
+        return problems, unfit | {key for key in scales if key.partition(".weight.")[0] + ".weight" in unfit}

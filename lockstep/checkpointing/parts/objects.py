@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +21,38 @@ from lockstep.ranks.mesh import ParallelMesh
 # The parts that every checkpoint has.
 RNG_STATE = ".generators"
 LOSS_SCALER = ".loss_scaler"
+
+
+@dataclasses.dataclass(frozen=True)
+class Several:
+    """A list of objects with state, such as the schedulers of a list of optimizers."""
+
+    members: Sequence[Stateful]
+
+    def state_dict(self) -> list[Any]:
+        return [member.state_dict() for member in self.members]
+
+    def load_state_dict(self, state: list[Any]) -> None:
+        if not isinstance(state, list) or len(state) != len(self.members):
+            raise ValueError(f"it is not that of a list of {len(self.members)} objects")
+        for member, own in zip(self.members, state, strict=True):
+            member.load_state_dict(own)
+
+
+@dataclasses.dataclass(frozen=True)
+class PlainDict:
+    """A dict as a part. A load refills it in place, so that the user's own reference stays good."""
+
+    entries: dict[Any, Any]
+
+    def state_dict(self) -> dict[Any, Any]:
+        return dict(self.entries)
+
+    def load_state_dict(self, state: dict[Any, Any]) -> None:
+        if not isinstance(state, dict):
+            raise ValueError(f"it is a {type(state).__name__}, not a dict")
+        self.entries.clear()
+        self.entries.update(state)
 
 
 @dataclasses.dataclass

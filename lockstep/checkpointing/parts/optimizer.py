@@ -1,15 +1,16 @@
 """A prepared optimizer as a part."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from lockstep.checkpointing.format import values
-from lockstep.checkpointing.format.manifest import DTYPES
+from lockstep.checkpointing.format.manifest import DTYPES, TensorRecord
 from lockstep.checkpointing.format.planning import Item
 from lockstep.checkpointing.format.reader import SHARED_DOCUMENT, Reader, Request, rank_document
+from lockstep.checkpointing.parts import hyperparameters
 from lockstep.checkpointing.parts.base import Capture, Part, Restoration
 from lockstep.checkpointing.parts.live import LiveOptimizer
 from lockstep.errors import CheckpointError, abridge
@@ -25,6 +26,8 @@ VARIANTS = ("decoupled_weight_decay",)
 class OptimizerPart(Part):
     kind = "optimizer"
     optimizer: LiveOptimizer
+    # The parameters whose weights the load leaves as they are, so that no saved state belongs to them.
+    fresh: set[str] = dataclasses.field(default_factory=set)
 
     def capture(self) -> Capture:
         items = []
@@ -51,13 +54,26 @@ class OptimizerPart(Part):
 
     def prepare(self, reader: Reader, state: Any) -> Restoration:
         is_imported = state.get("imported", False)
-        groups = self._imported_groups(reader, state) if is_imported else self._matched_groups(reader, state)
-        masters = self.optimizer.model.shards() if is_imported else {}
-        entries = state["state"] | read_owned_state(reader, self.name, state, self.optimizer.holds)
+        if not self.options.strict and not is_imported and state["algorithm"] != self.optimizer.algorithm:
+            return Restoration(
+                lambda: None, skipped=[f"anything, since it was saved from {state['algorithm']}."]
+            )
+        masters = self.optimizer.model.shards() if is_imported or not self.options.strict else {}
+        tensors = {name.rpartition("/")[::2]: each for name, each in reader.named_tensors(self.name).items()}
+        if self.options.strict:
+            groups = (self._imported_groups if is_imported else self._matched_groups)(reader, state)
+            unfit = set[str]()
+        else:
+            groups, unfit = self._nearest_groups(state), self._unfit(state, tensors, masters)
+
+        def is_wanted(parameter: str) -> bool:
+            return parameter not in unfit and self.optimizer.holds(parameter)
+
+        entries = {name: own for name, own in state["state"].items() if name not in unfit}
+        entries |= read_owned_state(reader, self.name, state, is_wanted)
         requests = []
-        for name, tensor in reader.named_tensors(self.name).items():
-            parameter, _, key = name.rpartition("/")
-            if not self.optimizer.holds(parameter):
+        for (parameter, key), tensor in tensors.items():
+            if not is_wanted(parameter):
                 continue
             dtype = DTYPES[tensor.dtype]
             # Another library may have trained in half precision, with no master weights.
@@ -66,7 +82,7 @@ class OptimizerPart(Part):
             if tuple(shard.shape) != tensor.shape:
                 raise self._misfit(
                     reader,
-                    f"Misshapen keys: {name} ({tensor.shape} given, {tuple(shard.shape)} in the model).",
+                    f"Misshapen keys: {parameter}/{key} ({tensor.shape} given, {tuple(shard.shape)} in the model).",
                 )
             # Memory that keeps a parameter's strides, as under channels_last, is filled through a copy.
             out = shard.data.detach()
@@ -78,17 +94,61 @@ class OptimizerPart(Part):
             for shard, request in requests:
                 if request.out.data_ptr() != shard.data.data_ptr():
                     shard.data.detach().copy_(request.out)
+            if self.options.hyperparameters == "current":
+                # Only now, since a scheduler has just set the rates.
+                groups[:] = map(hyperparameters.with_settings, groups, self._settings())
             self.optimizer.install(groups, entries)
 
-        return Restoration(apply, [request for _, request in requests])
+        restoration = Restoration(apply, [request for _, request in requests])
+        if self.options.hyperparameters == "saved":
+            for theirs, ours in zip(groups, self._settings(), strict=True):
+                restoration.replaced += hyperparameters.replaced_settings(theirs, ours)
+        if unfit:
+            restoration.skipped.append(f"the state of {abridge(sorted(unfit), 1000)}.")
+        return restoration
+
+    def _settings(self) -> list[dict[str, Any]]:
+        return [
+            hyperparameters.settings_of(member.optimizer, group)
+            for member in self.optimizer.members
+            for group in member.groups()
+        ]
+
+    def _unfit(
+        self, state: Any, tensors: Mapping[tuple[str, str], TensorRecord], masters: Mapping[str, Shard]
+    ) -> set[str]:
+        """The parameters, of either side, whose state can't be carried over."""
+        ours, theirs = (
+            {name for group in groups for name in group["params"]}
+            for groups in (self.optimizer.groups(), state["groups"])
+        )
+        misshapen = {
+            name
+            for (name, _), each in tensors.items()
+            if name in ours and each.shape != tuple(masters[name].shape)
+        }
+        return (ours ^ theirs) | misshapen | (self.fresh & ours)
+
+    def _nearest_groups(self, state: Any) -> list[dict[str, Any]]:
+        """For each group the saved one that has most of its parameters. A new group keeps its settings."""
+        groups = []
+        for ours in self.optimizer.groups():
+            shared = [len(set(ours["params"]).intersection(theirs["params"])) for theirs in state["groups"]]
+            nearest = state["groups"][shared.index(max(shared))] if any(shared) else ours
+            groups.append(nearest | {"params": ours["params"]})
+        return groups
 
     def _imported_groups(self, reader: Reader, state: Any) -> list[dict[str, Any]]:
-        """Other libraries don't name the algorithm, and may leave out frozen parameters and empty groups."""
+        """Other libraries don't name the algorithm, and may leave out frozen parameters, or all grouping."""
         frozen, groups = self.optimizer.model.frozen_names, []
-        saved = {frozenset(group["params"]) - frozen: group for group in state["groups"]}
+        saved: dict[str, Any] = {}
+        for group in state["groups"]:
+            settings = {key: value for key, value in group.items() if key != "params"}
+            saved |= dict.fromkeys(set(group["params"]) - frozen, settings)
         for index, ours in enumerate(self.optimizer.groups()):
-            trained = frozenset(ours["params"]) - frozen
-            if (theirs := saved.pop(trained, None) if trained else ours) is None:
+            found = [saved.pop(name, None) for name in ours["params"] if name not in frozen] or [ours]
+            theirs = found[0]
+            if theirs is None or any(each is not theirs and repr(each) != repr(theirs) for each in found):
                 raise self._misfit(reader, f"No saved group has the parameters of group {index}. {ADVICE}")
             odd = [key for key in TELLING_SETTINGS if key in ours and key not in theirs]
             odd += [key for key in VARIANTS if theirs.get(key, ours.get(key)) != ours.get(key)]
@@ -102,8 +162,8 @@ class OptimizerPart(Part):
                 if key in ours or key not in ("step", "bias_correction")
             }
             groups.append(kept | {"params": ours["params"]})
-        if extra := sorted(name for names in saved for name in names):
-            raise self._misfit(reader, f"It also trains {abridge(extra)}. {ADVICE}")
+        if saved:
+            raise self._misfit(reader, f"It also trains {abridge(sorted(saved))}. {ADVICE}")
         return groups
 
     def _matched_groups(self, reader: Reader, state: Any) -> list[dict[str, Any]]:

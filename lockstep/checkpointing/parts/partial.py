@@ -66,15 +66,21 @@ class TrainedOnlyPart(ModelPart):
 
     def prepare(self, reader: Reader, state: Any) -> Restoration:
         if "frozen" not in state:
-            return ModelPart(self.name, self.comm, self.model).prepare(reader, state)
+            whole = ModelPart(self.name, self.comm, self.model, options=self.options)
+            restoration, self.left_out = whole.prepare(reader, state), whole.left_out
+            return restoration
         theirs, ours = state["frozen"], self._fingerprints
-        if odd := [key for key in theirs | ours if theirs.get(key) != ours.get(key)]:
+        odd = [key for key in theirs | ours if theirs.get(key) != ours.get(key)]
+        if odd and self.options.strict:
             raise self._misfit(
                 reader,
                 f"It holds only what was trained, on other frozen weights than this model's ({abridge(odd)}). Build "
                 "the model from the same base, in the same dtype and quantization, with the same parameters frozen.",
             )
-        return self._restoration(reader, state)
+        restoration = self._restoration(reader, state)
+        if odd:
+            restoration.skipped.append(f"Frozen weights that it was not trained on: {abridge(odd)}.")
+        return restoration
 
 
 @dataclasses.dataclass
@@ -111,4 +117,4 @@ class AveragePart(ModelPart):
             weights.apply()
             self.average.updates = state["updates"]
 
-        return Restoration(apply, weights.requests)
+        return dataclasses.replace(weights, apply=apply)

@@ -8,23 +8,12 @@ import torch
 from lockstep.checkpointing.format.faults import together
 from lockstep.checkpointing.parts.live import LiveModel
 from lockstep.data.batches import to_device
-from lockstep.errors import CheckpointError, abridge, warn
+from lockstep.errors import CheckpointError, abridge
 from lockstep.internals.bitsandbytes import is_four_bit, scales_of
-from lockstep.internals.torch import plain_name, writes_own_state_dict
+from lockstep.internals.torch import plain_name
 from lockstep.randomness import CPU
 from lockstep.ranks.communicator import Communicator
 from lockstep.shards import Shard
-
-
-def warn_of_own_state_dicts(model: LiveModel) -> None:
-    modules = [
-        each for each in model.module.modules() if writes_own_state_dict(each) and not is_four_bit(each)
-    ]
-    if custom := {type(each).__name__ for each in modules}:
-        warn(
-            f"{abridge(sorted(custom))} builds its own state dict, but only its parameters, buffers and "
-            "get_extra_state() are saved and exported. Return any other state from get_extra_state()."
-        )
 
 
 def state_dict_keys(model: LiveModel, keys: Collection[str]) -> list[str]:
@@ -40,7 +29,7 @@ def state_dict_keys(model: LiveModel, keys: Collection[str]) -> list[str]:
 
 
 def key_differences(
-    live: Mapping[str, tuple[int, ...] | None], given: Mapping[str, tuple[int, ...] | None]
+    live: Mapping[str, tuple[int, ...] | None], given: Mapping[str, tuple[int, ...] | None], limit: int = 20
 ) -> list[str]:
     """Compare shapes by key. Extra state has None for a shape."""
     kinds = {
@@ -52,7 +41,7 @@ def key_differences(
             if key in given and given[key] != shape
         ],
     }
-    return [f"{kind}: {abridge(keys, 20)}." for kind, keys in kinds.items() if keys]
+    return [f"{kind}: {abridge(keys, limit)}." for kind, keys in kinds.items() if keys]
 
 
 def live_shapes(
@@ -71,7 +60,6 @@ def converts(source: torch.dtype, target: torch.dtype) -> bool:
 def full_state_dict(comm: Communicator, model: LiveModel) -> dict[str, Any]:
     """The state dict of `model` as whole CPU tensors on rank 0 of `comm`, and {} elsewhere. Collective."""
     together(comm, "full_state_dict", model.require_current_masters)
-    warn_of_own_state_dicts(model)
     state: dict[str, Any] = {key: comm.assemble(shard) for key, shard in model.shards().items()}
     if comm.rank:
         return {}
@@ -88,7 +76,6 @@ def load_full_state_dict(comm: Communicator, model: LiveModel, state: Mapping[st
     """
     comm.roll_call("load_full_state_dict")
     model.require_writable()
-    warn_of_own_state_dicts(model)
     shards = model.shards()
     given = together(
         comm, "load_full_state_dict", lambda: {} if comm.rank else _validated(model, shards, state)

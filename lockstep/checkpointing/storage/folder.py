@@ -3,13 +3,14 @@
 import abc
 import contextlib
 import posixpath
+import re
 import secrets
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from lockstep.errors import CheckpointError
+from lockstep.errors import CheckpointError, without_secrets
 
 Bytes = bytes | memoryview
 
@@ -19,6 +20,11 @@ PARTIAL_SUFFIX = ".partial"
 def partial_name(name: str) -> str:
     """For a file until it is whole. Two jobs may be writing the same one."""
     return f"{name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
+
+
+def final_name(name: str) -> str:
+    """The inverse of `partial_name`. Any other name stays as it is."""
+    return re.sub(r"\.[0-9a-f]{8}\.partial$", "", name)
 
 
 class FileInfo(NamedTuple):
@@ -44,7 +50,7 @@ class Folder(abc.ABC):
         self.location = location
 
     def __str__(self) -> str:
-        return self.location
+        return without_secrets(self.location)
 
     def locate(self, name: str) -> str:
         """The path or URL by which the user knows `name`."""
@@ -52,6 +58,22 @@ class Folder(abc.ABC):
 
     @abc.abstractmethod
     def child(self, name: str) -> "Folder": ...
+
+    @abc.abstractmethod
+    def split(self) -> "tuple[Folder, str]":
+        """The folder that holds this one, and this one's name there."""
+
+    def resolved(self) -> "Folder":
+        """The same folder, by a path without links."""
+        return self
+
+    @property
+    def identity(self) -> str:
+        """The same for each spelling of the path."""
+        return self.resolved().location
+
+    def subfolders(self) -> list[str]:
+        return [name for name, entry in self.entries().items() if entry.is_folder]
 
     @abc.abstractmethod
     def entries(self, name: str = "") -> dict[str, FileInfo]:
@@ -80,6 +102,9 @@ class Folder(abc.ABC):
     def replace_through(self, claim: str, name: str, chunks: Sequence[Bytes]) -> None:
         """Like `replace`, by filling and renaming the file `claim`, which fails once that has been removed."""
         raise NotImplementedError
+
+    def inherit_access(self, name: str) -> None:  # noqa: B027
+        """From now on, give new files the permissions of the file `name`, where files have any."""
 
     def require_reachable(self) -> None:  # noqa: B027
         """Raise where an empty listing is that of a misspelled bucket."""

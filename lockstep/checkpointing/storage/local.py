@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterator, Sequence
 
 from lockstep.checkpointing.storage.direct import DirectReads
-from lockstep.checkpointing.storage.folder import Bytes, FileInfo, Folder, partial_name
+from lockstep.checkpointing.storage.folder import Bytes, FileInfo, Folder, final_name, partial_name
 from lockstep.errors import CheckpointError
 
 
@@ -20,6 +20,7 @@ class LocalFolder(Folder):
     concurrency = 4
     has_links = has_atomic_rename = True
     _direct: DirectReads | None = None
+    _model: os.stat_result | None = None
 
     def __init__(self, path: str) -> None:
         # A background save must not follow a later change of working directory.
@@ -27,6 +28,22 @@ class LocalFolder(Folder):
 
     def child(self, name: str) -> Folder:
         return LocalFolder(self.locate(name))
+
+    def split(self) -> tuple[Folder, str]:
+        parent, name = os.path.split(self.location)
+        return LocalFolder(parent), name
+
+    def resolved(self) -> Folder:
+        return LocalFolder(os.path.realpath(self.location))
+
+    def subfolders(self) -> list[str]:
+        # Without a `stat` of each, since every save lists its series.
+        found = []
+        with contextlib.suppress(FileNotFoundError), self._explained("list", ""):
+            found = [item.name for item in os.scandir(self.location) if item.is_dir()]
+        if not found:
+            _require_no_dead_link(self.location)
+        return found
 
     def entries(self, name: str = "") -> dict[str, FileInfo]:
         found = {}
@@ -65,7 +82,7 @@ class LocalFolder(Folder):
         for tries_left in reversed(range(3)):
             try:
                 _make_folder(os.path.dirname(self.locate(name)))
-                _write_durably(self.locate(name), "wb", chunks)
+                _write_durably(self.locate(name), "wb", chunks, self._access_for(name))
                 return
             except OSError as error:
                 # Another job may have removed the new folder while it was empty.
@@ -89,8 +106,15 @@ class LocalFolder(Folder):
 
     def replace_through(self, claim: str, name: str, chunks: Sequence[Bytes]) -> None:
         with self._explained("write", name):
-            _write_durably(self.locate(claim), "r+b", chunks)
+            _write_durably(self.locate(claim), "r+b", chunks, _status(self.locate(name)))
         self.move(claim, name)
+
+    def inherit_access(self, name: str) -> None:
+        self._model = _status(self.locate(name))
+
+    def _access_for(self, name: str) -> os.stat_result | None:
+        """A file that will take another's place must be no more open to others, at any moment."""
+        return _status(self.locate(final_name(name))) or self._model
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError), self._explained("remove", name):
@@ -129,8 +153,22 @@ class LocalFolder(Folder):
             raise self._failure(verb, name, error) from error
 
 
-def _write_durably(path: str, mode: str, chunks: Sequence[Bytes]) -> None:
-    with open(path, mode) as file:
+def _status(path: str) -> os.stat_result | None:
+    try:
+        return os.stat(path)
+    except OSError:
+        return None
+
+
+def _write_durably(path: str, mode: str, chunks: Sequence[Bytes], like: os.stat_result | None) -> None:
+    """The file gets the group and permissions of `like`."""
+    permissions = stat.S_IMODE(like.st_mode) & 0o777 if like else 0o666
+    with open(path, mode, opener=lambda path, flags: os.open(path, flags, permissions)) as file:
+        if like:
+            # Some disks have neither, and the user may not be in that group.
+            with contextlib.suppress(OSError):
+                os.fchmod(file.fileno(), permissions)
+                os.fchown(file.fileno(), -1, like.st_gid)
         file.writelines(chunks)
         file.flush()
         os.fsync(file.fileno())

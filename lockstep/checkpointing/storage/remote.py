@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import fsspec
 
 from lockstep.checkpointing.storage.folder import Bytes, FileInfo, Folder, partial_name
-from lockstep.errors import CheckpointError
+from lockstep.errors import CheckpointError, without_secrets
 
 T = TypeVar("T")
 
@@ -42,6 +42,16 @@ class RemoteFolder(Folder):
 
     def child(self, name: str) -> Folder:
         return RemoteFolder(self._filesystem, self._path(name), self.locate(name))
+
+    def split(self) -> tuple[Folder, str]:
+        first, *rest = chain_links(self.location)
+        parent, name = posixpath.split(self._root)
+        location = "::".join([first.removesuffix(f"/{name}"), *rest])
+        return RemoteFolder(self._filesystem, parent, location), name
+
+    @property
+    def identity(self) -> str:
+        return without_secrets(self.location)
 
     def entries(self, name: str = "") -> dict[str, FileInfo]:
         path = self._path(name)

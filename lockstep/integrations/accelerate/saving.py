@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import os
-import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from lockstep.checkpointing import per_rank
 from lockstep.checkpointing.foreign.layouts import is_foreign
 from lockstep.checkpointing.format.manifest import MANIFEST
+from lockstep.checkpointing.numbered import by_number, is_whole, saved_at
 from lockstep.errors import CheckpointError, CheckpointNotFoundError, ConfigError
 from lockstep.integrations.loop import Script
 from lockstep.integrations.loop.favours import Favour
@@ -56,7 +56,7 @@ class States:
         project, lists = self._accelerator.project_configuration, self._accelerator.lists
         if project.automatic_checkpoint_naming:
             folder = Path(project.project_dir, "checkpoints", f"checkpoint_{project.iteration}")
-            if (folder / MANIFEST).exists():
+            if (folder / MANIFEST).exists() and folder not in self._replaceable():
                 raise CheckpointError(
                     f"{folder} exists. Set project_configuration.iteration to a later number."
                 )
@@ -79,18 +79,23 @@ class States:
         self._script.save(parts | {"accelerator": self}, folder)
         project.iteration += 1
         if project.automatic_checkpoint_naming and project.total_limit and self._accelerator.is_main_process:
-            for old in self._automatic_folders()[: -project.total_limit]:
+            others = (path for path in reversed(self._automatic_folders()) if path != Path(folder))
+            # A damaged checkpoint doesn't count, and stays: its missing file may come back.
+            for old in list(filter(is_whole, others))[project.total_limit - 1 :]:
                 shutil.rmtree(old)
 
     def _automatic_folders(self) -> list[Path]:
-        found = Path(self._accelerator.project_dir, "checkpoints").glob("checkpoint_*")
-        numbers = {
-            path: int(match[1]) for path in found if (match := re.fullmatch(r"checkpoint_(\d+)", path.name))
-        }
+        """The oldest first."""
         return sorted(
-            (path for path in numbers if (path / MANIFEST).exists() or is_foreign(path)),
-            key=numbers.__getitem__,
+            by_number(Path(self._accelerator.project_dir, "checkpoints"), "checkpoint_"), key=saved_at
         )
+
+    def _replaceable(self) -> list[Path]:
+        """Those that Accelerate would remove before a save, to make room for it, and those that go after it here."""
+        limit = self._accelerator.project_configuration.total_limit
+        found = by_number(Path(self._accelerator.project_dir, "checkpoints"), "checkpoint_")
+        count = max(len(found) + 1 - limit, 0) if limit else 0
+        return found[:count] + self._automatic_folders()[:count]
 
     def load(self, folder: Any) -> None:
         lists = self._accelerator.lists
@@ -98,11 +103,14 @@ class States:
             raise ConfigError(
                 "load_state needs a folder, or a ProjectConfiguration with automatic_checkpoint_naming."
             )
-        if folder is None and not (folder := next(reversed(self._automatic_folders()), None)):
+        if folder is None and not (
+            folder := next(filter(is_whole, reversed(self._automatic_folders())), None)
+        ):
             raise CheckpointNotFoundError(
                 f"There is no checkpoint in {self._accelerator.project_dir}/checkpoints."
             )
-        self._script.load(self._parts(lists) | ({} if is_foreign(folder) else {"accelerator": self}), folder)
+        parts = self._parts(lists) | ({} if is_foreign(folder) else {"accelerator": self})
+        self._script.load(parts, folder)
         modules = [group.prepared.module for group in self._script.groups]
         with (
             self._script.strategy.edit(*modules) if lists.load_hooks and modules else contextlib.nullcontext()

@@ -13,8 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lockstep.checkpointing import inspect_checkpoint, read_state_dict
-from lockstep.checkpointing.foreign.contents import as_values
-from lockstep.checkpointing.foreign.layouts import is_foreign, read_foreign
+from lockstep.checkpointing.foreign.layouts import is_foreign, read_values
 from lockstep.errors import CheckpointError, ConfigError
 from lockstep.integrations.lightning import shared
 from lockstep.integrations.loop.script import as_part
@@ -150,7 +149,7 @@ class FabricStrategy(shared.MeetsFirst, DDPStrategy):
             )
         parts, plain = self._split(state)
         if is_foreign(path):
-            saved, is_all = as_values(read_foreign(path).rest), False
+            saved, is_all = read_values(path), False
         else:
             names = {name for name in inspect_checkpoint(path)["parts"] if not name.startswith(".")}
             saved, is_all = read_state_dict(path, VALUES), names == {*parts, VALUES}
@@ -160,6 +159,6 @@ class FabricStrategy(shared.MeetsFirst, DDPStrategy):
                 f"{path} has no {missing}, so nothing was changed. Pass strict=False to go on without."
             )
         if parts:
-            self.connection.script.load(parts, path, None if is_all else list(parts))
+            self.connection.script.load(parts, path, None if is_all else list(parts), () if strict else parts)
         state.update({name: saved.pop(name) for name in plain if name in saved})
         return saved

@@ -12,8 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lockstep.checkpointing import open_folder, read_state_dict
-from lockstep.checkpointing.foreign.contents import as_values
-from lockstep.checkpointing.foreign.layouts import is_foreign, read_foreign
+from lockstep.checkpointing.foreign.layouts import is_foreign, read_values
 from lockstep.checkpointing.format.layout import remove_checkpoint
 from lockstep.errors import ConfigError
 from lockstep.integrations.lightning import shared
@@ -193,7 +192,7 @@ class LockstepStrategy(shared.MeetsFirst, DDPStrategy):
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         self._loading = checkpoint_path
         if is_foreign(checkpoint_path):
-            return as_values(read_foreign(checkpoint_path).rest)
+            return read_values(checkpoint_path)
         return read_state_dict(checkpoint_path, "lightning")
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

@@ -330,11 +330,15 @@ class Script:
         with self._ignoring_gradients():
             self.handle(parts).save(path, step)
 
-    def load(self, parts: Mapping[str, Any], path: Any, only: list[str] | None = None) -> int:
+    def load(
+        self, parts: Mapping[str, Any], path: Any, only: list[str] | None = None, optional: Any = ()
+    ) -> int:
         """From Lockstep's checkpoint, or from the library's own."""
         self.meetings.arrive()
         handle = self.handle(parts)
-        return handle.load_foreign(path, only=only) if is_foreign(path) else handle.load(path, only=only)
+        if is_foreign(path):
+            return handle.load_foreign(path, only=only, optional=optional)
+        return handle.load(path, only=only)
 
     @contextlib.contextmanager
     def _ignoring_gradients(self) -> Iterator[None]:

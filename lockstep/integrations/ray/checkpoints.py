@@ -1,25 +1,23 @@
 """Lockstep's checkpoints as Ray's. Workers write straight into the run's folder, and Ray keeps the list."""
 
-import posixpath
-import re
-import secrets
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from lockstep.checkpointing import CheckpointHandle, open_folder
+from lockstep.checkpointing import CheckpointHandle
 from lockstep.checkpointing.export import ExportOption
-from lockstep.checkpointing.format import layout
-from lockstep.checkpointing.format.faults import DamagedCheckpointError, on_coordinator, together
-from lockstep.checkpointing.format.manifest import MANIFEST
+from lockstep.checkpointing.format.faults import on_coordinator, together
 from lockstep.checkpointing.handle import check_step
-from lockstep.errors import CheckpointError, ConfigError, LockstepError, require_extra, warn
-from lockstep.internals.ray import RunStorage, run_storage
+from lockstep.checkpointing.history import History
+from lockstep.checkpointing.run import Run, require_new_root
+from lockstep.errors import ConfigError, LockstepError, require_extra, warn
+from lockstep.integrations.ray.series import RaySeries
+from lockstep.internals.ray import run_storage
 
-# A step may be reported twice, and Ray deletes by name, so each save gets a name of its own.
-NAME = re.compile(r"step-(?P<step>[0-9]{8,})-(?P<run>[0-9a-f]{8})-[0-9a-f]{8}")
+# What errors tell the user to write.
+ADVICE = "resume(handle, {})", "another RunConfig(name=...)"
 
 
 def report(
@@ -42,9 +40,9 @@ def report(
     Raises:
         LockstepError: This is no Ray Train worker.
         ConfigError: Ray can't store a metric.
-        CheckpointError: The save failed.
+        CheckpointError: The save failed, or the folder holds a run that this job doesn't continue.
     """
-    storage = _worker_storage(handle, "report(handle, step, metrics)")
+    run, series = _run_of(handle, "report(handle, step, metrics)")
     import ray.train
 
     comm = handle.comm
@@ -53,9 +51,10 @@ def report(
     if not wait and comm.for_background() is None:
         warn("This strategy can't commit a checkpoint in the background, so report waits for it.")
         wait = True
-    name = comm.broadcast_object(f"step-{step:08d}-{storage.run_id[:8]}-{secrets.token_hex(4)}")
-    checkpoint = _checkpoint(storage, name)
-    committed = handle.save(checkpoint, step, wait=wait, export=export)
+    on_coordinator(comm, "report", series.remove_orphans)
+    entry = comm.broadcast_object(series.entry(step))
+    checkpoint = series.checkpoint(entry.name)
+    committed = run.save(entry, wait=wait, export=export)
 
     def once_committed(*_: Any) -> Any:
         committed.result()
@@ -65,7 +64,7 @@ def report(
     ray.train.report(
         {"step": step, **metrics},
         checkpoint,
-        checkpoint_dir_name=name,
+        checkpoint_dir_name=entry.name,
         checkpoint_upload_mode=modes.NO_UPLOAD if wait else modes.ASYNC,
         checkpoint_upload_fn=None if wait else once_committed,
         # What Ray takes for a local copy is the checkpoint itself.
@@ -73,72 +72,44 @@ def report(
     )
 
 
-def resume(handle: CheckpointHandle) -> int:
-    """Load the run's latest good checkpoint into `handle`, and return its step, or 0 where Ray has none. Collective.
+def snapshot(handle: CheckpointHandle, step: int) -> None:
+    """Keep the state of `handle` as `step` in shared memory, as `CheckpointManager.snapshot` does. Collective.
+
+    Raises:
+        LockstepError: This is no Ray Train worker.
+        CheckpointError: Shared memory is too small, or as for `report`.
+    """
+    _run_of(handle, "snapshot(handle, step)")[0].snapshot(step)
+
+
+def resume(handle: CheckpointHandle, step: int | None = None, *, hyperparameters: str = "saved") -> int:
+    """Load the run's latest good snapshot or checkpoint into `handle`, and return its step, or 0. Collective.
+
+    `step` and `hyperparameters` are those of `CheckpointManager.resume`.
 
     Raises:
         LockstepError: This is no Ray Train worker.
         CheckpointError: All checkpoints are damaged, or the latest doesn't fit the parts.
     """
-    storage = _worker_storage(handle, "resume(handle)")
+    run, series = _run_of(handle, "resume(handle)")
     handle.comm.roll_call("resume")
     handle.wait()
-    names = on_coordinator(handle.comm, "resume", lambda: _take_stock(storage))
-    damage = []
-    for name in names:
-        try:
-            return handle.load(_checkpoint(storage, name))
-        except DamagedCheckpointError as error:
-            damage.append(str(error))
-            warn(f"Passing over the DAMAGED checkpoint {name}. {error}")
-    if damage:
-        raise CheckpointError(
-            f"The Ray run in {storage.path} has checkpoints, but none is good. {' '.join(damage[:3])} "
-            "Restore one from a copy, or start from step 0 under another RunConfig(name=...)."
-        )
-    return 0
+    on_coordinator(handle.comm, "resume", series.take_stock)
+    return run.resume(step, hyperparameters)
 
 
-def _take_stock(storage: RunStorage) -> list[str]:
-    """Remove what dead workers left, and return the names of Ray's checkpoints, latest first."""
-    import ray.train
+def check_before_first_update(history: History) -> None:
+    """So that a forgotten `resume` costs no more than that."""
 
-    def name_of(checkpoint: Any) -> str:
-        return posixpath.relpath(checkpoint.path, storage.path)
+    def check() -> None:
+        if storage and not history.knows((series := RaySeries(storage)).root.identity):
+            require_new_root(series, *ADVICE)
 
-    # This waits until Ray has taken in all earlier reports.
-    kept = ray.train.get_all_reported_checkpoints(ray.train.CheckpointConsistencyMode.COMMITTED)
-    names = [name_of(entry.checkpoint) for entry in kept]
-    try:
-        _remove_orphans(storage, names)
-    except (CheckpointError, OSError) as error:
-        warn(f"Unreported checkpoints remain. {error}")
-    if (latest := ray.train.get_checkpoint()) is None:
-        return []
-    earlier = sorted(filter(NAME.fullmatch, names), reverse=True)
-    return list(dict.fromkeys([name_of(latest), *earlier]))
+    storage = run_storage()
+    history.checks.append(check)
 
 
-def _remove_orphans(storage: RunStorage, known: list[str]) -> None:
-    """Ray never deletes what it was not told of. A whole checkpoint of another `fit` stays in any case."""
-    root = open_folder(_checkpoint(storage, ""))
-    for name in root.entries().keys() - known:
-        if match := NAME.fullmatch(name):
-            folder = root.child(name)
-            if match["run"] == storage.run_id[:8] or not (
-                folder.exists(MANIFEST)
-                or any(layout.was_committed(folder, i) for i in layout.save_ids(folder))
-            ):
-                storage.filesystem.delete_dir(posixpath.join(storage.path, name))
-
-
-def _checkpoint(storage: RunStorage, name: str) -> Any:
-    import ray.train
-
-    return ray.train.Checkpoint(posixpath.join(storage.path, name), storage.filesystem)
-
-
-def _worker_storage(handle: object, right_call: str) -> RunStorage:
+def _run_of(handle: CheckpointHandle, right_call: str) -> tuple[Run, RaySeries]:
     require_extra("ray", "ray", "Ray Train")
     if not isinstance(handle, CheckpointHandle):
         raise ConfigError(
@@ -150,7 +121,9 @@ def _worker_storage(handle: object, right_call: str) -> RunStorage:
             f"{right_call} works only in a Ray Train worker, such as one that create_trainer starts. "
             "Elsewhere, use lockstep.CheckpointManager."
         )
-    return storage
+    if storage.path not in handle.runs:
+        handle.runs[storage.path] = Run(handle, RaySeries(storage), *ADVICE)
+    return handle.runs[storage.path], handle.runs[storage.path].series
 
 
 def _check_metrics(metrics: Any) -> dict[str, Any]:

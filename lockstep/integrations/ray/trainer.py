@@ -10,6 +10,7 @@ from lockstep.config import StrategyConfig, load_config, names
 from lockstep.config.load import Spec
 from lockstep.config.options import OPTIONS
 from lockstep.errors import ConfigError, suggest
+from lockstep.integrations.ray.checkpoints import check_before_first_update
 from lockstep.strategies import ray_setup
 from lockstep.strategies.registry import create_strategy, register_strategy, set_aside_own_options
 
@@ -59,6 +60,7 @@ def _worker_function(
         if config.type and factory:
             register_strategy(config.type, factory)
         strategy = create_strategy(config)
+        check_before_first_update(strategy.training.history)
         # No shutdown after an error. It could wait for a rank that is gone, or let the others fail first and
         # hide the cause. Ray ends the workers.
         result = train_fn(strategy, loop_config)

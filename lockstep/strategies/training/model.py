@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -36,6 +36,7 @@ from lockstep.strategies.models.precision import adapt_layers
 from lockstep.strategies.models.transforms import checkpoint_activations, compile_blocks
 from lockstep.strategies.training.access import DataWrites, ParameterGuard
 from lockstep.strategies.training.drift import lost_write_error
+from lockstep.strategies.training.hooked_state import HookedState
 from lockstep.strategies.training.router import ForwardRouter
 from lockstep.transfers import wait_for_stream
 
@@ -366,7 +367,19 @@ class PreparedModel:
 
     def extra_state(self) -> dict[str, Any]:
         own = {key: module.get_extra_state() for key, module in self._with_extra_state().items()}
-        return own | self.frozen_extra_state()
+        with self.unguarded():
+            return own | self._hooked_state().collect() | self.frozen_extra_state()
+
+    def without_hooked(self, keys: Iterable[str]) -> list[str]:
+        hooked = self._hooked_state()
+        return [key for key in keys if not hooked.covers(key) or key.startswith(tuple(self._four_bit))]
+
+    def _hooked_state(self) -> HookedState:
+        def blank(parameter: torch.Tensor) -> nn.Parameter:
+            shape = info.shape if (info := self.find_param(parameter)) else parameter.shape
+            return nn.Parameter(torch.empty(shape, dtype=parameter.dtype, device="meta"), False)
+
+        return HookedState(self.module, blank)
 
     def frozen_extra_state(self) -> dict[str, torch.Tensor]:
         return {
@@ -379,6 +392,11 @@ class PreparedModel:
         for key, module in self._with_extra_state().items():
             if key in state:
                 module.set_extra_state(state[key])
+        if hooked := {
+            key: value for key, value in state.items() if not key.startswith(tuple(self._four_bit))
+        }:
+            with self.unguarded():
+                self._hooked_state().load(hooked)
         for prefix, layer in self._four_bit.items():
             names = [name for name in bitsandbytes.scales_of(layer) if prefix + name in state]
             if names:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lockstep.checkpointing.history import History
 from lockstep.data.context import DataContext
 from lockstep.errors import ConfigError, LockstepError
 from lockstep.internals import bitsandbytes
@@ -45,6 +46,7 @@ class TrainingState:
         self.mesh = data.mesh
         self.seed = config.seed
         self.loss_scaler = LossScaler(config.loss_scaling, enabled=config.mixed_precision == "fp16")
+        self.history = History()
         self.models: list[PreparedModel] = []
         self.updates: list[Update] = []
         self.joined_rows: list[JoinedRows] = []
@@ -216,6 +218,7 @@ class TrainingState:
 
     def step(self, update: Update, max_grad_norm: float | None, only: Any = None) -> StepResult:
         """`only` is one member of a list of optimizers, for loops that step each by itself."""
+        self.history.before_update(update.model.module)
         self._data.open_window = None
         self.joined_rows.clear()
         stepped = [only.optimizer] if only else update.given

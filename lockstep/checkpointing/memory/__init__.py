@@ -1,0 +1,1 @@
+"""Snapshots in shared memory, which outlives a job's processes."""
