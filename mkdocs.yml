@@ -48,6 +48,7 @@ nav:
       - docs/less-work.md
       - docs/same-numbers.md
       - docs/checkpoints.md
+      - docs/snapshots.md
       - docs/checkpoint-format.md
       - docs/gpus.md
       - docs/options.md
