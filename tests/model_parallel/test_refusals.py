@@ -175,21 +175,8 @@ def test_what_a_pipeline_cannot_split_is_refused():
     on_ranks("ddp", 2, on_rank, **sizes("pipeline"))
 
 
-class LongSkip(Net):
-    def forward(self, x):
-        outputs = [self.first(x)]
-        for block in self.blocks:
-            outputs.append(block(outputs[-1]))
-        return self.last(outputs[1] + outputs[-1])
-
-
 MISUSES = {
     "two calls": (Net, lambda strategy, model, x: (model(x) + model(x)).sum(), "one call of one model"),
-    "a long skip": (
-        functools.partial(LongSkip, count=4),
-        lambda strategy, model, x: model(x).sum(),
-        "output of an earlier block",
-    ),
     "a collective": (
         Net,
         lambda strategy, model, x: strategy.allreduce(model(x).sum()),
@@ -214,14 +201,6 @@ def test_what_cannot_run_in_stages_raises(name):
 
     with pytest.raises(LockstepError, match=message):
         on_ranks("ddp", 2, on_rank, **sizes("pipeline"))
-
-
-def test_an_evaluation_that_depends_on_another_stage_says_why_it_is_nan():
-    def on_rank(strategy):
-        with pytest.warns(lockstep.LockstepWarning, match=r"has NaN.*Only a block's output"):
-            strategy.prepare_eval(family("roformer"))(torch.arange(1, 5)[None])
-
-    on_ranks("ddp", 2, on_rank, **sizes("pipeline"))
 
 
 def test_the_ends_get_fewer_blocks_where_embeddings_are_costly():

@@ -3,8 +3,9 @@
 The model takes positions and mask sizes from a cache's first layers, so the other stages' layers must grow too.
 """
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +37,18 @@ class StageCaches:
             and {type(layer).__name__ for layer in layers} <= PLAIN_LAYERS
         )
 
+    def rewinder(self, cache: Any) -> Callable[[], None]:
+        """What puts `cache` back as it is now, so that a pass can run again."""
+        if not self._is_plain(cache) or any(layer.is_initialized for layer in cache.layers):
+            return _refuse_to_rewind
+        before = copy.deepcopy(vars(cache))
+
+        def rewind() -> None:
+            vars(cache).clear()
+            vars(cache).update(before)
+
+        return rewind
+
     def advance(self, cache: Any, hidden: torch.Tensor) -> None:
         """Add the positions of `hidden` to the other stages' layers, as one NaN each."""
         if getattr(cache, IS_OUT_OF_STEP, False):
@@ -55,6 +68,13 @@ class StageCaches:
             cache.update(
                 *(t.new_full((batch, t.shape[1], length, t.shape[3]), math.nan) for t in likes), number
             )
+
+
+def _refuse_to_rewind() -> None:
+    raise LockstepError(
+        "A stage of the pipeline turned out to read more of an earlier stage, so this call must run again, which "
+        "its cache rules out. Make one such call with use_cache=False first."
+    )
 
 
 def _layer_numbers(block: nn.Module) -> set[int]:

@@ -66,6 +66,13 @@ class Parcel:
     def unpack(self, tensors: list[torch.Tensor], cache: Any) -> Any:
         return _Unpickler(self.outline, tensors, cache).load()
 
+    def copy(self) -> "Parcel":
+        """Safe from the model's later changes in place."""
+        return Parcel(self.outline, [tensor.clone() for tensor in self.tensors])
+
+    def open(self, cache: Any) -> Any:
+        return self.unpack(self.tensors, cache)
+
     def header(self) -> tuple[bytes, list[tuple[Any, ...]]]:
         return self.outline, [(tuple(t.shape), t.dtype, t.is_cpu, t.requires_grad) for t in self.tensors]
 

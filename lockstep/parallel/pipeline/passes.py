@@ -1,15 +1,34 @@
 """One micro-batch on one stage: its input from the stage before, its output to the next, and their gradients."""
 
-from typing import Any
+import collections
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from torch.autograd.function import once_differentiable
 
-from lockstep.errors import LockstepError
+from lockstep.errors import LockstepError, abridge
 from lockstep.parallel import rng
-from lockstep.parallel.pipeline import parcels, stand_ins
+from lockstep.parallel.pipeline import parcels
+from lockstep.parallel.pipeline.stand_ins import PLACEMENT, Source
 from lockstep.randomness import derive_seed
 from lockstep.ranks.mesh import ParallelMesh
+
+
+class StageDone(BaseException):
+    """Ends the user's function on a stage whose blocks have run. No `except Exception` of theirs may catch it."""
+
+
+@dataclasses.dataclass
+class Handover:
+    """What a stage knows of the calls so far, its own and those of earlier stages."""
+
+    # The header of each block's output, from which a stand-in is made.
+    layouts: dict[Source, Any] = dataclasses.field(default_factory=dict)
+    # The outputs that later stages read.
+    outputs: dict[Source, parcels.Parcel] = dataclasses.field(default_factory=dict)
+    side_effects: dict[Source, parcels.Parcel] = dataclasses.field(default_factory=dict)
 
 
 class _Received(torch.autograd.Function):
@@ -44,7 +63,7 @@ class _Sent(torch.autograd.Function):
 
 
 class StagePass:
-    def __init__(self, mesh: ParallelMesh, *, trains: bool) -> None:
+    def __init__(self, mesh: ParallelMesh, *, trains: bool, can_be_trial: bool = True) -> None:
         assert mesh.pipeline_comm is not None
         assert mesh.pipeline_return_comm is not None
         self._onward, self._back = mesh.pipeline_comm, mesh.pipeline_return_comm
@@ -58,9 +77,17 @@ class StagePass:
         self.has_received = False
         # The key-value cache that its blocks were given.
         self.cache: Any = None
-        self._parcel: parcels.Parcel | None = None
-        self._unknown: Any = None
-        self._needs_gradient: list[bool] = []
+        # The outputs beside the last block's that later stages are known to read. The model sets it.
+        self.wanted: set[Source] = set()
+        self.calls: collections.Counter[str] = collections.Counter()
+        # Whether all stages meet after it, so that it can be given up and run again with more outputs sent.
+        self.is_trial, self.can_be_trial = False, can_be_trial
+        self.is_given_up = False
+        # What to call before it runs again, last first.
+        self.undo: list[Callable[[], object]] = []
+        self._missing: set[Source] = set()
+        self._handover = None if self._stage else Handover()
+        self._input: Any = None
         # The shape, dtype and device of each gradient for the stage before, and of each from the next.
         self._owed: list[tuple[Any, ...]] = []
         self._due: list[tuple[Any, ...]] = []
@@ -71,37 +98,76 @@ class StagePass:
     def _anchor(self) -> torch.Tensor:
         return torch.empty(0, dtype=torch.float32, device=self._onward.device, requires_grad=True)
 
-    def _arrived(self) -> parcels.Parcel:
-        if self._parcel is None:
-            self._parcel, self._needs_gradient = parcels.receive(self._onward, self._stage - 1)
-        return self._parcel
+    def handover(self) -> Handover:
+        """On later stages, the first call waits for the stage before."""
+        if self._handover is None:
+            parcel, needs_gradient = parcels.receive(self._onward, self._stage - 1)
+            pairs = list(zip(parcel.tensors, needs_gradient, strict=True))
+            wanted = [tensor for tensor, needs in pairs if needs]
+            self._owed = [(each.shape, each.dtype, each.device) for each in wanted]
+            # Also where the model's code has turned gradients off around a layer that is not a block.
+            with torch.set_grad_enabled(self.trains):
+                attached = iter(_Received.apply(self, self._anchor(), wanted) if wanted else ())
+            arrived = parcel.unpack([next(attached) if needs else tensor for tensor, needs in pairs], None)
+            self._handover, self._input = arrived or (Handover(), None)
+            if arrived is None:
+                self.give_up(frozenset())
+        return self._handover
 
-    def unknown_output(self) -> Any:
-        """For an earlier block than the last one before this stage. It is taken to be built like that one's."""
-        parcel = self._arrived()
-        if self._unknown is None:
-            self._unknown = [stand_ins.unknown(t, "the output of an earlier block") for t in parcel.tensors]
-        return parcel.unpack(self._unknown, self.cache)
+    def give_up(self, missing: frozenset[Source]) -> NoReturn:
+        """End this pass here and on the later stages, for lack of these outputs."""
+        if not self.is_trial:
+            raise LockstepError(
+                f"This stage of the pipeline now reads the output of {_name(missing)}, which it didn't in the model's "
+                "first micro-batch, and so is not sent. Read it in every pass, or have the blocks hand it on."
+            )
+        self._missing |= missing
+        if self._handover is None:
+            self._handover = Handover()
+            parcels.receive(self._onward, self._stage - 1)
+        if not self.is_given_up and self._stage < self._onward.size - 1:
+            self._sends += parcels.send(self._onward, parcels.Parcel.pack(None), self._stage + 1)
+        self.is_given_up = True
+        raise StageDone
+
+    def must_run_again(self) -> bool:
+        """After a trial, have what any stage missed sent from now on. Collective."""
+        if not any(
+            theirs for (theirs,) in self._onward.roll_call("a pass through the stages", [self.is_given_up])
+        ):
+            return False
+        self.finish_sending()
+        missing = set().union(*self._onward.allgather_object(self._missing))
+        if missing <= self.wanted:
+            raise LockstepError(
+                f"A stage of the pipeline reads the output of {_name(missing)}, which no earlier stage computes in "
+                f"the same pass. {PLACEMENT}"
+            )
+        self.wanted |= missing
+        for undo in reversed(self.undo):
+            undo()
+        return True
 
     def receive(self) -> Any:
-        parcel = self._arrived()
-        wanted = [t for t, needs in zip(parcel.tensors, self._needs_gradient, strict=True) if needs]
-        self._owed = [(each.shape, each.dtype, each.device) for each in wanted]
-        attached = iter(_Received.apply(self, self._anchor(), wanted) if wanted else ())
-        pairs = zip(parcel.tensors, self._needs_gradient, strict=True)
-        value = parcel.unpack([next(attached) if needs else tensor for tensor, needs in pairs], self.cache)
-        self._parcel, self._unknown, self.has_received = None, None, True
+        """What the stage before gave to `send`."""
+        self.handover()
+        value = self._input.open(self.cache)
+        self._input, self.has_received = None, True
         if self.trains:
             # Or else every stage would drop out the same features.
             rng.reseed(derive_seed(rng.draw_seed(), self._stage), self._onward.device)
         return value
 
     def send(self, value: Any) -> None:
-        parcel = parcels.Parcel.pack(value)
+        parcel = parcels.Parcel.pack((self.handover(), parcels.Parcel.pack(value)))
         self._sends += parcels.send(self._onward, parcel, self._stage + 1)
         outputs = [tensor for tensor in parcel.tensors if tensor.requires_grad]
         self._due = [(each.shape, each.dtype, each.device) for each in outputs]
         self.loss = _Sent.apply(self._gradients, self._anchor(), *outputs)
+
+    def end_forward(self) -> None:
+        """The backward pass holds this object, and needs none of these."""
+        self._handover, self.undo = Handover(), []
 
     def before_backward(self) -> None:
         blanks = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in self._due]
@@ -128,3 +194,7 @@ class StagePass:
     def finish_sending(self) -> None:
         while self._sends:
             self._sends.pop().wait()
+
+
+def _name(sources: frozenset[Source] | set[Source]) -> str:
+    return abridge(sorted({name for name, _ in sources}), 4)

@@ -5,14 +5,17 @@
 
 import collections
 import contextlib
+import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from lockstep.errors import ConfigError
 from lockstep.overrides import patched
 from lockstep.parallel import rng
-from lockstep.parallel.pipeline.passes import StagePass
+from lockstep.parallel.pipeline import stand_ins
+from lockstep.parallel.pipeline.passes import StageDone, StagePass
 from lockstep.randomness import ForkedRng, derive_seed
 from lockstep.ranks.mesh import ParallelMesh
 from lockstep.ranks.process_group import ProcessGroupCommunicator
@@ -23,16 +26,14 @@ NO_COLLECTIVES = (
 )
 
 
-class StageDone(BaseException):
-    """Ends the user's function on a stage whose blocks have run. No `except Exception` of theirs may catch it."""
-
-
 class Pipeline:
     """One for each strategy."""
 
     def __init__(self, mesh: ParallelMesh) -> None:
         self.mesh = mesh
         self.current: StagePass | None = None
+        # The models that have been through a training pass, which showed what their stages read.
+        self.tried: weakref.WeakSet[Any] = weakref.WeakSet()
         self.is_last_stage = mesh.pipeline.rank == mesh.pipeline.size - 1
 
     def running(self, stage_pass: StagePass) -> contextlib.AbstractContextManager[None]:
@@ -58,9 +59,7 @@ class Pipeline:
         with mesh.comm.inside("forward_backward"), mesh.comm.refusing_roll_calls(NO_COLLECTIVES):
             for turn in range(count + ahead):
                 if turn < count:
-                    # What the function draws before it calls the model must be the same on all stages.
-                    with ForkedRng(derive_seed(seed, turn), comm.device).active():
-                        in_flight.append(self._forward(forward, turn))
+                    in_flight.append(self._forward(forward, turn, derive_seed(seed, turn)))
                 if turn >= ahead:
                     earlier, done = done, in_flight.popleft()
                     done.before_backward()
@@ -69,13 +68,21 @@ class Pipeline:
                     earlier.finish_sending()
             done.finish_sending()
 
-    def _forward(self, forward: Callable[[int], torch.Tensor], number: int) -> StagePass:
-        stage_pass = StagePass(self.mesh, trains=True)
-        with self.running(stage_pass), contextlib.suppress(StageDone):
+    def _forward(self, forward: Callable[[int], torch.Tensor], number: int, seed: int) -> StagePass:
+        # After the first, the stages are at different micro-batches and can't meet.
+        stage_pass = StagePass(self.mesh, trains=True, can_be_trial=number == 0)
+        # What the function draws before it calls the model must be the same on all stages.
+        shared_rng = ForkedRng(seed, self.mesh.comm.device)
+        with shared_rng.active(), self.running(stage_pass), contextlib.suppress(StageDone):
             stage_pass.loss = forward(number)
             if not (self.is_last_stage and stage_pass.has_received):
                 raise ConfigError(
                     "Under a pipeline, forward_backward's function must call the model so that all of its blocks "
                     "run, and return the loss. This one returned without that."
                 )
+            stand_ins.require_values(stage_pass.loss)
+        if stage_pass.is_trial and stage_pass.must_run_again():
+            return self._forward(forward, number, seed)
+        stage_pass.end_forward()
+        self.tried.add(stage_pass.model)
         return stage_pass

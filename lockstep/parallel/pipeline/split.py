@@ -1,9 +1,11 @@
 """One model along the mesh's `pipeline` dimension.
 
 The model's code is unchanged. On each stage the earlier blocks hand on what the stage before has sent, and the
-call ends where the later blocks would begin.
+call ends where the later blocks would begin. A stage that turns out to read more of an earlier one gives the pass
+up, and it runs again with that sent too.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -13,14 +15,15 @@ import torch
 from torch import nn
 
 from lockstep.errors import ConfigError, LockstepError
-from lockstep.internals.torch import is_in_backward_pass
+from lockstep.internals.torch import is_in_backward_pass, own_parameters
 from lockstep.internals.transformers import captured_outputs, is_cache
 from lockstep.overrides import Hook, override
 from lockstep.parallel import rng
 from lockstep.parallel.pipeline import parcels, stand_ins
 from lockstep.parallel.pipeline.caches import StageCaches
-from lockstep.parallel.pipeline.passes import StagePass
-from lockstep.parallel.pipeline.schedule import Pipeline, StageDone
+from lockstep.parallel.pipeline.calls import Calls
+from lockstep.parallel.pipeline.passes import StageDone, StagePass
+from lockstep.parallel.pipeline.schedule import Pipeline
 from lockstep.parallel.pipeline.stages import lay_out
 from lockstep.parallel.splits import Function, ModelSplit, Placement
 
@@ -55,6 +58,10 @@ class PipelineSplit(ModelSplit):
                 )
         self._around_blocks = {m for m in model.modules() if self._layout.blocks[0] in m.modules()}
         self._around_blocks.remove(self._layout.blocks[0])
+        shared = {module for module, stages in self._layout.stages_of.items() if len(stages) > 1}
+        self._calls = Calls(model, pipeline, shared, self._start)
+        # By whether a pass trains: an evaluation may read more, such as every block's hidden states.
+        self._wanted: dict[bool, set[stand_ins.Source]] = {True: set(), False: set()}
 
     def place(self, parameter: torch.Tensor, placement: Placement) -> Placement:
         stages = self._stages[id(parameter)]
@@ -71,14 +78,22 @@ class PipelineSplit(ModelSplit):
     def apply(self) -> list[Any]:
         changes: list[Any] = []
         for number, block in enumerate(self._layout.blocks):
-            before = torch.compiler.disable(functools.partial(self._before_block, number))
-            changes.append(block.register_forward_pre_hook(Hook(before), prepend=True, with_kwargs=True))
+            before = _eager_hook(self._before_block, number)
+            changes.append(block.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
             if number < self._start:
                 stand_in = torch.compiler.disable(functools.partial(self._earlier_block, number))
                 changes.append(override(block, "forward", stand_in))
-        if not self._pipeline.is_last_stage:
-            send = Hook(torch.compiler.disable(self._send))
-            changes.append(self._layout.blocks[self._stop - 1].register_forward_hook(send, prepend=True))
+            elif number < self._stop:
+                snapshot = _eager_hook(self._calls.before_own_block)
+                changes.append(block.register_forward_pre_hook(snapshot, with_kwargs=True))
+                changes.append(
+                    block.register_forward_hook(_eager_hook(self._after_block, number), prepend=True)
+                )
+        for layer in self._layers_within(self._model):
+            is_held = all(self._mesh.pipeline.rank in self._stages[id(p)] for p in layer.parameters())
+            changes.append(
+                layer.register_forward_hook(_eager_hook(self._calls.after_layer, is_held), prepend=True)
+            )
         for module in self._model.modules():
             absent = [
                 p for p in module.parameters(False) if self._mesh.pipeline.rank not in self._stages[id(p)]
@@ -88,17 +103,40 @@ class PipelineSplit(ModelSplit):
                 changes.append(override(module, "forward", lookup))
         return changes
 
+    def _layers_within(self, parent: nn.Module) -> dict[nn.Module, None]:
+        """The outermost modules with weights of their own, outside the blocks."""
+        found: dict[nn.Module, None] = {}
+        for child in parent.children():
+            if (
+                child not in self._around_blocks
+                and child not in self._layout.blocks
+                and own_parameters(child)
+            ):
+                found[child] = None
+            elif child not in self._layout.blocks:
+                found |= self._layers_within(child)
+        return found
+
     def call(self, module: nn.Module, function: Function, enter: Callable[[Function], Any]) -> Any:
         current = self._pipeline.current
         if is_in_backward_pass():
             return enter(function)
         if current is None:
             return self._evaluate(module, function, enter)
+        self._begin(current, is_trial=self not in self._pipeline.tried)
         # The engine must see the call end, to follow it in the backward pass.
         output = enter(functools.partial(_until_done, function, current))
-        if current.loss is not None and module in self._around_blocks:
+        if current.is_given_up or (current.loss is not None and module in self._around_blocks):
             raise StageDone
         return output
+
+    def _begin(self, current: StagePass, *, is_trial: bool) -> None:
+        current.wanted = self._wanted[current.trains]
+        if is_trial and current.can_be_trial and not current.is_trial:
+            current.is_trial = True
+            # Running statistics would count the batch twice.
+            for buffer in self._model.buffers() if self._model.training else ():
+                current.undo.append(functools.partial(buffer.data.copy_, buffer.detach().clone()))
 
     def _evaluate(self, module: nn.Module, function: Function, enter: Callable[[Function], Any]) -> Any:
         """Outside `forward_backward`, the stages take turns and all get the output."""
@@ -110,8 +148,12 @@ class PipelineSplit(ModelSplit):
                 source = min(self._layout.stages_of[module])
                 return parcels.broadcast(comm, enter(function) if comm.rank == source else None, source)
             current = StagePass(self._mesh, trains=False)
-            with self._pipeline.running(current):
+            self._begin(current, is_trial=True)
+            with self._pipeline.running(current), contextlib.suppress(StageDone):
                 output = enter(functools.partial(_until_done, function, current))
+                stand_ins.require_values(parcels.Parcel.pack(output).tensors)
+            if current.must_run_again():
+                return self._evaluate(module, function, enter)
             if not (current.has_received if self._pipeline.is_last_stage else current.loss is not None):
                 raise LockstepError(
                     f"Under a pipeline, a call of {type(module).__name__} must run all of its blocks."
@@ -136,6 +178,7 @@ class PipelineSplit(ModelSplit):
             given = [*args, *kwargs.values()]
             current.cache = next(filter(is_cache, given), None)
             if current.cache is not None:
+                current.undo.append(self._caches.rewinder(current.cache))
                 self._caches.advance(current.cache, next(filter(torch.is_tensor, given)))
         current.model, current.block = self, number
         if number >= self._stop:
@@ -145,16 +188,24 @@ class PipelineSplit(ModelSplit):
         current = self._pipeline.current
         if current is None:
             raise LockstepError(ONE_CALL)
+        block = self._layout.blocks[number]
+        self._calls.replay_side_effects(current, block, args, kwargs)
         if number < self._start - 1:
-            return current.unknown_output()[0]
+            return self._calls.output_of(current, block)
         output, captured = current.receive()
         captured_outputs().update(captured)
         return output
 
-    def _send(self, block: nn.Module, args: Any, output: Any) -> None:
-        # What transformers records in each block goes along: a balancing loss needs all routers' logits.
-        if self._pipeline.current is not None:
-            self._pipeline.current.send((output, captured_outputs()))
+    def _after_block(self, number: int, block: nn.Module, args: Any, output: Any) -> None:
+        self._calls.after_own_block(block, args, output)
+        current = self._pipeline.current
+        if current is not None and number == self._stop - 1 and not self._pipeline.is_last_stage:
+            # What transformers records in each block goes along: a balancing loss needs all routers' logits.
+            current.send((output, captured_outputs()))
+
+
+def _eager_hook(function: Callable[..., Any], *first: Any) -> Hook:
+    return Hook(torch.compiler.disable(functools.partial(function, *first)))
 
 
 def _until_done(function: Function, current: StagePass) -> Any:

@@ -1,7 +1,7 @@
 """What a stage computes with in place of the other stages' results.
 
-Every stage runs the model's own `forward`, for the masks and positions that its blocks need. What it can't know is
-NaN and refuses a gradient, so a model that depends on it fails loudly.
+Every stage runs the model's own `forward`, for the masks and positions that its blocks need. What it has not been
+sent is NaN, and tells when its values would matter. A weight of another stage is NaN and refuses a gradient.
 """
 
 import math
@@ -12,28 +12,92 @@ import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from lockstep.data.batches import replace_tensors, tensors_in
 from lockstep.errors import LockstepError, warn
+from lockstep.internals.torch import outside_subclasses
 
-HANDED_ON = (
-    "Only a block's output is handed on: layers that are registered before the blocks run on the first stage, and "
-    "those after them on the last. Have each block return all that later ones need, or leave out "
+# A call of a module: its name, and how often it has been called before in this pass.
+Source = tuple[str, int]
+# Told the sources of what an operation reads, and whether a NaN would be lost in its result. It may end the pass.
+Reader = Callable[[frozenset[Source], bool], None]
+
+HOST_READS = frozenset(
+    {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
+    | {f"__{name}__" for name in ("array", "bool", "complex", "contains", "float", "index", "int")}
+)
+# These take only a shape, type or device from all arguments but the first.
+CONVERSIONS = frozenset({"to", "type_as", "expand_as", "reshape_as", "view_as"})
+# Attributes that hold tensors, and that autograd and torch.compile look at.
+BOOKKEEPING = frozenset({"_base", "grad"})
+PLACEMENT = (
+    "Layers that are registered before the blocks run on the first stage, and those after them on the last. "
+    "Register a layer in the order in which it runs, call it and don't read its weights, or leave out "
     "pipeline_parallel_size."
 )
 
 
 def refuse_gradient(what: str, *_: object) -> NoReturn:
     raise LockstepError(
-        f"This stage's result depends on {what}, which another stage of the pipeline holds. {HANDED_ON}"
+        f"This stage's result depends on {what}, which another stage of the pipeline holds. {PLACEMENT}"
     )
 
 
 def warn_of_unknown(outputs: list[torch.Tensor]) -> None:
-    """Without gradients, only the values show a stand-in. A scalar may be the loss of a batch with no labels."""
+    """Without gradients, only the values show an absent weight. A scalar may be the loss of a batch with no labels."""
     if any(each.ndim and each.isnan().any() for each in outputs):
         warn(
-            "The model's output has NaN. Unless it has that in one process too, a stage of the pipeline depends on "
-            f"a result that another holds. {HANDED_ON}"
+            "The model's output has NaN. Unless it has that in one process too, a stage of the pipeline reads "
+            f"a weight that another holds. {PLACEMENT}"
         )
+
+
+class StandIn(torch.Tensor):
+    """It has the layout of another stage's result. Whatever is computed from it is a stand-in too."""
+
+    sources: frozenset[Source] = frozenset()
+    reader: Reader
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        is_factory = name.startswith("new_") or name.endswith("_like")
+        given = list(tensors_in(args[:1] if name in CONVERSIONS else (args[is_factory:], kwargs)))
+        read = [tensor for tensor in given if isinstance(tensor, StandIn)]
+        with outside_subclasses():
+            if not read or getattr(getattr(function, "__self__", None), "__name__", "") in BOOKKEEPING:
+                return function(*args, **kwargs)
+            sources, reader = frozenset().union(*(tensor.sources for tensor in read)), read[0].reader
+            if name in HOST_READS or name == "multinomial":
+                reader(sources, True)
+            result = function(*args, **kwargs)
+            written = list(tensors_in(args[0] if name == "__setitem__" else result))
+            old = [tensor for tensor in written if any(tensor is each for each in given)]
+            if written:
+                is_discrete = not all(t.is_floating_point() or t.is_complex() for t in written)
+                reader(sources, is_discrete or not all(isinstance(tensor, StandIn) for tensor in old))
+            for tensor in old:
+                if isinstance(tensor, StandIn):
+                    tensor.sources = sources
+            return result if old else mark(result, sources, reader)
+
+
+def mark(value: Any, sources: frozenset[Source], reader: Reader) -> Any:
+    """`value` with a stand-in for each of its tensors."""
+
+    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        marked: Any = tensor.as_subclass(StandIn)
+        marked.sources, marked.reader = sources, reader
+        return marked
+
+    with outside_subclasses():
+        return replace_tensors(stand_in, value)
+
+
+def require_values(value: Any) -> None:
+    """For a result that leaves the model as it is."""
+    if found := [tensor for tensor in tensors_in(value) if isinstance(tensor, StandIn)]:
+        found[0].reader(frozenset().union(*(tensor.sources for tensor in found)), True)
 
 
 class _Unknown(torch.autograd.Function):
@@ -47,10 +111,11 @@ class _Unknown(torch.autograd.Function):
         refuse_gradient(ctx.what)
 
 
-def unknown(like: torch.Tensor, what: str, shape: tuple[int, ...] | None = None) -> torch.Tensor:
-    if not like.is_floating_point():
-        return like
-    return _Unknown.apply(like.new_empty(0).requires_grad_(), like.shape if shape is None else shape, what)
+def unknown(shape: tuple[int, ...], dtype: torch.dtype, device: Any, what: str) -> torch.Tensor:
+    """Its refusal of a gradient stops what gets past `StandIn`, as a compiled kernel may."""
+    if not dtype.is_floating_point:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return _Unknown.apply(torch.empty(0, dtype=dtype, device=device, requires_grad=True), shape, what)
 
 
 class _WithoutLookups(TorchFunctionMode):
@@ -60,7 +125,7 @@ class _WithoutLookups(TorchFunctionMode):
         if function is not F.embedding:
             return function(*args, **kwargs or {})
         ids, table = args[:2]
-        return unknown(table, "an embedding", (*ids.shape, table.shape[1]))
+        return unknown((*ids.shape, table.shape[1]), table.dtype, table.device, "an embedding")
 
 
 @torch.compiler.disable

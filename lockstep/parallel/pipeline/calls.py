@@ -1,0 +1,107 @@
+"""The calls of one model's blocks and other layers: recorded where they run, and stood in for on later stages."""
+
+import pickle
+from collections.abc import Collection
+from typing import Any
+
+from torch import nn
+
+from lockstep.errors import LockstepError, abridge
+from lockstep.internals.torch import is_in_backward_pass
+from lockstep.parallel.pipeline import stand_ins
+from lockstep.parallel.pipeline.parcels import Parcel, TensorSpec
+from lockstep.parallel.pipeline.passes import StagePass
+from lockstep.parallel.pipeline.schedule import Pipeline
+from lockstep.parallel.pipeline.side_effects import Snapshot
+from lockstep.parallel.pipeline.stand_ins import Source
+
+
+class Calls:
+    """`shared` are the modules inside blocks that several stages hold. `first` is this stage's first block."""
+
+    def __init__(
+        self, model: nn.Module, pipeline: Pipeline, shared: Collection[nn.Module], first: int
+    ) -> None:
+        self._names = {module: name for name, module in model.named_modules()}
+        self._pipeline, self._shared, self._first = pipeline, shared, first
+        self._snapshot: Snapshot | None = None
+
+    def before_own_block(self, block: nn.Module, args: Any, kwargs: Any) -> None:
+        current = self._pipeline.current
+        if current is not None and (current.is_trial or not self._pipeline.is_last_stage):
+            self._snapshot = self._take_snapshot(current, block, args, kwargs)
+
+    def after_own_block(self, block: nn.Module, args: Any, output: Any) -> None:
+        current, snapshot, self._snapshot = self._pipeline.current, self._snapshot, None
+        changes = snapshot.take_changes() if snapshot else {}
+        if current is None or self._pipeline.is_last_stage:
+            return
+        source, handover = (self._names[block], 0), current.handover()
+        parcel = _pack(output, source)
+        handover.layouts[source] = parcel.header()
+        if source in current.wanted:
+            handover.outputs[source] = parcel.copy()
+        if changes:
+            handover.side_effects[source] = _pack(changes, source).copy()
+
+    def replay_side_effects(self, current: StagePass, block: nn.Module, args: Any, kwargs: Any) -> None:
+        name = self._names[block]
+        if changes := current.handover().side_effects.get((name, 0)):
+            self._take_snapshot(current, block, args, kwargs).apply(changes.copy().open(current.cache), name)
+
+    def output_of(self, current: StagePass, block: nn.Module) -> Any:
+        """Of an earlier stage's block: what was sent, or else a stand-in."""
+        source, handover = (self._names[block], 0), current.handover()
+        if source in handover.outputs:
+            return handover.outputs[source].copy().open(current.cache)
+        outline, facts = handover.layouts[source]
+        device, what = self._pipeline.mesh.comm.device, f"the output of {source[0]}"
+        blanks = [
+            stand_ins.unknown(spec.shape, spec.dtype, "cpu" if spec.is_on_host else device, what)
+            for spec in (TensorSpec(*each) for each in facts)
+        ]
+        return Parcel(outline, stand_ins.mark(blanks, frozenset([source]), self._read)).open(current.cache)
+
+    def after_layer(self, is_held: bool, layer: nn.Module, args: Any, output: Any) -> Any:
+        """For a layer with weights outside the blocks, such as an embedding."""
+        current = self._pipeline.current
+        if current is None:
+            return None
+        name = self._names[layer]
+        source = name, current.calls[name]
+        current.calls[name] += 1
+        if source in current.wanted:
+            outputs = current.handover().outputs
+            if source in outputs and not is_held:
+                return outputs[source].copy().open(current.cache)
+            if source not in outputs and is_held and not self._pipeline.is_last_stage:
+                outputs[source] = _pack(output, source).copy()
+        return None if is_held else stand_ins.mark(output, frozenset([source]), self._read)
+
+    def _take_snapshot(self, current: StagePass, block: nn.Module, args: Any, kwargs: Any) -> Snapshot:
+        snapshot = Snapshot(block, args, kwargs, self._shared)
+        if current.is_trial:
+            current.undo.append(snapshot.restore)
+        return snapshot
+
+    def _read(self, sources: frozenset[Source], is_final: bool) -> None:
+        """Until this stage's input has arrived, most of what the model computes is thrown away."""
+        current = self._pipeline.current
+        if current is None:
+            if is_final and not is_in_backward_pass():
+                raise LockstepError(
+                    f"This comes from {abridge(sorted({name for name, _ in sources}), 4)}, which another stage of the "
+                    "pipeline ran. Have the model return it, or read it inside forward_backward's function."
+                )
+        elif current.loss is None and (is_final or current.has_received or current.block >= self._first):
+            current.give_up(sources)
+
+
+def _pack(value: Any, source: Source) -> Parcel:
+    try:
+        return Parcel.pack(value)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise LockstepError(
+            f"What {source[0]} returns or stores must be sent to the next stage of the pipeline, and can't be "
+            f"pickled: {error}"
+        ) from error
