@@ -67,6 +67,7 @@ BY_MODULE = {
     ],
     "torch.nn.modules.module": ["_IncompatibleKeys"],
     "accelerate.utils": ["DeepSpeedPlugin.set_deepspeed_weakref"],
+    "datasets.iterable_dataset": ["_BaseExamplesIterable", "BufferShuffledExamplesIterable"],
     "torch.storage": ["_load_from_bytes"],
     "deepspeed.accelerator.abstract_accelerator": [
         "DeepSpeedAccelerator._torch_pin_memory",

@@ -55,7 +55,7 @@ class PreparedLoader:
             facts |= {"batches": str(length), "batch_size": str(self.batch_size)}
         context.comm.require_equal("prepare_loader", "loaders", facts)
         if not self._source.is_own and context.size > 1:
-            require_same_dataset(loader.dataset, context)
+            require_same_dataset(loader.dataset, context, compares_rows=sharded is None)
         whole = self._source.count_whole_batches()
         mine = _order_seed(loader, context.config.seed), length, whole
         seeds, lengths, wholes = zip(*context.comm.allgather_object(mine), strict=True)

@@ -23,14 +23,19 @@ from lockstep.data import webdatasets
 from lockstep.data.context import DataContext
 from lockstep.data.passes import NOTHING, HostWindow, OwnStreamPass, Pass, Peekable, SharedStreamPass
 from lockstep.data.shuffling import CompactRandomSampler, UnshardedSampler
-from lockstep.data.streams import Stream, StreamState, keeper_of_state
+from lockstep.data.streams import Stream, StreamState, is_stateful, keeper_of_state
 from lockstep.data.workers import starting_workers
+from lockstep.errors import CheckpointError, warn
 from lockstep.randomness import ForkedRng, derive_seed, seed_rngs
 
 # Samplers whose order is settled when a pass starts. Any other may follow the training, as a curriculum does.
 FIXED_ORDERS = (BatchSampler, SequentialSampler, CompactRandomSampler, UnshardedSampler)
 # Their batches of indices are drawn this many at a time, since swapping the RNG state costs more than drawing them.
 READ_AHEAD = 64
+ANOTHER_ORDER = (
+    "Read again from the start of its epoch, the stream gives other batches than before, so the rest of this epoch "
+    "may repeat or miss samples."
+)
 
 
 class BatchSource(abc.ABC):
@@ -72,26 +77,58 @@ class StreamSource(BatchSource):
         if is_own:
             self.unit += f" in each of {context.size} separate streams"
         self._generator = torch.Generator()
-        self._reader, self._keeper = keeper_of_state(_with_generator(loader, self._generator))
-        if webdatasets.is_pipeline(loader.dataset):
-            # Workers that persisted would keep the first epoch's seed.
-            vars(self._reader).update(
-                dataset=webdatasets.SeededPipeline(loader.dataset), persistent_workers=False
-            )
+        self._reader, self._keeper = self._open()
+        # To go back to after a jump that missed. Some datasets have no state before their first pass.
+        self._first_state = None
+        with contextlib.suppress(Exception):
+            if self._keeper is not None and is_stateful(dataset := self._reader.dataset):
+                self._first_state = copy.deepcopy(dataset.state_dict())  # type: ignore[attr-defined]
+
+    def _open(self) -> tuple[DataLoader, Any]:
+        reader = _with_generator(self.loader, self._generator)
+        # Workers that persisted would keep the first epoch's seed, and so draw other numbers than after a resume.
+        vars(reader).update(persistent_workers=False)
+        if webdatasets.is_pipeline(reader.dataset):
+            vars(reader).update(dataset=webdatasets.SeededPipeline(reader.dataset))
+        return keeper_of_state(reader)
 
     def stream_state(self, current: Any) -> StreamState:
         return current.stream.state()
 
-    def start(self, *, seed: int, epoch: int, position: list[int], window_size: int, replay: bool) -> Pass:
-        seed = derive_seed(seed, epoch, self.context.rank if self.is_own else "all")
+    def _stream(self, seed: int, epoch: int, saved: StreamState | None) -> Stream:
         self._generator.manual_seed(seed)
         for part in (self.loader.dataset, self._reader.sampler, self._reader.batch_sampler):
             _announce_epoch(part, epoch)
         if isinstance(self._reader.dataset, webdatasets.SeededPipeline):
             self._reader.dataset.set_seed(seed, epoch)
-        with starting_workers(self._reader):
-            stream = Stream(self._reader, self._keeper, seed, self.saved)
+        with starting_workers(self._reader, saves_rng=self._keeper is self._reader):
+            return Stream(self._reader, self._keeper, seed, saved)
+
+    def _require_same_order(self, is_same: bool) -> None:
+        """Collective."""
+        is_exact = bool(self.saved and self.saved.is_exact)
+        rows = self.context.comm.roll_call("continuing a stream", [not is_same, is_exact])
+        if any(differs and was_exact for differs, was_exact in rows):
+            raise CheckpointError(
+                f"{ANOTHER_ORDER} Keep the data and the number of workers as they were. A stream with a random "
+                "generator of its own must seed it in a set_epoch(epoch) method. To give up the rest of this epoch, "
+                "call loader.set_epoch(loader.epoch + 1)."
+            )
+        if not is_same:
+            warn(ANOTHER_ORDER)
+
+    def start(self, *, seed: int, epoch: int, position: list[int], window_size: int, replay: bool) -> Pass:
+        seed = derive_seed(seed, epoch, self.context.rank if self.is_own else "all")
+        stream = self._stream(seed, epoch, self.saved)
+        if self.saved and stream.has_jumped and not stream.is_where_saved():
+            # Its state leaves something out, such as a buffer of rows.
+            self._reader, self._keeper = self._open()
+            if self._first_state is not None:
+                self._reader.dataset.load_state_dict(copy.deepcopy(self._first_state))  # type: ignore[attr-defined]
+            stream = self._stream(seed, epoch, dataclasses.replace(self.saved, own=None))
         skipped = stream.seek(position[self.context.rank if self.is_own else 0])
+        if any(position):
+            self._require_same_order(stream.is_where_saved())
         if not self.is_own:
             # With a saved state, the stream has checked its order itself.
             return SharedStreamPass(

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lockstep.data.batches import children
 from lockstep.data.passes import Peekable
 from lockstep.errors import warn
+from lockstep.internals.datasets import has_shuffle_buffer
 from lockstep.randomness import ForkedRng
 
 # Of each array and text in a batch, the elements that go into its checksum.
@@ -25,6 +26,8 @@ def is_stateful(target: object) -> bool:
 
 def keeper_of_state(loader: DataLoader) -> tuple[DataLoader, Any]:
     """The loader to read from, and the object whose state dict is its position, or None."""
+    if has_shuffle_buffer(loader.dataset):
+        return loader, None
     if is_stateful(loader):
         return loader, loader
     is_plain = type(loader).__iter__ is DataLoader.__iter__
@@ -52,6 +55,8 @@ class StreamState:
     own: Any
     rng: Any
     workers: int
+    # False in a checkpoint whose run may itself have gone on in another order, with a warning.
+    is_exact: bool = False
 
 
 class Stream(Peekable):
@@ -80,27 +85,25 @@ class Stream(Peekable):
 
     def seek(self, count: int) -> list[Any]:
         """Go to where `count` batches are gone. Returns the last of them, if it had to be read."""
-        saved, last = self._saved, []
-        if saved and not self.has_jumped and saved.own is not None:
+        if self.has_jumped or not count:
+            return []
+        if self._saved and self._saved.own is not None and self._saved.workers != self._workers:
             warn(
-                "The stream's saved state doesn't fit this loader, which has another number of workers or no "
-                "load_state_dict. So the stream is read again from the start of the epoch."
+                "The stream's saved state doesn't fit this loader, which has another number of workers. So the "
+                "stream is read again from the start of the epoch."
             )
-        if not self.has_jumped and count:
-            self._items = self._noting(self._items, count)
-            last = self.skip(count)
-            self._note_state()
-        if saved and (saved.checksum, saved.next_checksum) != (self._checksum, self.state().next_checksum):
-            cause = (
-                "Its state_dict leaves something out, as that of a Hugging Face dataset does its shuffle buffer."
-                if self.has_jumped
-                else "A stream with a random generator of its own must seed it in a set_epoch(epoch) method."
-            )
-            warn(
-                "The loader continues in the middle of an epoch, but its order is not the one it had, so the rest "
-                f"of this epoch may repeat or miss samples. {cause}"
-            )
+        self._items = self._noting(self._items, count)
+        last = self.skip(count)
+        self._note_state()
         return last
+
+    def is_where_saved(self) -> bool:
+        """After `seek`: whether the batches so far, and the next one, are those of the run that saved."""
+        saved = self._saved
+        return not saved or (saved.checksum, saved.next_checksum) == (
+            self._checksum,
+            self.state().next_checksum,
+        )
 
     def _noting(self, items: Iterator[Any], count: int) -> Iterator[Any]:
         for index, batch in enumerate(items):
@@ -123,7 +126,9 @@ class Stream(Peekable):
 
     def state(self) -> StreamState:
         following = glimpse(self._ahead[0]) if self.has_more() else None
-        return StreamState(self._checksum, following, self._own, self._rng_state, self._workers)
+        return StreamState(
+            self._checksum, following, self._own, self._rng_state, self._workers, is_exact=True
+        )
 
 
 def glimpse(node: Any, checksum: int = 0) -> int:

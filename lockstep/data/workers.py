@@ -15,9 +15,12 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from lockstep.randomness import capture_rng_state, restore_rng_state
 
 WARNING_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+RNG_STATE = "lockstep_rng_state"
 
 
 @functools.cache
@@ -34,6 +37,7 @@ class WorkerStart:
 
     inner: Callable[[int], None] | None
     exit_notice: Any = None
+    saves_rng: bool = False
 
     def __call__(self, worker: int) -> None:
         for number in WARNING_SIGNALS:
@@ -43,6 +47,8 @@ class WorkerStart:
         threading.Thread(target=self._end_with_the_rank, daemon=True).start()
         if self.inner:
             self.inner(worker)
+        if self.saves_rng and (info := get_worker_info()):
+            _add_rng_to_state(info.dataset)
 
     def _end_with_the_rank(self) -> None:
         parent = os.getppid()
@@ -51,14 +57,34 @@ class WorkerStart:
         os._exit(0)
 
 
+def _add_rng_to_state(dataset: Any) -> None:
+    """torchdata saves the state of a worker's dataset, and would start the worker's random numbers over."""
+    save, load = getattr(dataset, "state_dict", None), getattr(dataset, "load_state_dict", None)
+    # A stream with no state is read again, which draws the same numbers.
+    if not hasattr(dataset, "__dict__") or (isinstance(dataset, IterableDataset) and not (save and load)):
+        return
+
+    def load_state_dict(state: Any) -> None:
+        if isinstance(state, dict) and RNG_STATE in state:
+            restore_rng_state(state[RNG_STATE])
+            state = state["dataset"]
+        if load:
+            load(state)
+
+    vars(dataset).update(
+        state_dict=lambda: {"dataset": save() if save else None, RNG_STATE: capture_rng_state()},
+        load_state_dict=load_state_dict,
+    )
+
+
 @contextlib.contextmanager
-def starting_workers(loader: DataLoader) -> Iterator[None]:
+def starting_workers(loader: DataLoader, *, saves_rng: bool = False) -> Iterator[None]:
     """Around `iter(loader)`, for a loader that is not the user's own object."""
     if not loader.num_workers:
         yield
         return
     if not isinstance(loader.worker_init_fn, WorkerStart):
-        loader.worker_init_fn = WorkerStart(loader.worker_init_fn)
+        loader.worker_init_fn = WorkerStart(loader.worker_init_fn, saves_rng=saves_rng)
     loader.worker_init_fn.exit_notice = _exit_notice(os.getpid())
     # Workers are born with these blocked, until they have their handlers. A fork server would stay so.
     method = (loader.multiprocessing_context or multiprocessing).get_start_method()

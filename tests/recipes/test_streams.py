@@ -5,15 +5,18 @@ import itertools
 import multiprocessing
 import random
 import tarfile
+import warnings
 
 import datasets
+import datasets.distributed
 import pytest
 import torch
 import webdataset
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lockstep
+from lockstep.internals.datasets import has_shuffle_buffer
 from tests.support.ranks import on_ranks, running
 
 pytestmark = pytest.mark.filterwarnings("error::lockstep.LockstepWarning", "ignore:.*set_vital")
@@ -81,8 +84,9 @@ def own(strategy):
 SHARED = {
     "noise": lambda _: (DataLoader(Numbers(60, noise=0.5), 2), False),
     "workers": lambda _: (DataLoader(Numbers(60), 2, num_workers=2), False),
+    "noise in workers": lambda _: (DataLoader(Numbers(60, noise=0.5), 2, num_workers=2), False),
     "torchdata": lambda _: (
-        StatefulDataLoader(Numbers(60), 2, num_workers=2, persistent_workers=True),
+        StatefulDataLoader(Numbers(60, noise=0.5), 2, num_workers=2, persistent_workers=True),
         False,
     ),
 }
@@ -127,11 +131,70 @@ def test_a_stateful_loader_over_a_shuffled_list_goes_on(tmp_path):
     assert first + rest == unbroken
 
 
-def test_a_state_that_leaves_out_a_shuffle_buffer_is_told_of(tmp_path):
-    with pytest.raises(lockstep.LockstepWarning, match=r"may repeat or miss samples.*shuffle buffer"):
-        broken_and_unbroken(
-            lambda _: (DataLoader(hugging_face().shuffle(0, buffer_size=16), 2), False), tmp_path, 2
-        )
+class Buffered(Numbers):
+    """Its state leaves out the rows that it has read ahead."""
+
+    def __iter__(self):
+        rows = super().__iter__()
+        while buffer := list(itertools.islice(rows, 7)):
+            yield from reversed(buffer)
+
+
+class Noisy:
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        return index + torch.rand(()).item()
+
+
+def shuffled(**options):
+    return lambda _: (DataLoader(hugging_face().shuffle(0, buffer_size=16), 2, **options), False)
+
+
+def split_by_node(strategy):
+    rows = hugging_face().shuffle(0, buffer_size=8)
+    return DataLoader(datasets.distributed.split_dataset_by_node(rows, strategy.rank(), 2), 2), True
+
+
+SHORT_STATES = {
+    "shuffled": shuffled(),
+    "a buffer of its own": lambda _: (DataLoader(Buffered(60), 2), False),
+    "noise in workers that would persist": lambda _: (
+        DataLoader(Noisy(), 2, num_workers=1, persistent_workers=True),
+        True,
+    ),
+    "shuffled, with workers": shuffled(num_workers=2),
+    "shuffled and split": split_by_node,
+    "a buffer in workers": lambda _: (DataLoader(Buffered(60), 2, num_workers=2), False),
+    "noise in torchdata's workers": lambda _: (StatefulDataLoader(Noisy(), 2, num_workers=2), False),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "stop"),
+    [
+        pytest.param(name, stop, marks=() if number < 3 and stop > 2 else pytest.mark.full)
+        for number, name in enumerate(SHORT_STATES)
+        # In the first epoch and in the second, which begins later where each rank reads all rows.
+        for stop in (2, 18 if "persist" in name else 10)
+    ],
+)
+def test_a_stream_whose_state_falls_short_resumes_exactly(name, stop, tmp_path):
+    first, rest, unbroken = broken_and_unbroken(SHORT_STATES[name], tmp_path, stop)
+    assert rest
+    assert first + rest == unbroken
+
+
+def test_a_shuffle_buffer_is_found_inside_other_streams():
+    plain, mixed = hugging_face(), hugging_face().shuffle(0).map(dict).filter(bool).take(50)
+    streams = [
+        plain.map(dict),
+        mixed,
+        datasets.interleave_datasets([plain, mixed]),
+        ChainDataset([plain, mixed]),
+    ]
+    assert list(map(has_shuffle_buffer, streams)) == [False, True, True, True]
 
 
 def test_a_state_that_cannot_be_used_means_reading_again_and_says_so(tmp_path):
@@ -151,13 +214,33 @@ def test_a_state_that_cannot_be_used_means_reading_again_and_says_so(tmp_path):
             assert samples(strategy, make(Numbers, 1), tmp_path, 1, True) == [[12, 13, 14, 15]]
 
 
-def test_an_own_stream_whose_order_has_changed_is_told_of(tmp_path):
+def test_a_stream_whose_order_has_changed_on_one_rank_raises_on_all(tmp_path):
     class Unseeded(IterableDataset):
         def __iter__(self):
             return iter(random.SystemRandom().sample(range(1000), 30))
 
-    with pytest.raises(lockstep.LockstepWarning, match="may repeat or miss samples"):
-        broken_and_unbroken(lambda _: (DataLoader(Unseeded(), 2), True), tmp_path, 2)
+    def run(strategy):
+        loader = strategy.prepare_loader(
+            DataLoader(Unseeded() if strategy.rank() else Numbers(30), 2), sharded=True
+        )
+        next(strategy.accumulate(loader))
+        state = loader.state_dict() | {"stream": loader.stream_state()}
+        loader.load_state_dict(state)
+        with pytest.raises(
+            lockstep.CheckpointError, match=r"may repeat or miss.*set_epoch\(loader.epoch \+ 1\)"
+        ):
+            next(strategy.accumulate(loader))
+        loader.set_epoch(loader.epoch + 1)
+        assert len(list(strategy.accumulate(loader))) > 1
+        # The first release saved no such field, and its checkpoints go on as they did.
+        del state["stream"]["is_exact"]
+        loader.load_state_dict(state)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            next(strategy.accumulate(loader))
+        return any("may repeat or miss" in str(each.message) for each in caught)
+
+    assert on_ranks("ddp", 2, run) == [False, True]
 
 
 @pytest.fixture
