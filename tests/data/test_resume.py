@@ -118,9 +118,14 @@ class DriftingStream(Drifting, IterableDataset):
     pass
 
 
-@pytest.mark.parametrize(
-    "build", [lambda: DataLoader(range(9), sampler=Drifting()), lambda: DataLoader(DriftingStream())]
-)
+def test_a_stream_whose_order_a_resume_can_t_repeat_raises(tmp_path):
+    with running("local") as strategy:
+        three_epochs(strategy, DataLoader(DriftingStream()), tmp_path / "c", save_at=6)
+        with pytest.raises(CheckpointError, match="gives other batches than before"):
+            three_epochs(strategy, DataLoader(DriftingStream()), tmp_path / "c")
+
+
+@pytest.mark.parametrize("build", [lambda: DataLoader(range(9), sampler=Drifting())])
 def test_an_order_that_a_resume_can_t_repeat_is_reported(build, tmp_path):
     with running("local") as strategy:
         three_epochs(strategy, build(), tmp_path / "c", save_at=6)

@@ -218,6 +218,18 @@ def test_a_pass_that_runs_again_counts_once_in_running_statistics():
     assert_all_match({"batch norm": task}, "ddp", resplit=False, **sizes("pipeline"))
 
 
+def test_a_pass_that_runs_again_draws_the_same_numbers():
+    def on_rank(strategy):
+        model, _ = strategy.prepare(Model(*MODELS["a skip into argmax"]), models.sgd)
+        draws = []
+        strategy.forward_backward([X, X], lambda x: draws.append(torch.rand(()).item()) or model(x).sum())
+        return draws
+
+    first, last = on_ranks("ddp", 2, on_rank, **sizes("pipeline"))
+    assert first == last
+    assert first[0] == first[1] != first[2]
+
+
 def test_outputs_that_are_kept_but_not_read_are_not_sent():
     def on_rank(strategy):
         model, _ = strategy.prepare(Model(with_skip(lambda *y: y[-1] + torch.zeros_like(y[1]))), models.sgd)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -12,7 +13,7 @@ from lockstep.errors import LockstepError, abridge
 from lockstep.parallel import rng
 from lockstep.parallel.pipeline import parcels
 from lockstep.parallel.pipeline.stand_ins import PLACEMENT, Source
-from lockstep.randomness import derive_seed
+from lockstep.randomness import capture_rng_state, derive_seed, restore_rng_state
 from lockstep.ranks.mesh import ParallelMesh
 
 
@@ -85,6 +86,9 @@ class StagePass:
         self.is_given_up = False
         # What to call before it runs again, last first.
         self.undo: list[Callable[[], object]] = []
+        if can_be_trial:
+            device = self._onward.device
+            self.undo.append(functools.partial(restore_rng_state, capture_rng_state(device), device))
         self._missing: set[Source] = set()
         self._handover = None if self._stage else Handover()
         self._input: Any = None

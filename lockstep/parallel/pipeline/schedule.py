@@ -59,7 +59,9 @@ class Pipeline:
         with mesh.comm.inside("forward_backward"), mesh.comm.refusing_roll_calls(NO_COLLECTIVES):
             for turn in range(count + ahead):
                 if turn < count:
-                    in_flight.append(self._forward(forward, turn, derive_seed(seed, turn)))
+                    # What the function draws before it calls the model must be the same on all stages.
+                    with ForkedRng(derive_seed(seed, turn), comm.device).active():
+                        in_flight.append(self._forward(forward, turn))
                 if turn >= ahead:
                     earlier, done = done, in_flight.popleft()
                     done.before_backward()
@@ -68,12 +70,10 @@ class Pipeline:
                     earlier.finish_sending()
             done.finish_sending()
 
-    def _forward(self, forward: Callable[[int], torch.Tensor], number: int, seed: int) -> StagePass:
+    def _forward(self, forward: Callable[[int], torch.Tensor], number: int) -> StagePass:
         # After the first, the stages are at different micro-batches and can't meet.
         stage_pass = StagePass(self.mesh, trains=True, can_be_trial=number == 0)
-        # What the function draws before it calls the model must be the same on all stages.
-        shared_rng = ForkedRng(seed, self.mesh.comm.device)
-        with shared_rng.active(), self.running(stage_pass), contextlib.suppress(StageDone):
+        with self.running(stage_pass), contextlib.suppress(StageDone):
             stage_pass.loss = forward(number)
             if not (self.is_last_stage and stage_pass.has_received):
                 raise ConfigError(
@@ -82,7 +82,7 @@ class Pipeline:
                 )
             stand_ins.require_values(stage_pass.loss)
         if stage_pass.is_trial and stage_pass.must_run_again():
-            return self._forward(forward, number, seed)
+            return self._forward(forward, number)
         stage_pass.end_forward()
         self.tried.add(stage_pass.model)
         return stage_pass
