@@ -69,7 +69,7 @@ class Communicator(abc.ABC):
         """Every rank's picklable `value`, in rank order. Collective."""
 
     def roll_call(self, call: str, values: Sequence[float] = ()) -> list[list[float]]:
-        """Wait until all ranks are in `call`, and return each one's `values` (at most eight numbers). Collective.
+        """Wait until all ranks are in `call`, and return each one's `values` (at most 15 numbers). Collective.
 
         This is one small all-gather on the host, cheap enough for every training step.
 

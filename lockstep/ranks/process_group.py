@@ -31,7 +31,7 @@ from lockstep.transfers import as_bytes
 
 T = TypeVar("T")
 
-ROLL_CALL_WIDTH = 9
+ROLL_CALL_WIDTH = 16
 REDUCE_OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 
 

@@ -1,14 +1,18 @@
 """Each kind on each backend, and the kinds together."""
 
+import dataclasses
 import functools
 import itertools
 
 import pytest
+import torch
 
+import lockstep
 from tests.model_parallel.jobs import KINDS, cases, family, job, sizes, tied_mixtral
 from tests.support import models
-from tests.support.parity import assert_all_match
-from tests.support.ranks import EVERY_WAY
+from tests.support.parity import assert_all_match, assert_matches, train
+from tests.support.ranks import EVERY_WAY, on_ranks
+from tests.support.traffic import Traffic
 
 BY_DEFAULT = [("tensor", "zero3-tight"), ("expert", "zero2"), ("pipeline", "fsdp-tight")]
 OTHERS = [pair for pair in itertools.product(KINDS, EVERY_WAY[1:]) if pair not in BY_DEFAULT]
@@ -68,3 +72,46 @@ def test_hsdp_and_offload_match(kind, backend, options):
     assert_all_match(
         {"adamw": job(tied_mixtral, optimizer=models.adamw)}, backend, 4, **sizes(kind), **options
     )
+
+
+@pytest.mark.parametrize("backend", cases("zero2", "ddp", "fsdp-tight", "zero1", "zero3-tight"))
+def test_whole_weights_stay_bit_equal_though_their_gradients_differ_between_tensor_ranks(backend, tmp_path):
+    plain = job(functools.partial(family, "llama"), optimizer=models.adamw)
+
+    def run(strategy):
+        def build():
+            model, shift = plain.build(), strategy.tensor_parallel_rank() * 0.01
+            for norm in (model.model.norm, model.model.layers[0].input_layernorm):
+                norm.weight.register_hook(lambda gradient: gradient + shift)
+            return model
+
+        def look(model, optimizer, _):
+            # The vocabulary is odd, so the ranks' slices of the output layer differ in size.
+            masters = strategy.training.model(model, "").engine.masters.values()
+            seen[:] = [(master.start, master.data.clone()) for master in masters if not master.box]
+            strategy.create_checkpoint_handle(model, optimizer=optimizer).save(tmp_path)
+
+        seen = []
+        return train(strategy, dataclasses.replace(plain, build=build, after_step=look)), seen
+
+    (trained, first), (_, second), (_, third), (_, fourth) = on_ranks(
+        backend, 4, run, global_batch_size=12, **sizes("tensor")
+    )
+    torch.testing.assert_close([first, third], [second, fourth], rtol=0, atol=0)
+    assert_matches(trained, plain)
+    torch.testing.assert_close(lockstep.read_state_dict(tmp_path), trained.weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("tensor", ["broadcast"]), ("pipeline", [])])
+def test_a_step_adds_only_the_collective_that_its_split_needs(kind, expected):
+    def run(strategy):
+        model, optimizer = strategy.prepare(family("llama"), models.sgd)
+        ids = torch.ones(2, 5, dtype=torch.int64)
+        for window in strategy.accumulate([{"input_ids": ids, "labels": ids}] * 3):
+            strategy.forward_backward(window, lambda batch: model(**batch).loss)
+            with Traffic() as traffic:
+                strategy.step(optimizer)
+            strategy.zero_grad(optimizer)
+        return [name for name, _ in traffic.calls]
+
+    assert on_ranks("fsdp", 2, run, **sizes(kind)) == [expected] * 2

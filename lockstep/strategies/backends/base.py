@@ -200,6 +200,10 @@ class Engine(abc.ABC):
         """Catch uses of sharded parameters with `make_trap`, and return the others. Not collective."""
         return self.plan.params
 
+    def holds(self, info: ParamInfo) -> bool:
+        """False for a parameter of another pipeline stage. Not collective."""
+        return True
+
     def is_partial(self, info: ParamInfo) -> bool:
         """Whether the model computes with only a part of `info` on this rank, or with none. Not collective."""
         return False

@@ -230,10 +230,10 @@ class FsdpEngine(ShardedEngine):
             keep_on_first_replica(self._replicated_trained, self.mesh)
             self._are_replicated_reduced = False
 
-    def _before_pass(self) -> None:
+    def before_all_gathers(self) -> None:
         self._state.wait_for_new_weights()
 
-    def _after_forward_pass(self) -> None:
+    def after_forward_pass(self) -> None:
         self._state.finish_forward()
 
     def _spent_by_backward(self) -> list[BlockUnit]:

@@ -144,7 +144,7 @@ class Tape:
         )
         kind = f"{engine.root.number} {is_differentiated} {entry.module.training} {len(missing)}"
         fixed = [Collective(unit) for unit in missing] if gathers_all or not missing else None
-        self.schedule.begin(f"a call of {entry.name}", kind, is_backward=False, fixed=fixed)
+        self._begin(f"a call of {entry.name}", kind, is_backward=False, fixed=fixed)
         self._used, self._has_borrowed = set(), False
         try:
             yield
@@ -153,11 +153,19 @@ class Tape:
             is_regular = self.schedule.end(is_complete=is_complete, may_replay=entry.is_whole_model)
         finally:
             self.schedule.abandon()
+        for each in self.engines:
+            each.after_forward_pass()
         if not is_differentiated:
             engine.let_go(missing)
         elif fixed is None:
             self.note_forward_pass(f"{entry.name} {kind} {is_regular}", is_regular)
             self._has_skipped |= self.schedule.has_skipped
+
+    def _begin(self, call: str, kind: str, *, is_backward: bool, fixed: list[Collective] | None) -> None:
+        # A pass may all-gather any model's weights, since one model may call another.
+        for engine in self.engines:
+            engine.before_all_gathers()
+        self.schedule.begin(call, kind, is_backward=is_backward, fixed=fixed)
 
     def note_forward_pass(self, kind: str, is_regular: bool) -> None:
         """The kind of a backward pass follows from the forward passes before it."""
@@ -265,7 +273,7 @@ class Tape:
     def _begin_pass(self, call: str, fixed: list[Collective] | None) -> None:
         held = [sum(unit.is_held for unit in engine.units) for engine in self.engines]
         kind = f"{self._forward_kinds} {held} {[unit.number for unit in self._unreduced]}"
-        self.schedule.begin(call, kind, is_backward=True, fixed=fixed)
+        self._begin(call, kind, is_backward=True, fixed=fixed)
         self._owns_pass = True
 
     def _hook_side_exits(self, loss: torch.Tensor, hooks: contextlib.ExitStack) -> set[Call]:
@@ -454,11 +462,8 @@ class ShardedEngine(Engine):
         if self._tape.is_computing and (self._schedule.is_in_pass or internals.is_in_backward_pass()):
             return self._tape.run(self.root, run)
         assert isinstance(function, EntryPoint)
-        self._before_pass()
         with self._tape.forward_pass(self, function):
-            output = self._tape.run(self.root, run)
-        self._after_forward_pass()
-        return output
+            return self._tape.run(self.root, run)
 
     def _call_part(
         self, unit: BlockUnit, module: nn.Module, name: str, method: Any, /, *args: Any, **kwargs: Any
@@ -509,7 +514,6 @@ class ShardedEngine(Engine):
     @contextlib.contextmanager
     def backward_pass(self, mode: BackwardMode) -> Iterator[None]:
         self._mode = mode
-        self._before_pass()
         try:
             with self.compute_weights.in_place_if_kept():
                 yield
@@ -564,7 +568,7 @@ class ShardedEngine(Engine):
             self._publish_shards()
         self.may_be_differentiated &= bool(self._gathered_depth)
         if self._gathered_depth:
-            self._before_pass()
+            self.before_all_gathers()
             self._schedule.hold(list(self.units))
 
     def let_go(self, units: list[BlockUnit]) -> None:
@@ -578,9 +582,9 @@ class ShardedEngine(Engine):
         if not self._gathered_depth:
             self.comm.roll_call("generate, or gathered")
             with self.comm.inside("all-gathering weights"):
-                self._before_pass()
+                self.before_all_gathers()
                 self._schedule.hold(list(self.units))
-            self._after_forward_pass()
+            self.after_forward_pass()
             self.may_be_differentiated = True
             self._tape.note_forward_pass("gathered", is_regular=False)
         self._gathered_depth += 1
@@ -598,11 +602,11 @@ class ShardedEngine(Engine):
         for change in self._overrides:
             change.remove()
 
-    def _before_pass(self) -> None:
-        """Before the first all-gather of a pass."""
+    def before_all_gathers(self) -> None:
+        """Have those that are queued from now on follow all earlier writes to the weights."""
 
-    def _after_forward_pass(self) -> None:
-        """After its last."""
+    def after_forward_pass(self) -> None:
+        """After its last all-gather."""
 
     @abc.abstractmethod
     def _spent_by_backward(self) -> list[BlockUnit]:

@@ -33,9 +33,10 @@ from lockstep.strategies.backends.base import (
     ModelPlan,
     SplitOptions,
 )
+from lockstep.strategies.backends.replicas import broadcast_gradients
 from lockstep.strategies.backends.subgroup import SubgroupEngine
 from lockstep.strategies.models.blocks import ShardingUnit, repeated_blocks
-from lockstep.strategies.models.hooks import CallOrderChecksum, JointHooks, TensorTrap
+from lockstep.strategies.models.hooks import JointHooks, TensorTrap
 from lockstep.strategies.models.parameters import ParamInfo
 
 
@@ -84,18 +85,6 @@ class SplitBackend(Backend):
         self.inner.close()
 
 
-class _StageOrder(CallOrderChecksum):
-    """Stages run different blocks, so each compares only its own ranks' order."""
-
-    def __init__(self, order: CallOrderChecksum, comm: Communicator) -> None:
-        self._order, self._comm = order, comm
-
-    def take(self) -> int:
-        checksum = self._order.take()
-        checksums = {theirs for (theirs,) in self._comm.roll_call("step", [checksum])}
-        return 0 if len(checksums) == 1 else checksum
-
-
 class SplitEngine(Engine):
     parameters_are_masters = False
     shards_weights = True
@@ -132,8 +121,14 @@ class SplitEngine(Engine):
         self._places = {engine: [places[part] for part in engine.trained] for engine in self._engines}
         self.grad_hooks = JointHooks(len(places), {e.grad_hooks: own for e, own in self._places.items()})
         self.native, self.compute_weights, self.traps = main.native, main.compute_weights, main.traps
-        is_staged = mesh.pipeline.size > 1 and backend.shards_weights
-        self.order = _StageOrder(main.order, mesh.gradient_comm) if is_staged else main.order
+        self.order = main.order
+        # The places of the trained parameters that the other ranks of the tensor-parallel group hold too.
+        self._replicated = [
+            place
+            for info, place in places.items()
+            if mesh.tensor.size > 1 and self.holds(info) and not self._placements[info].is_tensor_parallel
+        ]
+        self._gradients: list[torch.Tensor | None] | None = None
         self.can_gather = main.can_gather and not any(split.joins_every_pass for split in plan.splits)
         main.route = lambda *args, **kwargs: self.route(*args, **kwargs)
         main.compile_region = lambda *args, **kwargs: self.compile_region(*args, **kwargs)
@@ -143,6 +138,8 @@ class SplitEngine(Engine):
         # The engine takes its values from the first of the ranks that it spans.
         is_first = (where.holders or self.mesh.gradient_comm).rank == 0
         part = info.keep_part(self.comm, where.box, needs_values=where.is_held and is_first)
+        if where.is_tensor_parallel:
+            part.padding = _largest_slice(info.shape, part.shape, self.mesh.tensor.size) - part.numel
         if not where.is_held:
             filling = math.nan if info.compute_dtype.is_floating_point else 0
             blank = torch.full((), filling, dtype=info.compute_dtype, device=self.comm.device)
@@ -196,6 +193,7 @@ class SplitEngine(Engine):
 
     @contextlib.contextmanager
     def backward_pass(self, mode: BackwardMode) -> Iterator[None]:
+        self._gradients = None
         with contextlib.ExitStack() as passes:
             for engine in self._engines:
                 own = mode if engine.trained else dataclasses.replace(mode, is_target=False)
@@ -206,21 +204,30 @@ class SplitEngine(Engine):
         return [engine for engine in self._engines if engine.trained]
 
     def gradients(self) -> list[torch.Tensor | None]:
-        found = {
-            place: gradient
-            for engine in self._trained_engines()
-            for place, gradient in zip(self._places[engine], engine.gradients(), strict=True)
-        }
-        return [found.get(place) for place in range(len(self.trained))]
+        if self._gradients is None:
+            found: dict[int, Any] = {
+                place: gradient
+                for engine in self._trained_engines()
+                for place, gradient in zip(self._places[engine], engine.gradients(), strict=True)
+            }
+            for place in self._replicated:
+                if found[place] is None:
+                    found[place] = torch.zeros_like(self.masters[self.trained[place]].data)
+            if self.mesh.tensor_comm:
+                broadcast_gradients([found[place] for place in self._replicated], self.mesh.tensor_comm)
+            self._gradients = [found.get(place) for place in range(len(self.trained))]
+        return list(self._gradients)
 
     def has_late_gradients(self) -> bool:
         return self._main.has_late_gradients()
 
     def expect_late_gradients(self) -> None:
+        self._gradients = None
         if self._main.trained:
             self._main.expect_late_gradients()
 
     def clear_gradients(self) -> None:
+        self._gradients = None
         for engine in self._trained_engines():
             engine.clear_gradients()
 
@@ -230,8 +237,11 @@ class SplitEngine(Engine):
         for split in self.plan.splits:
             split.after_update()
 
+    def holds(self, info: ParamInfo) -> bool:
+        return self._placements[info].is_held
+
     def is_partial(self, info: ParamInfo) -> bool:
-        return bool(self._placements[info].box) or not self._placements[info].is_held
+        return bool(self._placements[info].box) or not self.holds(info)
 
     def copies(self) -> dict[ParamInfo, torch.Tensor]:
         """Also the parameters that are master weights: a write to a part would miss the other ranks' parts."""
@@ -281,3 +291,11 @@ class SplitEngine(Engine):
             engine.release()
         for refusal in self._refusals:
             refusal.remove()
+
+
+def _largest_slice(shape: tuple[int, ...], own: tuple[int, ...], ranks: int) -> int:
+    """The elements of the rank that has the most, where this one's slice has the shape `own`."""
+    return math.prod(
+        length if mine == length else math.ceil(length / ranks)
+        for length, mine in zip(shape, own, strict=True)
+    )

@@ -64,7 +64,11 @@ def gradient_divisor(plan: ModelPlan) -> int:
 
 def start_engine(plan: ModelPlan) -> Any:
     """An engine over the trained parameters. Its optimizer only names them: the user's own takes the steps."""
-    parameters = [info.parameter for info in plan.trained]
+    parameters = []
+    for info in plan.trained:
+        parameters.append(info.parameter)
+        if info.padding and plan.config.zero_stage in (1, 2):
+            parameters.append(torch.nn.Parameter(info.parameter.new_zeros(info.padding)))
     stand_in = torch.optim.SGD(parameters, lr=0.0)
     group, device = plan.mesh.gradient.group, plan.comm.device
     with building(plan), BlankBuffers():

@@ -50,6 +50,8 @@ class ParamInfo:
     is_sparse: bool = False
     # Whether it rests in a pinned buffer beside the other parameters of its block.
     is_pinned: bool = False
+    # Elements to leave free after it in a flat buffer, so that all tensor-parallel ranks have one layout.
+    padding: int = 0
     _initial_value: torch.Tensor | None = None
 
     @property

@@ -15,8 +15,9 @@ class StepFacts:
 
     # Parameters whose compute copy was written to.
     lost_writes: list[str]
-    # A checksum of the passes of sharded models.
+    # A checksum of the passes of sharded models, which differ between the stages of a pipeline.
     passes: int
+    stage: int
     settings: dict[str, Any]
     # Of each weight that every rank holds whole, its norm. Of each other one, whether it was written to.
     weights: dict[str, float]
@@ -28,7 +29,7 @@ def require_agreement(comm: Communicator, call: str, mine: StepFacts) -> bool:
     everyone = comm.exchange(f"{call}, comparing the ranks", mine)
     if lost := dict.fromkeys(name for theirs in everyone for name in theirs.lost_writes):
         raise lost_write_error(lost)
-    if any(theirs.passes != mine.passes for theirs in everyone):
+    if len({(each.stage, each.passes) for each in everyone}) > len({each.stage for each in everyone}):
         raise RankMismatchError(
             "The ranks called different sharded models, or different parts of one, so their collectives mixed up "
             "blocks. Nothing was updated. Under FSDP and ZeRO-3, every rank must join each call of a model from "

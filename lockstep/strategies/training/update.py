@@ -18,11 +18,10 @@ from lockstep.strategies.models.parameters import ParamInfo
 from lockstep.strategies.training.drift import StepFacts, require_agreement
 from lockstep.strategies.training.optimizer import PreparedOptimizer
 from lockstep.strategies.training.optimizer_list import OptimizerList
+from lockstep.strategies.training.totals import CHECKSUM_PRIME, Flags, Totals
 
 logger = logging.getLogger("lockstep")
 
-# Sums of the squares of such checksums are exact in a double.
-CHECKSUM_PRIME = 65521
 # A write through `data` leaves no trace, so it is looked for this often, and more often at first.
 AUDIT_INTERVAL = 128
 
@@ -111,7 +110,7 @@ class Update:
         # By batch, so that one with several losses counts once.
         self._weights: dict[object, float] = {}
         self._has_stale_gradients = False
-        self._steps = 0
+        self._steps = self._agreed_passes = 0
         # The strategy's prepared models. A lost write to any of them stops this one's step.
         self.all_models = [self.model]
         # Gradients that an engine holds are out of reach of these two methods.
@@ -206,7 +205,7 @@ class Update:
         self.optimizer.require_unchanged()
         with self._comm.inside("step"), torch.no_grad():
             gradients, totals = self._agree(max_grad_norm)
-        squared_norm, loss, used_any, used_all, changed_buffers, weight = totals
+        squared_norm, used_any = totals.squared_norm, totals.flags.used_any
         if squared_norm and not used_any:
             raise LockstepError(
                 "The model has gradients, but none came through strategy.backward, so nothing was updated. "
@@ -225,39 +224,40 @@ class Update:
             clip = 1.0 if max_grad_norm is None else min(1.0, max_grad_norm / (norm + 1e-6))
             self.is_stepping = True
             try:
-                (only or self.optimizer).step(self._of_used(gradients, bool(used_all)), clip * unscale)
+                (only or self.optimizer).step(self._of_used(gradients, totals.flags), clip * unscale)
             finally:
                 self.is_stepping = False
             self.model.publish_update()
         if used_any:
             self._scaler.record(scale, overflowed=skipped)
-        if changed_buffers:
+        if totals.flags.changed_buffers:
             self.model.buffers.warn_of_sums()
             self.model.buffers.follow_coordinator()
         self._losses, self._weights = [], {}
         self.is_pending, self._has_stale_gradients = False, bool(used_any) and not only
-        return StepResult(loss=loss, grad_norm=norm, skipped=skipped, weight=weight)
+        return StepResult(loss=totals.loss, grad_norm=norm, skipped=skipped, weight=totals.weight)
 
     def release(self) -> None:
         for change in self._overrides:
             change.remove()
         self.optimizer.release()
 
-    def _agree(self, max_grad_norm: float | None) -> tuple[list[torch.Tensor | None], list[float]]:
+    def _agree(self, max_grad_norm: float | None) -> tuple[list[torch.Tensor | None], Totals]:
         """The gradients and their totals, once the ranks are known to be taking the same step."""
         self._steps += 1
         gradients = self._engine.gradients()
         facts = StepFacts(
             lost_writes=[name for model in self.all_models for name in model.lost_writes()],
             passes=self._engine.order.take(),
+            stage=self.model.mesh.pipeline.rank,
             settings=self.optimizer.settings() | {"max_grad_norm": max_grad_norm},
             weights={},
             has_late_gradients=self._engine.has_late_gradients(),
         )
         weights = self._weights_to_compare()
-        *totals, checksums, squares = self._totals(gradients, self._checksum(facts, weights))
+        totals = self._totals(gradients, self._checksum(facts, weights))
         # The two are equal only if all checksums are.
-        if checksums**2 == squares * self._comm.size < math.inf:
+        if totals.checksum**2 == totals.squared_checksum * self._comm.size < math.inf:
             return gradients, totals
         facts.settings = {key: float(v) if torch.is_tensor(v) else v for key, v in facts.settings.items()}
         weights |= {info.name: _norm(tensor) for info, tensor in self.model.whole_masters().items()}
@@ -265,7 +265,8 @@ class Update:
         if require_agreement(self._comm, self._call, facts):
             self._engine.expect_late_gradients()
             gradients = self._engine.gradients()
-            totals = self._totals(gradients, 0)[:-2]
+            totals = self._totals(gradients)
+        self._agreed_passes = facts.passes
         return gradients, totals
 
     def _weights_to_compare(self) -> dict[str, Any]:
@@ -282,10 +283,20 @@ class Update:
 
     def _checksum(self, facts: StepFacts, weights: dict[str, Any]) -> Any:
         """Of what must be equal on all ranks, or inf where this one has news. It may lie on the device."""
-        if facts.lost_writes or facts.has_late_gradients:
+        # The stages of a pipeline call different blocks, so each rank compares with what its stage last agreed on.
+        is_staged = self.model.mesh.pipeline.size > 1
+        if (
+            facts.lost_writes
+            or facts.has_late_gradients
+            or (is_staged and facts.passes != self._agreed_passes)
+        ):
             return math.inf
         values = [*facts.settings.values(), *weights.values()]
-        on_host = [facts.passes, *weights, *(value for value in values if not torch.is_tensor(value))]
+        on_host = [
+            is_staged or facts.passes,
+            *weights,
+            *(value for value in values if not torch.is_tensor(value)),
+        ]
         checksum: Any = zlib.crc32(repr(on_host).encode())
         if tensors := [
             v.to(self._comm.device, torch.float32, True).sum() for v in values if torch.is_tensor(v)
@@ -293,25 +304,29 @@ class Update:
             checksum += torch.stack(tensors).view(torch.int32).sum()
         return checksum % CHECKSUM_PRIME
 
-    def _totals(self, gradients: list[torch.Tensor | None], checksum: Any) -> list[float]:
-        """All that the ranks must agree on, in one small collective and one wait for the device."""
-        comm, used = self._comm, self._engine.grad_hooks.used
-        known = 0 if torch.is_tensor(checksum) else checksum
-        flags = [0, 0, any(used), all(used), 0, sum(self._weights.values()), known, known**2]
-        mine = torch.tensor(flags, dtype=torch.float64, device="cpu").to(comm.device, non_blocking=True)
-        masters = [self._engine.masters[info] for info in self.model.trained]
-        mine[0] = _squared_norm(masters, gradients, comm.device)
-        if self._losses:
-            mine[1] = torch.stack(self._losses).sum()
-        if comm.size > 1:
-            mine[4] = self.model.buffers.have_changed()
-        if torch.is_tensor(checksum):
-            mine[6], mine[7] = checksum, checksum**2
-        return comm.total(self._call, mine)
+    def _totals(self, gradients: list[torch.Tensor | None], checksum: Any = 0) -> Totals:
+        comm, used, trained = self._comm, self._engine.grad_hooks.used, self.model.trained
+        masters = [self._engine.masters[info] for info in trained]
+        flags = Flags(
+            used_any=any(used),
+            used_all=all(used),
+            missed_any=any(not its and self._engine.holds(i) for i, its in zip(trained, used, strict=True)),
+            changed_buffers=comm.size > 1 and self.model.buffers.have_changed(),
+        )
+        return Totals(
+            squared_norm=_squared_norm(masters, gradients, comm.device),
+            loss=torch.stack(self._losses).sum() if self._losses else 0,
+            weight=sum(self._weights.values()),
+            checksum=checksum,
+            squared_checksum=checksum**2,
+            flags=flags,
+        ).all_reduce(comm, self._call)
 
-    def _of_used(self, gradients: list[torch.Tensor | None], are_all_used: bool) -> list[torch.Tensor | None]:
+    def _of_used(self, gradients: list[torch.Tensor | None], counts: Flags) -> list[torch.Tensor | None]:
         """None for each parameter that no rank used, and a tensor for each other one."""
         used = [True] * len(gradients)
+        # No stage of a pipeline uses all parameters, but each may use all of its own.
+        are_all_used = counts.used_all or not counts.missed_any
         if not are_all_used and self._config.unused_parameters == "skip":
             flags = torch.tensor(self._engine.grad_hooks.used, dtype=torch.uint8, device="cpu")
             self._comm.allreduce_(flags, "max")
