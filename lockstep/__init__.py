@@ -23,7 +23,7 @@ if TYPE_CHECKING:
         trained_only,
     )
     from lockstep.config import StrategyConfig, load_config
-    from lockstep.data.batches import count_labels, count_tokens
+    from lockstep.data.batches import count_labels, count_samples, count_tokens
     from lockstep.ranks.communicator import Communicator
     from lockstep.ranks.communicator import Communicator as Team
     from lockstep.ranks.launch import launch
@@ -54,6 +54,7 @@ __all__ = [
     "StrategyConfig",
     "Team",
     "count_labels",
+    "count_samples",
     "count_tokens",
     "create_strategy",
     "current_strategy",

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import random
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,9 @@ import numpy as np
 import torch
 
 CPU = torch.device("cpu")
+
+# By "python", "numpy", "torch" and "cuda".
+RngState = dict[str, Any]
 
 
 def derive_seed(*ingredients: object) -> int:
@@ -47,6 +51,28 @@ def restore_rng_state(state: dict[str, Any], device: torch.device = CPU) -> None
         torch.cuda.set_rng_state(state["cuda"], device)
 
 
+def fingerprints(state: RngState) -> dict[str, int]:
+    """A checksum of each RNG's state, the same in every process."""
+
+    def as_bytes(part: Any) -> bytes:
+        if isinstance(part, torch.Tensor | np.ndarray):
+            return np.asarray(part).tobytes()
+        if isinstance(part, tuple) and len(part) < 8:
+            return b"".join(map(as_bytes, part))
+        return np.array(part).tobytes() if isinstance(part, tuple) else repr(part).encode()
+
+    return {name: zlib.crc32(as_bytes(part)) for name, part in state.items()}
+
+
+@contextlib.contextmanager
+def restoring_rng_state(device: torch.device = CPU) -> Iterator[None]:
+    before = capture_rng_state(device)
+    try:
+        yield
+    finally:
+        restore_rng_state(before, device)
+
+
 class ForkedRng:
     """Forks the global RNG state, for code that takes no `torch.Generator`."""
 
@@ -55,15 +81,17 @@ class ForkedRng:
         self._device = device
         self.state: dict[str, Any] | None = None
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        outer = capture_rng_state(self._device)
+    def install(self) -> None:
         if self.state is None:
             seed_rngs(self._seed, self._device)
         else:
             restore_rng_state(self.state, self._device)
-        try:
-            yield
-        finally:
-            self.state = capture_rng_state(self._device)
-            restore_rng_state(outer, self._device)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with restoring_rng_state(self._device):
+            self.install()
+            try:
+                yield
+            finally:
+                self.state = capture_rng_state(self._device)

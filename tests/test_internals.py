@@ -25,6 +25,8 @@ BY_MODULE = {
         "_C.DisableTorchFunction",
         "_C.DisableTorchFunctionSubclass",
         "autograd.Variable._execution_engine.queue_callback",
+        "_assert_async",
+        "_dynamo.lookup_backend",
         "_foreach_lerp_",
         "_foreach_mul_",
         "_foreach_zero_",
@@ -89,6 +91,14 @@ BY_MODULE = {
         "convert_and_load_state_dict_in_model",
         "PreTrainedModel._keys_to_ignore_on_save",
     ],
+    "transformers.masking_utils": [
+        "_ignore_bidirectional_mask_sdpa",
+        "_ignore_causal_mask_sdpa",
+        "_preprocess_mask_arguments",
+        "fast_all",
+        "find_packed_sequence_indices",
+    ],
+    "transformers": ["AttentionInterface._global_mapping"],
     "transformers.utils.output_capturing": ["_active_collector.get"],
     "transformers.loss.loss_utils": ["LOSS_MAPPING", "ForCausalLMLoss"],
 }
@@ -125,6 +135,9 @@ def test_names_on_torchs_objects():
         "_make_wrapper_subclass",
     ]
     assert missing(layer.weight * 2, tensor_names) == []
+    saved = [f"_saved_{name}" for name in ("ignore_index", "reduction", "target", "total_weight", "weight")]
+    loss = torch.nn.functional.cross_entropy(layer.weight, torch.tensor([0]))
+    assert missing(loss.grad_fn, [*saved, "_input_metadata"]) == []
     assert missing(torch.ops.aten, ["_unsafe_view", "add_.Tensor._schema", "add_.Tensor.is_view"]) == []
     assert missing(layer.weight._typed_storage(), ["_untyped_storage"]) == []
     optimizer = torch.optim.SGD(layer.parameters())

@@ -318,7 +318,7 @@ class CheckpointHandle:
         return [
             *self._parts.values(),
             scaler,
-            RngStatePart(RNG_STATE, self.comm, self.job.mesh, self.job.seed),
+            RngStatePart(RNG_STATE, self.comm, self.job),
         ]
 
     def _select(self, only: Iterable[str] | None) -> list[Part]:

@@ -1,5 +1,6 @@
 """Working on batches and model outputs, however they are nested."""
 
+import contextlib
 import copy
 import dataclasses
 from collections import UserDict
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from lockstep.data.host_copies import STEERING_FIELDS, remember
 from lockstep.data.origins import is_as_added, whole_tensor
 from lockstep.errors import ConfigError
 
@@ -91,12 +93,28 @@ def to_device(node: Any, device: torch.device) -> Any:
         return node if moved is None else moved
     members = None if isinstance(node, PackedSequence) else children(node)
     if members is not None:
-        return rebuild(node, {key: to_device(member, device) for key, member in members.items()})
+        moved = {key: to_device(member, device) for key, member in members.items()}
+        for key in members.keys() & STEERING_FIELDS:
+            remember(moved[key], members[key])
+        return rebuild(node, moved)
     return node.to(device) if callable(getattr(type(node), "to", None)) else node
 
 
 def count_samples(batch: Any) -> int:
-    """The rows of a batch's first array, or else the length of its first list."""
+    """The rows of a batch's first array, or else the length of its first list. Not collective.
+
+    As the weight for `accumulate`, it makes each batch count for its samples, whatever its loss is averaged over.
+
+    Args:
+        batch: An array, or any nesting of arrays and lists.
+
+    Raises:
+        ConfigError: The batch has neither.
+
+    Examples:
+        >>> count_samples({"labels": torch.tensor([[5, 6, 7, -100]])})
+        1
+    """
     count = _rows(batch)
     if count is None:
         count = _listed(batch)
@@ -106,6 +124,13 @@ def count_samples(batch: Any) -> int:
             "Pass accumulate(..., weight=fn), where fn(batch) returns the number."
         )
     return count
+
+
+def guess_samples(batch: Any) -> int:
+    """A batch of an unknown kind counts as one."""
+    with contextlib.suppress(ConfigError):
+        return count_samples(batch)
+    return 1
 
 
 def _rows(node: Any) -> int | None:
@@ -181,11 +206,3 @@ def count_labels(batch: Any) -> int:
 
 def labels_of(batch: Any) -> Any:
     return batch.get("labels") if isinstance(batch, Mapping) else getattr(batch, "labels", None)
-
-
-def has_ignored_labels(batch: Any) -> bool:
-    """Looks only at host memory, so that it never waits for the device."""
-    named = labels_of(batch)
-    candidates = batch[1:] if named is None and isinstance(batch, list | tuple) else [named]
-    tensors = [t for t in candidates if isinstance(t, torch.Tensor) and t.is_cpu and t.dtype == torch.int64]
-    return any(IGNORED_LABEL in tensor for tensor in tensors if tensor.layout == torch.strided)

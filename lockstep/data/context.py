@@ -4,11 +4,15 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from lockstep.config import StrategyConfig
 from lockstep.data.comparing import are_alike
+from lockstep.data.counts import Estimate
+from lockstep.data.seeding import Seeding
 from lockstep.errors import LockstepError, RankMismatchError, warn
+from lockstep.overrides import do_nothing
+from lockstep.randomness import ForkedRng
 from lockstep.ranks.communicator import name_ranks
 from lockstep.ranks.mesh import ParallelMesh
 
@@ -30,7 +34,28 @@ class MicroBatchInfo:
     is_last: bool = True
     # Its samples or tokens, where they are known.
     weight: float | None = None
+    # Set where its loss decides its weight. `share` and `weight` then go by samples.
+    estimate: Estimate | None = None
     is_regrouped: bool = False
+    # Which of the batches that the ranks were given together it is, in the order of one process.
+    place: int = 0
+
+
+class Position(NamedTuple):
+    """Sorts the work of all ranks into the order in which one process would do it."""
+
+    # Counts windows, the rounds of plain loops, and the backward passes outside both.
+    clock: int
+    # Counts the passes over one window.
+    sweep: int
+    place: int
+
+
+@dataclasses.dataclass(eq=False)
+class _Current:
+    info: MicroBatchInfo
+    position: Position
+    rng: ForkedRng | None = None
 
 
 class DataContext:
@@ -47,7 +72,14 @@ class DataContext:
         # Metrics that are scoring a filler batch, and will forget it.
         self.metric_trials: list[object] = []
         # A stack, since loops nest, as when an evaluation runs inside a window.
-        self._current: list[MicroBatchInfo] = []
+        self._current: list[_Current] = []
+        self._clock = 0
+        self.backward_passes = 0
+        # Whether `max_tokens` has regrouped rows with left padding, whose queries may see no key.
+        self.moves_left_padding = False
+        self.seeding = Seeding(mesh, config)
+        # Called whenever a micro-batch becomes current.
+        self.before_batch: Callable[[], None] = do_nothing
         self._warnings: set[str] = set()
         self._micro_batches_per_update = functools.cache(config.micro_batches_per_update)
 
@@ -60,40 +92,68 @@ class DataContext:
         """The micro-batches of one update, over all data-parallel ranks."""
         return self._micro_batches_per_update(batch_size or self.micro_batch_size, self.size)
 
+    def tick(self) -> int:
+        self._clock += 1
+        return self._clock
+
+    def note_backward(self) -> None:
+        self.backward_passes += 1
+        if not self._current:
+            self.tick()
+
+    def position(self) -> Position:
+        return self._current[-1].position if self._current else Position(self._clock + 1, -1, self.rank)
+
+    def during(
+        self, info: MicroBatchInfo, clock: int, sweep: int = 0, rng: ForkedRng | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        self.before_batch()
+        return self._during(_Current(info, Position(clock, sweep, info.place), rng))
+
     @contextlib.contextmanager
-    def during(self, info: MicroBatchInfo) -> Iterator[None]:
-        self._current.append(info)
+    def _during(self, current: _Current) -> Iterator[None]:
+        self._current.append(current)
         try:
-            yield
+            with self.seeding.drawing_from(current.rng) if current.rng else contextlib.nullcontext():
+                yield
         finally:
-            if info in self._current:
-                self._current.remove(info)
+            if current in self._current:
+                self._current.remove(current)
 
     def resuming(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
-        """Makes a context in which the batch that is current now is so again."""
-        return functools.partial(self.during, self._current[-1]) if self._current else contextlib.nullcontext
+        """Makes a context in which the batch that is current now is so again, with its RNG state."""
+        return functools.partial(self._during, self._current[-1]) if self._current else contextlib.nullcontext
+
+    def has_own_rng(self) -> bool:
+        """Whether the current batch has."""
+        return bool(self._current) and self._current[-1].rng is not None
 
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[list[MicroBatchInfo]]:
         """Collects the micro-batches that a wrapped loader hands out inside. They don't become current."""
         before, begun = list(self._current), []  # type: ignore[var-annotated]
         yield begun
-        begun += [info for info in self._current if info not in before]
-        self._current = [info for info in self._current if info in before]
+        begun += [current.info for current in self._current if current not in before]
+        self._current = [current for current in self._current if current in before]
 
     def is_filler(self) -> bool:
-        return bool(self._current) and self._current[-1].is_filler
+        return bool(self._current) and self._current[-1].info.is_filler
 
     def _batch_of_window(self) -> MicroBatchInfo | None:
-        info = next((info for info in reversed(self._current) if info.share is not None), None)
+        info = next((each.info for each in reversed(self._current) if each.info.share is not None), None)
         return (
             self.open_window[0] if info is None and self.open_window and len(self.open_window) == 1 else info
         )
 
     def current_batch(self) -> tuple[MicroBatchInfo | None, float]:
         """The batch that a loss now belongs to, if that is known, and its weight."""
-        info = self._batch_of_window() or (self._current[-1] if self._current else None)
+        info = self._batch_of_window() or (self._current[-1].info if self._current else None)
         return info, info.weight if info and info.weight is not None else self.micro_batch_size or 1
+
+    def usual_share(self) -> float:
+        """About that of the current batch, and never 0."""
+        info = self._batch_of_window()
+        return (info and info.share) or 1 / (self.size * self.config.gradient_accumulation_steps)
 
     def share_of_update(self, share: float | None) -> tuple[float, bool]:
         """The current loss's fraction of the update on all ranks, and whether its batch ends the window."""

@@ -1,15 +1,17 @@
 """Turning each rank's part of a window into equally many batches on all ranks, each with its share."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.data.batches import count_samples, has_ignored_labels, map_tensors, to_device
+from lockstep.data.batches import count_samples, guess_samples, map_tensors, to_device
 from lockstep.data.comparing import checksum
 from lockstep.data.context import DIFFERENT_DATA, DataContext, MicroBatchInfo
+from lockstep.data.counts import Counts, Estimate, count_batch
 from lockstep.data.origins import origin_of
 from lockstep.data.passes import NOTHING, HostWindow
 from lockstep.data.regrouping import Regrouper
@@ -57,20 +59,21 @@ def deal_window(
     context: DataContext,
     full: FullWindow | None = None,
     regroup: Regrouper | None = None,
+    *,
+    yields_to_own_loss: bool = False,
 ) -> DeviceWindow:
     """This rank's micro-batches for one optimizer step. Costs one small all-gather on the CPU process group.
 
-    With `full`, a window that is less comes back empty, and ends the pass.
+    With `full`, a window that is less comes back empty, and ends the pass. `yields_to_own_loss` says that `weight`
+    doesn't fit the loss that the model computes itself.
     """
-    if weight is None and any(map(has_ignored_labels, host.batches)):
-        context.warn_once(
-            "These batches have labels of -100, so a mean loss is over other numbers of tokens in each, but they "
-            "are weighed by their samples. Call accumulate(loader, weight=lockstep.count_tokens), or "
-            "lockstep.count_labels for a model that doesn't shift its labels."
-        )
-    weights = _weigh(host, weight)
-    agreed, total = _agree(host, sum(weights), context, "accumulate", full)
-    if math.isnan(total):
+    weights, is_estimated = _weigh(host, weight), weight is None or yields_to_own_loss
+    own = Counts(sum(weights))
+    if is_estimated and host.batches:
+        counted = map(count_batch, whole_batch(host.batches), weights)
+        own = Counts(*map(sum, zip(*counted, strict=True)))
+    agreed, total = _agree(host, own, context, "accumulate", full)
+    if math.isnan(total.samples):
         raise ConfigError(
             "The `weight` function of accumulate returned a negative or non-finite number on some rank "
             f"(here: {weights}). It must return a batch's count of samples or tokens."
@@ -78,42 +81,58 @@ def deal_window(
     if regroup and agreed.rounds:
         host, weights, rounds = regroup(host, weights)
         agreed = agreed._replace(rounds=rounds)
-    dealt = _pad(host, *agreed, context)
-    weights += [0.0] * (len(dealt.infos) - len(weights))
-    dealt.infos = [
+    batches = _with_filler(host, agreed.rounds)
+    weights += [0.0] * (len(batches) - len(weights))
+    estimate = functools.partial(Estimate, total=total, is_given=weight is not None)
+    infos = [
         MicroBatchInfo(
-            is_filler=info.is_filler,
-            share=mine / total if total else 0.0,
-            is_last=info is dealt.infos[-1],
+            is_filler=index >= len(host.batches),
+            share=mine / total.samples if total.samples else 0.0,
+            is_last=index == len(batches) - 1,
             weight=mine,
+            estimate=estimate(host_batch=batch, samples=mine) if is_estimated else None,
             is_regrouped=regroup is not None,
+            place=(context.rank - host.first_rank) % context.size + index * context.size,
         )
-        for info, mine in zip(dealt.infos, weights, strict=False)
+        for index, (batch, mine) in enumerate(zip(batches, weights, strict=False))
     ]
-    return dealt
+    return _on_device(batches, infos, agreed, context)
 
 
 def deal_round(host: HostWindow, context: DataContext, *, is_first: bool) -> DeviceWindow:
     """One batch for each rank. Ranks that walk one order need only check at the start that they do."""
-    if is_first or host.rounds is None or context.mesh.batch_sharers > 1:
-        return _pad(host, *_agree(host, 0.0, context, "iterating a prepared loader")[0], context)
-    return _pad(host, host.rounds, [host.advance], not host.has_more, context)
+    samples = sum(host.sample_counts or map(guess_samples, whole_batch(host.batches)))
+    if is_first or host.rounds is None or host.samples is None or context.mesh.batch_sharers > 1:
+        agreed, total = _agree(host, Counts(samples), context, "iterating a prepared loader")
+    else:
+        agreed, total = Agreement(host.rounds, [host.advance], not host.has_more), Counts(host.samples)
+    batches = _with_filler(host, agreed.rounds)
+    infos = [
+        MicroBatchInfo(
+            is_filler=not host.batches,
+            weight=samples,
+            estimate=Estimate(host_batch=batch, samples=samples, total=total, ends_epoch=agreed.is_last),
+            place=context.rank,
+        )
+        for batch in batches
+    ]
+    return _on_device(batches, infos, agreed, context)
 
 
 def _weigh(host: HostWindow, weight: Weight | None) -> list[float]:
-    if weight is None and host.sample_counts is not None:
+    if weight in (None, count_samples) and host.sample_counts is not None:
         return [float(count) for count in host.sample_counts]
     weights = [float((weight or count_samples)(batch)) for batch in whole_batch(host.batches)]
     return [value if 0 <= value < math.inf else math.nan for value in weights]
 
 
 def _agree(
-    host: HostWindow, weight: float, context: DataContext, call: str, full: FullWindow | None = None
-) -> tuple[Agreement, float]:
+    host: HostWindow, own: Counts, context: DataContext, call: str, full: FullWindow | None = None
+) -> tuple[Agreement, Counts]:
     content = checksum(whole_batch(host.batches)) if context.mesh.batch_sharers > 1 else 0
-    mine = [len(host.batches), weight, host.has_more, host.spare is not NOTHING, host.digest, content]
-    rows = context.comm.roll_call(call, [*mine, full.count(host) if full else 0])
-    counts, weights, more, spares, digests, contents, whole_counts = zip(*rows, strict=True)
+    mine = [len(host.batches), host.has_more, host.spare is not NOTHING, host.digest, content]
+    rows = context.comm.roll_call(call, [*mine, full.count(host) if full else 0, *own])
+    counts, more, spares, digests, contents, whole_counts, *weights = zip(*rows, strict=True)
     if len(set(digests)) > 1:
         raise RankMismatchError(
             "The ranks' loaders give different samples, so dealing their batches would lose some and repeat "
@@ -122,32 +141,27 @@ def _agree(
         )
     context.for_each_data_rank([int(content) for content in contents], DIFFERENT_DATA)
     if full and sum(context.for_each_data_rank(whole_counts, DIFFERENT_DATA)) < full.batches:
-        return Agreement(0, [], is_last=True), 0.0
+        return Agreement(0, [], is_last=True), Counts(0)
     rounds = int(max(counts))
     if rounds and not all(spares):
         borrowed = context.comm.broadcast_object(host.batches[:1], src=counts.index(rounds))
         if host.spare is NOTHING:
             host.spare = borrowed[0]
-    own = [int(count) for count in context.for_each_data_rank(counts, DIFFERENT_DATA)]
-    advance = own if host.rounds is None else [host.advance]
-    total = sum(context.for_each_data_rank(weights, DIFFERENT_DATA))
+    taken = [int(count) for count in context.for_each_data_rank(counts, DIFFERENT_DATA)]
+    advance = taken if host.rounds is None else [host.advance]
+    total = Counts(*(sum(context.for_each_data_rank(column, DIFFERENT_DATA)) for column in weights))
     return Agreement(rounds, advance, is_last=not any(more)), total
 
 
-def _pad(
-    host: HostWindow, rounds: int, advance: list[int], is_last: bool, context: DataContext
+def _with_filler(host: HostWindow, rounds: int) -> list[Any]:
+    return host.batches[:rounds] + [map_tensors(_copy, host.spare) for _ in range(rounds - len(host.batches))]
+
+
+def _on_device(
+    batches: list[Any], infos: list[MicroBatchInfo], agreed: Agreement, context: DataContext
 ) -> DeviceWindow:
-    counts = dict(enumerate(host.sample_counts or ()))
-    fillers = [map_tensors(_copy, host.spare) for _ in range(rounds - len(host.batches))]
-    return DeviceWindow(
-        batches=[to_device(batch, context.comm.device) for batch in host.batches[:rounds] + fillers],
-        infos=[
-            MicroBatchInfo(is_filler=index >= len(host.batches), weight=counts.get(index))
-            for index in range(rounds)
-        ],
-        advance=advance,
-        is_last=is_last,
-    )
+    moved = [to_device(batch, context.comm.device) for batch in batches]
+    return DeviceWindow(batches=moved, infos=infos, advance=agreed.advance, is_last=agreed.is_last)
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,12 @@ EXTRA_ROUNDS = 8
 Group = list[int]
 
 
+def usual_width(length: int) -> int:
+    """The next of 8, 16 and so on up to 64, and from there of four widths for each doubling."""
+    step = 1 << max(length.bit_length() - 3, 3)
+    return -(-length // step) * step
+
+
 def level(
     lengths: Sequence[int],
     ranks: int,
@@ -19,10 +25,12 @@ def level(
     overhead: int,
     pads: bool = True,
     extras: Sequence[int] = (),
+    has_few_counts: bool = False,
 ) -> list[list[Group]]:
     """For each rank, its micro-batches as indices of rows. Rows of like length go together.
 
     A micro-batch costs its positions, its rows' `extras` and `overhead`. Without `pads`, its rows are of one length.
+    With `has_few_counts` it has 1, 2, 3, 4, 6, 8, 12 or so on of them.
     """
     extras = extras or [0] * len(lengths)
     order = sorted(range(len(lengths)), key=lambda row: (-lengths[row], row))
@@ -32,7 +40,9 @@ def level(
         spans, start = [], 0
         while start < len(order):
             end = len(order) if pads else bisect.bisect(descending, -descending[start], key=lambda n: -n)
-            spans.append(range(start, min(start + max(capacity // descending[start], 1), end)))
+            count = min(max(capacity // descending[start], 1), end - start)
+            count -= count % (1 << max(count.bit_length() - 2, 0)) if has_few_counts else 0
+            spans.append(range(start, start + count))
             start = spans[-1].stop
         return spans
 

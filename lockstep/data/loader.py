@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
@@ -16,8 +16,26 @@ from lockstep.data.passes import HostWindow, Pass
 from lockstep.data.slices import slice_batch
 from lockstep.data.sources import BatchSource, IndexedSource, StreamSource, sampler_chain
 from lockstep.data.streams import StreamState
-from lockstep.errors import CheckpointError, ConfigError, warn
+from lockstep.errors import CheckpointError, ConfigError
 from lockstep.randomness import derive_seed
+
+ANOTHER_ORDER = (
+    "its order is not the one it had. A sampler or stream with a random generator of its own must seed it in a "
+    "set_epoch(epoch) method, and a batch sampler of your own must keep its batch size"
+)
+
+
+class _Look(NamedTuple):
+    """Where a loader stood when a plain loop began, which may turn out to be only a look at some batches."""
+
+    epoch: int
+    position: list[int]
+    bookmark: int | None
+    stream: StreamState | None
+    replay: bool
+    was_just_loaded: bool
+    # Once there have been more, the loop has trained on its batches.
+    backward_passes: int
 
 
 class PreparedLoader:
@@ -29,6 +47,10 @@ class PreparedLoader:
     # The pass that has come up to the position, and its window size.
     _paused: tuple[int, Pass] | None
     _replay: bool
+    # Why the loaded position doesn't fit this data, if it doesn't.
+    _misfit: str
+    # The epoch and position at which the last look ended. After a load, a plain loop goes on from there.
+    _looked_to: dict[str, Any] | None
     _stream: StreamState | None
 
     def __init__(self, loader: DataLoader, context: DataContext, *, sharded: bool | None):
@@ -72,6 +94,7 @@ class PreparedLoader:
                 context.window_size(self.batch_size)
                 context.micro_batch_size = self.batch_size
         self._loads = 0
+        self._look: _Look | None = None
         self._move_to(0)
 
     @property
@@ -88,33 +111,82 @@ class PreparedLoader:
         if not hasattr(epoch, "__index__") or epoch < 0:
             raise ConfigError(f"set_epoch takes a whole number from 0 up, not {epoch!r}.")
         if epoch != self._epoch:
+            self._look = None
             self._move_to(int(epoch))
 
     def __len__(self) -> int:
         """The batches that each rank gets in one epoch, filler included."""
         return self.count_windows(self.context.size)
 
-    def count_windows(self, window_size: int, drop_last: bool = False) -> int:
+    def count_windows(self, window_size: int, drop_last: bool = False, start: Sequence[int] = ()) -> int:
         """The windows of `window_size` micro-batches, over all ranks, in one epoch. Not collective.
 
-        With `drop_last`, only the full ones.
+        With `drop_last`, only the full ones. With a position as `start`, those that come after it.
 
         Raises:
             TypeError: The data has no length.
         """
-        return count_windows(self._whole_lengths if drop_last else self._lengths, window_size, drop_last)
+        lengths: list[Any] = self._whole_lengths if drop_last else self._lengths
+        if any(start) and None not in lengths:
+            if isinstance(self._source, IndexedSource) and self._source.counts_samples:
+                lengths = [self._source.count_batches_after(start[0], whole=drop_last)]
+            else:
+                left = [max(length - done, 0) for length, done in zip(lengths, start, strict=True)]
+                first = sum(start) % len(start)
+                lengths = left[first:] + left[:first]
+        return count_windows(lengths, window_size, drop_last)
 
     def __iter__(self) -> Iterator[Any]:
+        context = self.context
+        context.seeding.before_reading()
+        self.end_look()
+        if self._was_just_loaded:
+            self._require_same_order(None)
+        before = (
+            self._epoch,
+            self._position,
+            self._bookmark,
+            self._stream,
+            self._replay,
+            self._was_just_loaded,
+        )
+        self._look = look = _Look(*before, context.backward_passes)
         if not self._was_just_loaded:
             self._move_to(self._epoch)
+        elif self._looked_to:
+            self._move_to(self._looked_to["epoch"], self._looked_to["position"])
         rounds = itertools.count()
 
         def deal(host: HostWindow) -> DeviceWindow:
-            return deal_round(host, self.context, is_first=next(rounds) == 0)
+            return deal_round(host, context, is_first=next(rounds) == 0)
 
-        for dealt in self.device_windows(self.context.size, deal):
-            with self.context.during(dealt.infos[0]):
-                yield dealt.batches[0]
+        try:
+            for dealt in self.device_windows(context.size, deal):
+                with context.during(dealt.infos[0], context.tick()):
+                    yield dealt.batches[0]
+        except GeneratorExit:
+            if self._look is look:
+                self.end_look()
+            raise
+        if self._look is look:
+            self._look = None
+
+    def end_look(self) -> None:
+        """Give back the batches of a plain loop that was left unfinished, and trained on none. Not collective."""
+        look, self._look = self._look, None
+        if look and look.backward_passes == self.context.backward_passes:
+            reached = {"epoch": self._epoch, "position": self._position}
+            self._move_to(look.epoch, look.position)
+            self._bookmark, self._stream, self._replay = look.bookmark, look.stream, look.replay
+            self._was_just_loaded = look.was_just_loaded
+            self._looked_to = None if look.was_just_loaded else reached
+
+    def training_position(self) -> list[int]:
+        """Where `accumulate` would go on. Not collective."""
+        look = self._look
+        return (
+            look.position if look and look.backward_passes == self.context.backward_passes else self._position
+        )
 
     def device_windows(
         self, window_size: int, deal: Callable[[HostWindow], DeviceWindow], drop_last: bool = False
@@ -123,7 +195,7 @@ class PreparedLoader:
 
         `drop_last` says that it will leave out a window that is not full.
         """
-        self._was_just_loaded = False
+        self._was_just_loaded, self._looked_to = False, None
         epoch, position, stream = self._epoch, self._position, self._stream
         current: tuple[int, Pass] | None = self._paused
         while True:
@@ -138,7 +210,7 @@ class PreparedLoader:
                     replay=self._replay,
                 )
                 current = window_size, started
-                self._warn_of_another_order(started)
+                self._require_same_order(started)
             self._paused = None
             host = current[1].next_window()
             dealt = deal(host)
@@ -172,6 +244,7 @@ class PreparedLoader:
             "position": list(self._position),
             "unit": self._source.unit,
             "bookmark": self._bookmark,
+            "looked_to": self._looked_to,
             "seed": self._seed,
             "ranks": self.context.size,
             "samples": self._count_samples(),
@@ -207,24 +280,26 @@ class PreparedLoader:
                 f"but this loader counts {self._source.unit}. Resume with the same loader and number of "
                 "ranks, or leave the loader out with load(path, only=[...]) and start an epoch anew."
             )
-        if is_mid_epoch and state["samples"] != self._count_samples():
-            warn(
-                f"The loader was saved in the middle of an epoch over {state['samples']} samples, and now "
-                f"has {self._count_samples()}. The rest of this epoch may repeat or miss some."
-            )
         self._move_to(state["epoch"])
         if is_mid_epoch:
             self._position = list(state["position"])
             self._stream = StreamState(**state["stream"]) if state.get("stream") else None
-            self._bookmark = state["bookmark"] if state["samples"] == self._count_samples() else None
+            self._bookmark = state["bookmark"]
+        if is_mid_epoch and state["samples"] != self._count_samples():
+            self._misfit = (
+                f"it was saved over {state['samples']} samples, and now has {self._count_samples()}"
+            )
         self._seed = state["seed"]
         self._replay = state["ranks"] == self.context.size
-        self._was_just_loaded = True
+        self._was_just_loaded, self._look = True, None
+        is_comparable = state["unit"] == self._source.unit and state["samples"] == self._count_samples()
+        self._looked_to = state.get("looked_to") if is_comparable else None
         self._loads += 1
 
-    def _move_to(self, epoch: int) -> None:
+    def _move_to(self, epoch: int, position: Sequence[int] = ()) -> None:
         self._epoch = epoch
-        self._position = [0] * len(self._lengths)
+        self._position = list(position) or [0] * len(self._lengths)
+        self._looked_to, self._misfit = None, ""
         self._paused = None
         self._bookmark = self._stream = None
         self._replay = True
@@ -234,16 +309,19 @@ class PreparedLoader:
         """Where the length is known, the epoch is over once its last full window is handed out."""
         if None in self._whole_lengths:
             return False
-        if isinstance(self._source, IndexedSource) and self._source.counts_samples and self.batch_size:
-            return (self._source.count_samples() - position[0]) // self.batch_size < window_size
+        if isinstance(self._source, IndexedSource) and self._source.counts_samples:
+            return self._source.count_batches_after(position[0], whole=True) < window_size
         return sum(position) // window_size >= self.count_windows(window_size, drop_last=True)
 
-    def _warn_of_another_order(self, started: Pass) -> None:
-        if None not in (self._bookmark, started.bookmark) and self._bookmark != started.bookmark:
-            warn(
-                "The loader continues in the middle of an epoch, but its order is not the one it had, so the "
-                "rest of this epoch may repeat or miss samples. A sampler or stream with a random generator "
-                "of its own must seed it in a set_epoch(epoch) method."
+    def _require_same_order(self, started: Pass | None) -> None:
+        """Not at the load, so that the caller can still go on with the next epoch."""
+        cause = self._misfit
+        if not cause and started and None not in (self._bookmark, started.bookmark):
+            cause = "" if self._bookmark == started.bookmark else ANOTHER_ORDER
+        if cause:
+            raise CheckpointError(
+                f"The loader can't continue in the middle of its epoch without repeating or missing samples: {cause}. "
+                "To go on with the next epoch instead, call loader.set_epoch(loader.epoch + 1) after the load."
             )
 
     def _count_samples(self) -> int | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lockstep.data.batches import tensors_in
+from lockstep.data.batches import guess_samples, tensors_in
 from lockstep.data.context import DataContext
 from lockstep.randomness import ForkedRng
 
@@ -32,6 +32,10 @@ class HostWindow:
     # moves, and a hash of the window that must be the same everywhere.
     rounds: int | None = None
     advance: int = 0
+    # The samples of all ranks, where each can count them.
+    samples: int | None = None
+    # The rank whose turn it is first.
+    first_rank: int = 0
     digest: int = 0
     # A hash of the window's end, by which a resume knows that it has found the same order again.
     bookmark: int | None = None
@@ -106,6 +110,7 @@ class SharedStreamPass(Pass):
             has_more=self.stream.has_more(),
             rounds=len(window[:: self.context.size]),
             advance=len(window),
+            samples=sum(map(guess_samples, window)),
             digest=_digest(window),
             bookmark=_digest(window[-1:]),
         )
@@ -125,14 +130,15 @@ class OwnStreamPass(Pass):
 
     def next_window(self) -> HostWindow:
         rank, size = self.context.rank, self.context.size
-        taken = self.stream.take(len(range((rank - self.taken) % size, self.window_size, size)))
+        first_rank = self.taken % size
+        taken = self.stream.take(len(range((rank - first_rank) % size, self.window_size, size)))
         self.taken += self.window_size
         if taken:
             self.spare = taken[-1].batch if isinstance(taken[-1], Filler) else taken[-1]
         had_no_turn = not taken and self.window_size < size
         has_more = self.stream.has_more() if self.looks_ahead or had_no_turn else bool(taken)
         mine = [batch for batch in taken if not isinstance(batch, Filler)]
-        return HostWindow(batches=mine, spare=self.spare, has_more=has_more)
+        return HostWindow(batches=mine, spare=self.spare, has_more=has_more, first_rank=first_rank)
 
 
 def _digest(window: list[Any]) -> int:

@@ -1,7 +1,9 @@
 """`accumulate(max_tokens=...)`: an update keeps its rows, and the ranks share them out anew."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lockstep.data import levelling, rows
@@ -32,6 +34,7 @@ class Summary(NamedTuple):
     costs: Costs
     pad_token: int | None
     is_left_padded: bool
+    widest: int
     can_be_packed: bool
     fields: set[tuple[str, ...]]
 
@@ -59,16 +62,27 @@ class Regrouper:
         summaries = [everyone[group[0]] for group in groups]
         if len(set().union(*(each.fields for each in summaries))) > 1:
             rows.refuse("they have different fields. Give each batch the same ones")
-        packs = self._may_pack() and all(each.can_be_packed for each in summaries)
-        plan = self._plan(summaries, packs)
+        widest, is_left_padded = max(s.widest for s in summaries), any(s.is_left_padded for s in summaries)
+        context.moves_left_padding |= is_left_padded
+        trims = widest <= self.traits.trims_up_to
+        if not trims and context.comm.rank == 0:
+            context.warn_once(
+                "This model's results depend on the padding of these batches, so max_tokens leaves it in place, and "
+                "only shares the rows out evenly."
+            )
+        packs = trims and self._may_pack() and all(each.can_be_packed for each in summaries)
+        # A model that keeps its left padding may read the last position, so none is added after it.
+        pads = trims and (self.traits.has_relative_positions or not is_left_padded)
+        width_of = functools.partial(self._width, most=self.traits.most_positions or widest) if pads else int
+        plan = self._plan(summaries, packs, width_of if pads else None)
         mine = self._exchange(own, plan, sum(len(each.lengths) for each in summaries[: context.rank]))
         pad_token = next((s.pad_token for s in summaries if s.pad_token is not None), self.traits.pad_token)
 
         def join(members: list[Row]) -> Any:
-            batch = (
-                rows.packed(members) if packs else rows.padded(members, pad_token, context.mesh.sequence.size)
+            width = max(width_of(max(map(len, members))), context.mesh.sequence.size)
+            return rebuild(
+                host.spare, rows.packed(members) if packs else rows.padded(members, pad_token, width)
             )
-            return rebuild(host.spare, batch)
 
         batches = [join([row for row, _ in group]) for group in mine]
         rounds, spare = max(map(len, plan)), host.spare
@@ -77,6 +91,16 @@ class Regrouper:
             spare = join([min(rows.split(spare, self.traits)[0], key=len)])
         regrouped = dataclasses.replace(host, batches=batches, spare=spare, sample_counts=None)
         return regrouped, [sum(weight for _, weight in group) for group in mine], rounds
+
+    @property
+    def _needs_few_shapes(self) -> bool:
+        """cuDNN plans its attention anew for each shape."""
+        return self.context.comm.device.type == "cuda"
+
+    def _width(self, length: int, *, most: int) -> int:
+        if not self._needs_few_shapes:
+            return length
+        return max(length, int(min(levelling.usual_width(length), most, self.limit, self.traits.trims_up_to)))
 
     def _may_pack(self) -> bool:
         is_whole = self.context.mesh.sequence.size == 1
@@ -99,22 +123,32 @@ class Regrouper:
             costs=self.costs,
             pad_token=pad_token,
             is_left_padded=any(map(rows.is_left_padded, batches)),
+            widest=max((batch["attention_mask"].shape[1] for batch in batches), default=0),
             can_be_packed=all(rows.can_be_packed(row) for row, _ in own),
             fields={tuple(sorted(batch)) for batch in batches},
         )
 
-    def _plan(self, summaries: list[Summary], packs: bool) -> list[list[levelling.Group]]:
+    def _plan(
+        self, summaries: list[Summary], packs: bool, width_of: Callable[[int], int] | None
+    ) -> list[list[levelling.Group]]:
+        """Without `width_of`, no row may get more padding."""
         lengths, ranks = [length for each in summaries for length in each.lengths], self.context.size
         # All ranks must work out one plan, whatever part of a model each holds.
         costs = summaries[0].costs
         extras = [round(costs.label * count) for each in summaries for count in each.labels]
         if packs:
             return levelling.pack(lengths, ranks, self.limit, extras=extras)
-        # A model that keeps its left padding may read the last position, so none is added after it.
-        pads = self.traits.has_relative_positions or not any(each.is_left_padded for each in summaries)
         usual = OVERHEAD.get(self.context.comm.device.type, OVERHEAD["cuda"])
         overhead = round(usual * (1 + costs.gradients) / 2)
-        return levelling.level(lengths, ranks, self.limit, overhead=overhead, pads=pads, extras=extras)
+        return levelling.level(
+            list(map(width_of or int, lengths)),
+            ranks,
+            self.limit,
+            overhead=overhead,
+            pads=width_of is not None,
+            extras=extras,
+            has_few_counts=self._needs_few_shapes,
+        )
 
     def _exchange(self, own: list[Any], plan: list[list[levelling.Group]], first: int) -> list[list[Any]]:
         """Rows are numbered over all ranks, and this rank's from `first`. Ranks that share a batch each send theirs."""

@@ -1,6 +1,7 @@
 """Taking padded batches apart into rows, and joining rows into other batches, without changing any row's loss."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -29,6 +30,10 @@ class ModelTraits:
     isolates_padding: bool = False
     keeps_packed_rows_apart: bool = False
     has_two_sequences: bool = False
+    # The results depend on the padding of batches that are wider than this, so their rows keep it.
+    trims_up_to: float = math.inf
+    # Padding may be added up to this width, where that is known.
+    most_positions: int | None = None
     pad_token: int = 0
 
 
@@ -71,12 +76,16 @@ def split(batch: Any, traits: ModelTraits) -> tuple[list[Row], int | None]:
         starts -= (
             needs_padding := (starts > 0) & (tokens["labels"][range(len(starts)), starts] != IGNORED_LABEL)
         )
-        if needs_padding.any() and not traits.isolates_padding:
+        if needs_padding.any() and not traits.isolates_padding and is_real.shape[1] <= traits.trims_up_to:
             refuse(
                 "a row's first token has a label, which would be predicted from left padding. Set it to -100"
             )
     if not traits.has_relative_positions:
         starts[:] = 0
+    if is_real.shape[1] > traits.trims_up_to:
+        if traits.trims_up_to and "position_ids" in tokens:
+            refuse("the model's rotary frequencies follow each batch's largest position_ids. Drop that field")
+        starts[:], stops[:] = 0, is_real.shape[1]
     rows = [
         Row(
             {name: array[row, start:stop] for name, array in tokens.items()},
@@ -143,4 +152,18 @@ def packed(rows: Sequence[Row]) -> dict[str, Any]:
     positions = np.concatenate([np.arange(len(row)) for row in rows])
     labels[positions == 0] = IGNORED_LABEL
     fields = {"input_ids": ids, "labels": labels, "position_ids": positions}
-    return {name: torch.from_numpy(array)[None] for name, array in fields.items()} | {"use_cache": False}
+    batch = {name: torch.from_numpy(array)[None] for name, array in fields.items()}
+    return batch | document_lengths(batch["position_ids"][0]) | {"use_cache": False}
+
+
+def document_lengths(positions: torch.Tensor) -> dict[str, Any]:
+    """FlashAttention's arguments for one packed row. Without them, each layer reads the positions from the device."""
+    (starts,) = (positions.diff() != 1).nonzero(as_tuple=True)
+    bounds = torch.tensor([0, *(starts + 1).tolist(), len(positions)], dtype=torch.int32, device="cpu")
+    longest = int(bounds.diff().max())
+    return {
+        "cu_seq_lens_q": bounds,
+        "cu_seq_lens_k": bounds,
+        "max_length_q": longest,
+        "max_length_k": longest,
+    }

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import dataclasses
 import itertools
+import math
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -26,7 +27,7 @@ from lockstep.data.shuffling import CompactRandomSampler, UnshardedSampler
 from lockstep.data.streams import Stream, StreamState, is_stateful, keeper_of_state
 from lockstep.data.workers import starting_workers
 from lockstep.errors import CheckpointError, warn
-from lockstep.randomness import ForkedRng, derive_seed, seed_rngs
+from lockstep.randomness import ForkedRng, derive_seed, restoring_rng_state, seed_rngs
 
 # Samplers whose order is settled when a pass starts. Any other may follow the training, as a curriculum does.
 FIXED_ORDERS = (BatchSampler, SequentialSampler, CompactRandomSampler, UnshardedSampler)
@@ -195,6 +196,10 @@ class IndexedSource(BatchSource):
     def count_samples(self) -> int:
         return len(self._sampler.sampler)
 
+    def count_batches_after(self, samples: int, *, whole: bool) -> int:
+        left = max(self.count_samples() - samples, 0) / self._sampler.batch_size
+        return math.floor(left) if whole or self._sampler.drop_last else math.ceil(left)
+
     def start(self, *, seed: int, epoch: int, position: list[int], window_size: int, replay: bool) -> Pass:
         seed = derive_seed(seed, epoch)
         self._generator.manual_seed(seed)
@@ -212,7 +217,7 @@ class IndexedSource(BatchSource):
         self._requests.items = (self._request(seed, *load) for _, loads in ahead for load in loads)
         self._reader.generator.manual_seed(derive_seed(seed, self.context.rank))
         with starting_workers(self._reader):
-            return IndexedPass(plans, iter(self._reader), self._bookmark(before))
+            return IndexedPass(plans, iter(self._reader), self.context.comm.device, self._bookmark(before))
 
     def _batches_around(self, cut: int) -> Iterator[list[Any]]:
         samples = iter(self._sampler.sampler)
@@ -241,6 +246,7 @@ class IndexedSource(BatchSource):
                     has_more=order.has_more(),
                     rounds=len(window[::size]),
                     advance=starts[-1] - position,
+                    samples=sum(map(len, window)) if self.is_batched else None,
                     digest=_digest(window),
                     bookmark=self._bookmark(window),
                 ),
@@ -253,19 +259,25 @@ class IndexedSource(BatchSource):
         return _digest(batches[-1][-1] if batches and self.counts_samples else batches[-1:])
 
     def _request(self, seed: int, position: int, indices: Any) -> Any:
-        return _SeedsItsWorker(derive_seed(seed, position), indices) if self.loader.num_workers else indices
+        if self.loader.num_workers:
+            return _SeedsItsWorker(derive_seed(seed, position), indices)
+        # This process is about to load them, and `IndexedPass` puts its RNG state back afterwards.
+        seed_rngs(derive_seed(seed, position), self.context.comm.device)
+        return indices
 
 
 @dataclasses.dataclass
 class IndexedPass(Pass):
     plans: Iterator[tuple[HostWindow, list]]
     loaded: Iterator[Any]
+    device: torch.device
     bookmark: int | None = None
     spare: Any = NOTHING
 
     def next_window(self) -> HostWindow:
         host, loads = next(self.plans, (HostWindow(batches=[], has_more=False, rounds=0), []))
-        batches = [next(self.loaded) for _ in loads]
+        with restoring_rng_state(self.device):
+            batches = [next(self.loaded) for _ in loads]
         if batches:
             self.spare = batches[-1]
         host.batches, host.spare = batches[: len(host.batches)], self.spare

@@ -1,5 +1,6 @@
 """Accumulation windows: the micro-batches of one update."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sized
@@ -23,13 +24,17 @@ class Window:
     def __init__(self, dealt: DeviceWindow, context: DataContext) -> None:
         self._dealt = dealt
         self._context = context
+        self._number, self._clock = context.seeding.count_window(), context.tick()
+        self._sweeps = itertools.count()
 
     def __len__(self) -> int:
         return len(self._dealt.batches)
 
     def __iter__(self) -> Iterator[Any]:
+        sweep = next(self._sweeps)
         for batch, info in zip(self._dealt.batches, self._dealt.infos, strict=True):
-            with self._context.during(info):
+            rng = self._context.seeding.for_micro_batch(self._number, sweep, info.place)
+            with self._context.during(info, self._clock, sweep, rng):
                 # New containers, so that a `pop` doesn't reach the next pass.
                 yield map_tensors(lambda tensor: tensor, batch)
 
@@ -37,7 +42,7 @@ class Window:
 class Windows:
     """What `accumulate` returns: one `Window` for each update. Iterating is collective.
 
-    `len()` is the updates in a full epoch.
+    `len()` is the windows of this pass: after a resume or a `break`, those that are left of the epoch.
     """
 
     def __init__(
@@ -49,6 +54,7 @@ class Windows:
         context: DataContext,
         drop_last: bool = False,
         regroup: Regrouper | None = None,
+        yields_to_own_loss: bool = False,
     ) -> None:
         check_batches(batches, context)
         self._batches = batches
@@ -57,15 +63,34 @@ class Windows:
         self._drops_last = drop_last
         full = FullWindow(self._window_size, getattr(batches, "batch_size", None)) if drop_last else None
         self._deal = functools.partial(
-            deal_window, weight=weight, context=context, full=full, regroup=regroup
+            deal_window,
+            weight=weight,
+            context=context,
+            full=full,
+            regroup=regroup,
+            yields_to_own_loss=yields_to_own_loss,
         )
         self._running: Iterator[Window] | None = None
+        # Where the loader stood when the pass that is under way began.
+        self._start: list[int] | None = None
         if not isinstance(batches, PreparedLoader):
             own = count_whole_batches(batches) if drop_last else length_of(batches)
             lengths = context.comm.exchange("accumulate, at its start", own)
             self._lengths = context.for_each_data_rank(lengths, DIFFERENT_DATA)
 
     def __len__(self) -> int:
+        if not isinstance(self._batches, PreparedLoader):
+            return self.per_epoch
+        start = self._start or self._batches.training_position()
+        return self._batches.count_windows(self._window_size, self._drops_last, start)
+
+    @property
+    def per_epoch(self) -> int:
+        """The updates in a full epoch, wherever the loader stands: what a scheduler needs. Not collective.
+
+        Raises:
+            TypeError: The data has no length.
+        """
         if isinstance(self._batches, PreparedLoader):
             return self._batches.count_windows(self._window_size, self._drops_last)
         return count_windows(self._lengths, self._window_size, self._drops_last)
@@ -80,10 +105,13 @@ class Windows:
                 self._context.open_window = dealt.infos
                 yield Window(dealt, self._context)
         finally:
-            self._context.open_window = None
+            self._context.open_window = self._start = None
 
     def _device_windows(self) -> Iterator[DeviceWindow]:
+        self._context.seeding.before_reading()
         if isinstance(self._batches, PreparedLoader):
+            self._batches.end_look()
+            self._start = self._batches.training_position()
             yield from self._batches.device_windows(self._window_size, self._deal, self._drops_last)
             return
         # Nothing is read ahead: the next batch may depend on this update, as a policy's rollouts do.
@@ -147,3 +175,9 @@ def length_of(batches: Iterable[Any]) -> int | None:
         return len(batches) if isinstance(batches, Sized) else None
     except TypeError:  # A DataLoader always has __len__, even where its dataset has none.
         return None
+
+
+def updates_per_epoch(windows: Windows) -> int | None:
+    with contextlib.suppress(TypeError):
+        return windows.per_epoch
+    return None

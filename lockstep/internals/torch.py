@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,6 +13,9 @@ from lockstep.overrides import do_nothing, patched
 
 # Just below AccumulateGrad's own priority.
 URGENT = 2**63
+
+# ATen's number for `reduction="mean"`.
+MEAN_REDUCTION = 1
 
 # What `Module.to`, `cuda` and `half` call.
 CONVERSION_METHOD = "_apply"
@@ -146,6 +149,37 @@ def running_node_number() -> int:
     return torch._C._current_autograd_node()._sequence_nr()
 
 
+class MeanNll(NamedTuple):
+    divisor: torch.Tensor
+    has_class_weights: bool
+    ignore_index: int
+    labels: int
+
+
+def mean_nll_of(node: Any) -> MeanNll | None:
+    """For the node of a mean `nll_loss`, which is also the top of a `cross_entropy` with class indices."""
+    if not type(node).__name__.startswith("NllLoss") or node._saved_reduction != MEAN_REDUCTION:
+        return None
+    # The binding hands the signed number out as an unsigned one.
+    ignore_index = (node._saved_ignore_index + 2**63) % 2**64 - 2**63
+    has_weights = node._saved_weight is not None
+    return MeanNll(node._saved_total_weight.detach(), has_weights, ignore_index, node._saved_target.numel())
+
+
+def is_compiled_scalar(node: Any, output: int) -> bool:
+    return type(node).__name__ == "CompiledFunctionBackward" and not node._input_metadata[output].shape
+
+
+def compile_with_inductor(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    """The default backend of `torch.compile`."""
+    return torch._dynamo.lookup_backend("inductor")(module, inputs)
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Fails later, without making the host wait now."""
+    torch._assert_async(condition, message)
+
+
 def storage_id(tensor: torch.Tensor) -> int | None:
     """Equal for views of one another, also while their memory is freed."""
     is_plain = tensor.layout == torch.strided and torch._C._has_storage(tensor)
@@ -175,7 +209,7 @@ def forward_pre_hooks(module: nn.Module) -> list[Any]:
     return list(module._forward_pre_hooks.values())
 
 
-def scale_all(tensors: list[torch.Tensor], factor: float) -> None:
+def scale_all(tensors: list[torch.Tensor], factor: float | torch.Tensor) -> None:
     if tensors:
         torch._foreach_mul_(tensors, factor)
 

@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -123,6 +124,75 @@ def within_documents(mask_function: Callable[..., Any], positions: torch.Tensor)
     if remap := getattr(masking_utils, "remap_positions_for_packed_sequence", None):
         mask_function = remap(mask_function, positions)
     return masking_utils.and_masks(mask_function, masking_utils.packed_sequence_mask_function(documents))
+
+
+@contextlib.contextmanager
+def told_by_the_host(mask: Any, *, has_padding: bool | None, is_packed: bool | None) -> Iterator[None]:
+    """Answer what transformers would wait for the device to learn about one call's inputs. None is not known."""
+    preprocess, find_documents = (
+        masking_utils._preprocess_mask_arguments,
+        masking_utils.find_packed_sequence_indices,
+    )
+    # What transformers has made of `mask`. A model may also build other masks.
+    converted: list[Any] = []
+
+    def preprocessed(*args: Any, **kwargs: Any) -> Any:
+        result = preprocess(*args, **kwargs)
+        if any(argument is mask for argument in (*args, *kwargs.values())):
+            converted.append(result[1])
+        return result
+
+    def may_skip_mask(usual: Callable[..., bool], padding_mask: Any, *args: Any, **kwargs: Any) -> bool:
+        if any(padding_mask is each for each in converted):
+            return not has_padding and usual(None, *args, **kwargs)
+        return usual(padding_mask, *args, **kwargs)
+
+    def is_all_set(usual: Callable[..., Any], tensor: torch.Tensor) -> Any:
+        return not has_padding if any(tensor is each for each in converted) else usual(tensor)
+
+    def documents(positions: torch.Tensor) -> torch.Tensor | None:
+        return (positions.diff(prepend=positions[:, :1] - 1) != 1).cumsum(-1) if is_packed else None
+
+    answers: dict[str, Any] = {
+        "find_packed_sequence_indices": find_documents if is_packed is None else documents
+    }
+    if has_padding is not None:
+        answers["_preprocess_mask_arguments"] = preprocessed
+        answers["fast_all"] = functools.partial(is_all_set, masking_utils.fast_all)
+        for name in ("_ignore_causal_mask_sdpa", "_ignore_bidirectional_mask_sdpa"):
+            answers[name] = functools.partial(may_skip_mask, getattr(masking_utils, name))
+    with contextlib.ExitStack() as patches:
+        for name, answer in answers.items():
+            patches.enter_context(patched(masking_utils, name, answer))
+        yield
+
+
+@contextlib.contextmanager
+def isolating_masked_queries() -> Iterator[None]:
+    """Inside, `sdpa` gives 0 for a query that may see no key, as on a CPU. cuDNN's kernel lets it see other keys."""
+    functions = AttentionInterface._global_mapping
+    usual = functions["sdpa"]
+    functions["sdpa"] = _isolating(usual)
+    try:
+        yield
+    finally:
+        functions["sdpa"] = usual
+
+
+@functools.cache
+def _isolating(attend: Callable[..., Any]) -> Callable[..., Any]:
+    """Cached, since compiled blocks are guarded on the function."""
+
+    def isolating(
+        layer: Any, query: Any, key: Any, value: Any, attention_mask: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if attention_mask is None or attention_mask.dtype != torch.bool:
+            return attend(layer, query, key, value, attention_mask, *args, **kwargs)
+        sees_nothing = ~attention_mask.any(-1, keepdim=True)
+        output, weights = attend(layer, query, key, value, attention_mask | sees_nothing, *args, **kwargs)
+        return output.masked_fill(sees_nothing.transpose(1, 2), 0), weights
+
+    return isolating
 
 
 def _forward_of(module: nn.Module) -> Any:

@@ -29,7 +29,7 @@ from lockstep.plan.splitting import Parts, Traffic
 from lockstep.plan.workload import JOB, Workload
 from lockstep.strategies.models.blocks import ShardingUnit, repeated_blocks, split_into_units
 from lockstep.strategies.models.fused_loss import rows_in_chunk
-from lockstep.strategies.models.language_models import tune_language_models
+from lockstep.strategies.models.language_calls import tune_language_models
 from lockstep.strategies.models.parameters import ParamInfo, find_params
 from lockstep.strategies.models.precision import adapt_layers, autocast, widen
 from lockstep.strategies.models.transforms import checkpoint_activations

@@ -27,12 +27,12 @@ from lockstep.checkpointing.export import iter_full_weights
 from lockstep.checkpointing.parts import TrainedOnly, without_mark
 from lockstep.config import StrategyConfig, load_config, values
 from lockstep.data import gathering
-from lockstep.data.batches import count_tokens, to_device
+from lockstep.data.batches import count_labels, count_tokens, to_device
 from lockstep.data.context import DataContext
 from lockstep.data.dealing import Weight
 from lockstep.data.loader import PreparedLoader
 from lockstep.data.regrouping import Regrouper
-from lockstep.data.windows import Windows, length_of
+from lockstep.data.windows import Windows, updates_per_epoch
 from lockstep.errors import ConfigError, RankMismatchError, suggest, warn
 from lockstep.parallel.sequence.group import unsplit
 from lockstep.randomness import rank_seed, seed_rngs
@@ -45,13 +45,14 @@ from lockstep.strategies.backends.base import Backend, SplitOptions
 from lockstep.strategies.backends.replicated import ReplicatedBackend
 from lockstep.strategies.backends.split import SplitBackend
 from lockstep.strategies.current import also_on_class
-from lockstep.strategies.models.language_models import has_unshifted_labels, traits_of
+from lockstep.strategies.models.buffer_rules import RULES
+from lockstep.strategies.models.language_models import has_shifted_labels, has_unshifted_labels, traits_of
 from lockstep.strategies.optimizers import recipes, schedules
 from lockstep.strategies.tracking import Trackers
 from lockstep.strategies.training import editing, sync
 from lockstep.strategies.training.average import Decay, ExponentialAverage
 from lockstep.strategies.training.costs import estimate_costs
-from lockstep.strategies.training.joined_rows import join_rows
+from lockstep.strategies.training.joined_rows import join_rows, refusing_gradients
 from lockstep.strategies.training.router import FORWARD_PREFIX
 from lockstep.strategies.training.state import Models, Optimizers, TrainingState
 from lockstep.strategies.training.update import StepResult
@@ -259,19 +260,16 @@ class DistributedStrategy(abc.ABC):
         return t
 
     def allgather(self, t: torch.Tensor) -> list[torch.Tensor]:
-        """Every rank's `t`, in rank order. Their shapes may differ, and they have no gradient. Collective.
+        """Every rank's `t`, in rank order. Their shapes may differ. Collective.
+
+        A backward pass through them raises: use `gather_for_loss` for that.
 
         Raises:
             ConfigError: `t` is no tensor.
         """
         _require(t, torch.Tensor, "allgather(tensor), or allgather_object(value)")
-        if t.requires_grad and torch.is_grad_enabled():
-            self._data.warn_once(
-                "allgather returns tensors with no gradient, so a loss on them doesn't train what computed them. "
-                "Use strategy.gather_for_loss(x) for a loss over all ranks' rows, or pass x.detach()."
-            )
         self._training.comm.roll_call(f"allgather of {t.device.type} tensors")
-        return self._communicator.allgather(t)
+        return refusing_gradients(t, self._communicator.allgather(t))
 
     def broadcast_object(self, v: T, name: str | None = None) -> T:
         """The coordinator's `v`, on every rank. Collective.
@@ -483,6 +481,29 @@ class DistributedStrategy(abc.ABC):
             )
         prepared.mark_forward_method(name)
 
+    def merge_buffers(self, target: nn.Module | torch.Tensor, how: str) -> None:
+        """Say how `step` joins persistent buffers that each rank changes by its own batches. Collective.
+
+        Norm layers' statistics, power iterations and quantization observers need no such call.
+
+        Args:
+            target: A trained model, one of its modules, or a buffer. Layers of those known kinds inside a module keep
+                their own rule.
+            how: "sum" adds up the ranks' changes. "mean", "min", "max" and "coordinator" take that value.
+
+        Raises:
+            ConfigError: `how` is unknown, or `target` holds no persistent buffer of a trained model.
+
+        Examples:
+            >>> model = nn.Linear(4, 2)
+            >>> model.register_buffer("seen", torch.tensor(0))
+            >>> model, _ = strategy.prepare(model, lambda m: torch.optim.SGD(m.parameters()))
+            >>> strategy.merge_buffers(model.seen, "sum")
+        """
+        if how not in RULES:
+            raise ConfigError(f"merge_buffers has no rule {how!r}. {suggest(how, RULES)}")
+        self._training.merge_buffers(target, how)
+
     def prepare_loader(self, loader: DataLoader, *, sharded: bool | None = None) -> PreparedLoader:
         """Deal the micro-batches that one process would get to the ranks, in turn. Collective.
 
@@ -605,15 +626,16 @@ class DistributedStrategy(abc.ABC):
 
         Args:
             batches: A prepared loader, or any iterable of this rank's own batches.
-            weight: Returns what a batch's mean loss is taken over. By default that is its samples, and
-                `count_tokens` is the one for a causal language model.
+            weight: Returns what a batch's mean loss is taken over. By default that is the labels of a transformers
+                model's own loss or of one mean `cross_entropy`, and for any other loss the samples.
             steps: The micro-batches on each rank in one update, in place of the strategy's.
             drop_last: Leave out a last window that lacks a micro-batch, or has a short one.
             max_tokens: Regroup each update's rows over the ranks, into micro-batches of at most this many
                 positions, padding included. The batches must be mappings with an `attention_mask`.
 
         Returns:
-            An iterable of windows. Each is an iterable of this rank's micro-batches, on the device.
+            An iterable of windows. Each is an iterable of this rank's micro-batches, on the device. Its `len()`
+            is the windows that will come, and its `per_epoch` those of a full epoch.
 
         Raises:
             ConfigError: `batches` is an unsharded `DataLoader` on several ranks, the sizes conflict, or a batch
@@ -639,25 +661,29 @@ class DistributedStrategy(abc.ABC):
         if steps is not None:
             _require_count(steps, "accumulate's steps")
         _require(drop_last, bool, "accumulate(loader, drop_last=True)")
-        trained = [update.model.module for update in self._training.updates]
-        if weight is count_tokens and trained and all(map(has_unshifted_labels, trained)):
-            self._data.warn_once(
-                "count_tokens leaves out each row's first label, as a causal language model does, but this "
-                "model's loss covers all labels. Call accumulate(loader, weight=lockstep.count_labels)."
-            )
+        prepared = [update.model for update in self._training.updates]
+        trained = [model.module for model in prepared]
+        # One of the two counts a causal language model's labels, and the other those of all other kinds.
+        misfits = {count_tokens: has_unshifted_labels, count_labels: has_shifted_labels}
+        is_misfit = any(weight is count and any(map(is_kind, trained)) for count, is_kind in misfits.items())
         regroup = None
         if max_tokens is not None:
             _require_count(max_tokens, "accumulate's max_tokens")
-            costs = estimate_costs(
-                [update.model for update in self._training.updates], fuses_loss=self.config.fused_loss
-            )
+            costs = estimate_costs(prepared, fuses_loss=self.config.fused_loss)
+            traits = traits_of(trained, sees_padding=any(model.sees_padding for model in prepared))
             regroup = Regrouper(
-                limit=max_tokens, weight=weight, traits=traits_of(trained), costs=costs, context=self._data
+                limit=max_tokens, weight=weight, traits=traits, costs=costs, context=self._data
             )
         windows = Windows(
-            batches, weight=weight, steps=steps, context=self._data, drop_last=drop_last, regroup=regroup
+            batches,
+            weight=weight,
+            steps=steps,
+            context=self._data,
+            drop_last=drop_last,
+            regroup=regroup,
+            yields_to_own_loss=is_misfit,
         )
-        self._training.backend.epoch_length = functools.partial(length_of, windows)
+        self._training.backend.epoch_length = functools.partial(updates_per_epoch, windows)
         return windows
 
     def no_sync(self, model: Models = None) -> contextlib.AbstractContextManager[None]:
@@ -797,9 +823,10 @@ class DistributedStrategy(abc.ABC):
             The update's loss and gradient norm, and whether it was skipped for a non-finite gradient.
 
         Raises:
-            ConfigError: The optimizer is not prepared, or `max_grad_norm` is not above 0.
+            ConfigError: The optimizer is not prepared, `max_grad_norm` is not above 0, or the losses need a `weight`.
             LockstepError: Parameters or gradients were changed in a way that the backend can't follow.
-            RankMismatchError: The ranks differ in their settings, their weights or their calls of a sharded model.
+            RankMismatchError: The ranks differ in their settings, their weights, buffers that have no rule, or their
+                calls of a sharded model.
 
         Examples:
             >>> model, optimizer = strategy.prepare(nn.Linear(3, 1), lambda m: torch.optim.SGD(m.parameters()))

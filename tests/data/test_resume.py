@@ -1,9 +1,12 @@
 """A resumed loader hands out exactly what an unbroken run would."""
 
+import itertools
+
 import pytest
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lockstep import CheckpointError, LockstepWarning
+from lockstep import CheckpointError
 from tests.data.test_loaders import Counting, Numbers, real_batches
 from tests.support import models
 from tests.support.ranks import on_ranks, running
@@ -99,9 +102,15 @@ def test_plain_iteration_continues_once_after_a_load_and_a_changed_dataset_is_re
         handle.save(tmp_path / "c")
         handle.load(tmp_path / "c")
         assert [list(loader), list(loader)] == [[1, 2, 3], [0, 1, 2, 3]]
+        next(strategy.accumulate(loader))
+        handle.save(tmp_path / "c")
         longer = strategy.prepare_loader(DataLoader(range(5), batch_size=None))
-        with pytest.warns(LockstepWarning, match="repeat or miss"):
-            handle_for(strategy, loader=longer).load(tmp_path / "c")
+        handle_for(strategy, loader=longer).load(tmp_path / "c")
+        for batches in (longer, strategy.accumulate(longer)):
+            with pytest.raises(CheckpointError, match=r"over 4 samples, and now has 5.*set_epoch"):
+                list(batches)
+        longer.set_epoch(longer.epoch + 1)
+        assert list(longer) == [0, 1, 2, 3, 4]
 
 
 class Drifting:
@@ -129,7 +138,7 @@ def test_a_stream_whose_order_a_resume_can_t_repeat_raises(tmp_path):
 def test_an_order_that_a_resume_can_t_repeat_is_reported(build, tmp_path):
     with running("local") as strategy:
         three_epochs(strategy, build(), tmp_path / "c", save_at=6)
-        with pytest.warns(LockstepWarning, match="not the one it had"):
+        with pytest.raises(CheckpointError, match="not the one it had"):
             three_epochs(strategy, build(), tmp_path / "c")
 
 
@@ -144,3 +153,39 @@ def test_a_load_inside_the_loop_rolls_the_loader_back(tmp_path):
             if len(seen) == 4:
                 handle.load(tmp_path / "c")
         assert seen == [0, 1, 2, 3, 2, 3]
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_look_at_some_batches_costs_nothing_and_len_counts_the_windows_that_come(name, tmp_path):
+    def run(strategy, looks):
+        loader = strategy.prepare_loader(LOADERS[name](), sharded=False)
+        handle, seen, kept = handle_for(strategy, loader=loader), [], []
+        for _ in range(4):
+            if looks:
+                next(iter(loader))
+                handle.save(tmp_path / "c")
+                handle.load(tmp_path / "c")
+                list(itertools.islice(loader, 2))
+                kept.append(iter(loader))
+                next(kept[-1])
+            windows = strategy.accumulate(loader)
+            if name in ("shuffled", "prefetched"):
+                assert (len(windows), windows.per_epoch) == (3 - len(seen) % 3, 3)
+            seen.append(samples(strategy, next(windows)))
+        return seen, loader.epoch
+
+    assert on_ranks("ddp", 2, run, True, seed=0, **OPTIONS) == on_ranks(
+        "ddp", 2, run, False, seed=0, **OPTIONS
+    )
+
+
+def test_batches_that_a_plain_loop_trained_on_are_not_given_back_and_len_stays_during_a_pass():
+    with running("local") as strategy:
+        model, _ = strategy.prepare(models.mlp(), models.sgd)
+        loader = strategy.prepare_loader(DataLoader(torch.arange(4.0)[:, None].repeat(1, 5)))
+        for batch in loader:
+            strategy.backward(model(batch).sum(), model)
+            break
+        windows = strategy.accumulate(loader)
+        assert [(int(batch[0, 0]), len(windows)) for (batch,) in windows] == [(1, 3), (2, 3), (3, 3)]
+        assert len(windows) == 4

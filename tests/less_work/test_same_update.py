@@ -1,5 +1,6 @@
 """`max_tokens` and `fused_loss` give the update of plain PyTorch on the padded batches."""
 
+import contextlib
 import dataclasses
 
 import pytest
@@ -9,6 +10,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import lockstep
 from lockstep.data import rows
+from lockstep.overrides import patched
 from lockstep.strategies.models import fused_loss
 from tests.less_work.jobs import family, job, lora_on_the_head, own_loss, ragged
 from tests.support import models
@@ -195,3 +197,94 @@ def test_a_fused_loss_may_be_checkpointed_and_differentiated_twice():
         return found
 
     assert on_ranks("local", 1, run, fused_loss=True)[0] == pytest.approx([1, 1], abs=TOLERANCE)
+
+
+def test_in_fp16_a_fused_loss_skips_the_updates_that_a_plain_one_does():
+    ids = torch.full((40, 51), 3)
+
+    def skips(strategy):
+        model = models.tiny_llama()
+        model.model.norm.weight.data[0] = 200
+        model, optimizer = strategy.prepare(model, lambda m: torch.optim.SGD(m.parameters(), lr=0))
+        found = []
+        for (batch,) in strategy.accumulate([{"input_ids": ids, "labels": ids + 1}] * 12):
+            strategy.backward(own_loss(model, batch), model)
+            found.append(strategy.step(optimizer).skipped)
+            strategy.zero_grad(optimizer)
+        return found
+
+    with patched(fused_loss, "rows_in_chunk", lambda *_: 2000):
+        plain, fused = (
+            on_ranks("local", 1, skips, mixed_precision="fp16", fused_loss=on)[0] for on in (False, True)
+        )
+    assert fused == plain
+    assert 0 < sum(plain) < 12
+
+
+def conv_bert():
+    sizes = {"hidden_size": 16, "embedding_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
+    rest = {"intermediate_size": 16, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    with models.seeded(0):
+        config = transformers.ConvBertConfig(vocab_size=models.VOCABULARY, **sizes | rest)
+        return transformers.ConvBertForMaskedLM(config)
+
+
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 100.0,
+    "short_factor": [1.0, 1.0],
+    "long_factor": [4.0, 9.0],
+}
+PADDING_MATTERS = {
+    "convolutions": conv_bert,
+    "LongRoPE": family(
+        "phi3",
+        rope_parameters=LONG_ROPE,
+        original_max_position_embeddings=20,
+        max_position_embeddings=40,
+        initializer_range=0.3,
+    ),
+}
+
+
+@pytest.mark.parametrize("backend", ["fsdp", pytest.param("zero2", marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", PADDING_MATTERS)
+def test_a_model_whose_results_depend_on_its_padding_keeps_it(name, backend):
+    weight = lockstep.count_labels if name == "convolutions" else lockstep.count_tokens
+    task = job(build=PADDING_MATTERS[name], max_tokens=50, weight=weight)
+
+    def run(strategy):
+        expected = pytest.warns(lockstep.LockstepWarning, match="leaves it in place")
+        with expected if strategy.is_coordinator() else contextlib.nullcontext():
+            return train(strategy, task)
+
+    assert_matches(on_ranks(backend, 2, run, global_batch_size=12)[0], task)
+
+
+@pytest.mark.parametrize("options", [{}, {"activation_checkpointing": True}, {"sequence_parallel_size": 2}])
+def test_packed_documents_never_see_each_other(options):
+    ids = torch.randint(1, models.VOCABULARY, (1, 8), generator=torch.Generator().manual_seed(0))
+    plain = models.tiny_llama()
+    apart = torch.cat([plain(part).logits for part in ids.split([3, 5], 1)], 1).detach()
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
+
+    def run(strategy):
+        model, _ = strategy.prepare(models.tiny_llama(), models.sgd)
+        calls = [(training, more) for training in (True, False) for more in ({}, {"use_cache": True})]
+        found = [
+            model.train(training)(ids, position_ids=positions, **more).logits.detach()
+            for training, more in calls
+        ]
+        whole = model(ids, position_ids=torch.arange(8)[None], use_cache=True)
+        assert whole[models.cache_name()] is not None
+        return found
+
+    for logits in on_ranks("ddp", 2, run, **options)[0]:
+        assert distance(logits, apart) <= TOLERANCE
+
+
+def test_packed_rows_carry_their_lengths():
+    parts, _ = rows.split(default_collate(ragged(3)), rows.ModelTraits())
+    batch, lengths = rows.packed(parts), [len(part) for part in parts]
+    assert batch["cu_seq_lens_q"].diff().tolist() == batch["cu_seq_lens_k"].diff().tolist() == lengths
+    assert (batch["cu_seq_lens_q"].dtype, batch["max_length_q"]) == (torch.int32, max(lengths))

@@ -1,5 +1,6 @@
 """Ranks that drift apart, and losses that are weighed wrongly, are told."""
 
+import dataclasses
 import warnings
 
 import pytest
@@ -9,9 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 
 import lockstep
 from tests.support import models
-from tests.support.parity import Job, assert_all_match, distance
+from tests.support.parity import Job, assert_all_match, assert_matches, distance, train
 from tests.support.ranks import EVERY_WAY, every_way, on_ranks, running
-from tests.training.test_models import with_batch_norm
 
 X = torch.linspace(-1, 1, 10).view(2, 5)
 
@@ -79,34 +79,6 @@ def test_a_split_that_differs_between_ranks_is_refused(backend):
     on_ranks(backend, 2, run, seed=0)
 
 
-class Counting(nn.Linear):
-    def __init__(self):
-        super().__init__(5, 3)
-        self.register_buffer("uses", torch.zeros(3))
-
-    def forward(self, x):
-        self.uses += len(x)
-        return super().forward(x)
-
-
-@every_way("ddp")
-def test_buffers_that_accumulate_warn_once_and_batch_statistics_never(backend):
-    def run(s):
-        def twice(model):
-            prepared = s.prepare(model, models.sgd)
-            update(s, *prepared)
-            update(s, *prepared)
-
-        normed = nn.Sequential(nn.utils.spectral_norm(nn.Linear(5, 5)), with_batch_norm())
-        return warnings_of(twice, Counting()), warnings_of(twice, normed)
-
-    counts, statistics = on_ranks(backend, 2, run)[0]
-    assert statistics == []
-    assert ["uses" in text and "strategy.allreduce" in text for text in counts] == [True] * (
-        backend != "local"
-    )
-
-
 def tiny_t5():
     import transformers
 
@@ -116,21 +88,21 @@ def tiny_t5():
         return transformers.T5ForConditionalGeneration(config)
 
 
-@pytest.mark.parametrize(
-    ("build", "weight", "right_call"),
-    [
-        (models.tiny_llama, None, "weight=lockstep.count_tokens"),
-        (models.tiny_llama, lockstep.count_tokens, None),
-        (tiny_t5, lockstep.count_tokens, "weight=lockstep.count_labels"),
-        (tiny_t5, lockstep.count_labels, None),
-    ],
-)
-def test_a_wrong_weight_warns_once_with_the_right_call(build, weight, right_call):
+@pytest.mark.parametrize("weight", [None, lockstep.count_tokens])
+def test_an_encoder_decoder_s_own_loss_counts_all_its_labels_whatever_is_asked(weight):
+    job = Job(build=tiny_t5, weight=weight, epochs=1)
+    run = on_ranks("ddp", 2, train, job, global_batch_size=12)[0]
+    assert_matches(run, dataclasses.replace(job, weight=lockstep.count_labels))
+
+
+def test_a_loss_that_hides_its_divisor_warns_once_where_labels_are_ignored():
+    def masked_mean(model, batch):
+        losses = nn.functional.cross_entropy(model(batch["input_ids"]).mT, batch["labels"], reduction="none")
+        return losses.sum() / (batch["labels"] >= 0).sum()
+
     with running("local") as s:
-        s.prepare(build(), models.sgd)
-        loader = s.prepare_loader(DataLoader(models.token_rows(8), batch_size=2))
-        messages = warnings_of(lambda: [list(s.accumulate(loader, weight)) for _ in range(2)])
-    assert [right_call in message for message in messages] == [True] * bool(right_call)
+        (message,) = warnings_of(train, s, Job(loss=masked_mean, weight=None))
+    assert "weight=lockstep.count_tokens" in message
 
 
 @every_way("ddp")

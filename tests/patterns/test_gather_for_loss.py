@@ -8,7 +8,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import lockstep
-from tests.patterns.test_drift import warnings_of
 from tests.support import models
 from tests.support.parity import assert_matches, regression_job, train
 from tests.support.ranks import FREED, every_way, on_ranks
@@ -71,7 +70,7 @@ def test_a_loss_on_joined_rows_matches_one_process(backend, size):
         assert_matches(run, job, resplit=False)
 
 
-def test_rows_come_in_order_without_filler_and_allgather_warns_of_its_missing_gradient():
+def test_rows_come_in_order_without_filler_and_a_loss_on_allgather_raises():
     def run(s):
         loader = s.prepare_loader(torch.utils.data.DataLoader(range(7), batch_size=2))
         assert [s.gather_for_loss(batch).tolist() for batch in loader] == [[0, 1, 2, 3, 4, 5], [6]]
@@ -79,9 +78,10 @@ def test_rows_come_in_order_without_filler_and_allgather_warns_of_its_missing_gr
             s.gather_for_loss(torch.ones(1, 1 + s.rank()))
         with pytest.raises(lockstep.ConfigError, match="once for each tensor"):
             s.gather_for_loss([torch.ones(1)])
-        x = torch.ones(1, requires_grad=True)
-        assert warnings_of(s.allgather, x.detach()) == []
-        return warnings_of(lambda: [s.allgather(x), s.allgather(x)])
+        model, _ = s.prepare(models.mlp(), models.sgd)
+        x = model(torch.ones(5))
+        assert not any(each.requires_grad for each in s.allgather(x.detach()))
+        with pytest.raises(lockstep.LockstepError, match=r"strategy\.gather_for_loss"):
+            s.backward((x * sum(s.allgather(x))).sum(), model)
 
-    (message,) = on_ranks("ddp", 3, run)[0]
-    assert "strategy.gather_for_loss" in message
+    on_ranks("ddp", 3, run)

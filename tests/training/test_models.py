@@ -175,7 +175,7 @@ def with_batch_norm():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_batch_norm_trains_as_plain_and_all_ranks_evaluate_with_the_coordinators_statistics(backend):
+def test_batch_norm_trains_as_plain_and_all_ranks_evaluate_with_the_statistics_of_one_process(backend):
     batches = [torch.utils.data.default_collate(models.regression_rows(4, seed)) for seed in range(4)]
     probe = torch.ones(2, 5)
 
@@ -195,11 +195,7 @@ def test_batch_norm_trains_as_plain_and_all_ranks_evaluate_with_the_coordinators
     plain = with_batch_norm()
     optimizer = models.sgd(plain)
     for index, batch in enumerate(batches):
-        statistics = [buffer.clone() for buffer in plain.buffers()]
         (models.regression_loss(plain, batch) / 2).backward()
-        if index % len(results):
-            for buffer, before in zip(plain.buffers(), statistics, strict=True):
-                buffer.copy_(before)
         if index % 2:
             optimizer.step()
             optimizer.zero_grad()
@@ -255,6 +251,7 @@ def test_hidden_changes_to_buffers_marked_methods_and_a_checkpoint_around_the_mo
         strategy.mark_forward_method(model, "encode")
         x = torch.full((2, 5), 1.0 + strategy.rank())
         strategy.backward(model(x).sum(), model)
+        strategy.merge_buffers(model, "coordinator")
         direct = strategy.full_gradient(model.projection)
         strategy.step(optimizer)
         strategy.zero_grad(optimizer)

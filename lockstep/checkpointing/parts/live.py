@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from lockstep.checkpointing.history import History
+from lockstep.data.seeding import Seeding
 from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.mesh import ParallelMesh
 from lockstep.shards import Shard
@@ -104,6 +105,7 @@ class LiveJob(Protocol):
 
     mesh: ParallelMesh
     seed: int | None
+    seeding: Seeding
     # A `Stateful` that is equal on all ranks, and loads whatever precision it was saved under.
     loss_scaler: Any
     history: History
@@ -122,6 +124,12 @@ class LiveJob(Protocol):
         """Whether some model on this rank has had a `backward` and no `step` or `zero_grad` since."""
 
     def discard_gradients(self) -> None: ...
+
+    def run_state(self) -> dict[str, Any]:
+        """What the random numbers of later windows, and the rounding of their gradients, depend on."""
+
+    def load_run_state(self, state: dict[str, Any] | None, step: int) -> None:
+        """`state` is None for a checkpoint that has none."""
 
     def on_shutdown(self, callback: Any) -> None:
         """Call `callback()` at `shutdown` or normal exit, while collectives still work. Its error is raised."""

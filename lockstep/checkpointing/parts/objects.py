@@ -12,11 +12,10 @@ from lockstep.checkpointing.format import values
 from lockstep.checkpointing.format.manifest import PartKind
 from lockstep.checkpointing.format.reader import SHARED_DOCUMENT, Reader, rank_document
 from lockstep.checkpointing.parts.base import Capture, Part, Restoration
-from lockstep.checkpointing.parts.live import Stateful
+from lockstep.checkpointing.parts.live import LiveJob, Stateful
 from lockstep.data.batches import tensors_in
 from lockstep.errors import CheckpointError, warn
 from lockstep.randomness import CPU, capture_rng_state, derive_seed, restore_rng_state, seed_rngs
-from lockstep.ranks.mesh import ParallelMesh
 
 # The parts that every checkpoint has.
 RNG_STATE = ".generators"
@@ -154,24 +153,32 @@ class PerRankPart(ObjectPart):
 
 @dataclasses.dataclass
 class RngStatePart(Part):
+    """This rank's own RNG state, and under "run" what else decides the later draws and their rounding."""
+
     kind = "per_rank"
-    mesh: ParallelMesh
-    seed: int | None
+    job: LiveJob
 
     def capture(self) -> Capture:
-        document = values.encode(capture_rng_state(self.comm.device), self.name)
-        return Capture(self._items(rank_document(self.comm.rank), document))
+        with self.job.seeding.own_state():
+            state = capture_rng_state(self.comm.device) | {"run": self.job.run_state()}
+        return Capture(self._items(rank_document(self.comm.rank), values.encode(state, self.name)))
+
+    def _has_own_state(self, reader: Reader) -> bool:
+        saved = (reader.manifest.world_size, reader.manifest.data_parallel_size)
+        return saved == (self.comm.size, self.job.mesh.data.size)
 
     def document(self, reader: Reader) -> str | None:
-        saved = (reader.manifest.world_size, reader.manifest.data_parallel_size)
-        return rank_document(self.comm.rank) if saved == (self.comm.size, self.mesh.data.size) else None
+        return rank_document(self.comm.rank if self._has_own_state(reader) else 0)
 
     def prepare(self, reader: Reader, state: Any) -> Restoration:
         def apply() -> None:
-            seed = reader.manifest.seed if self.seed is None else self.seed
-            # First in any case: the checkpoint may lack the RNG state of this kind of device.
-            seed_rngs(derive_seed(seed, reader.manifest.step, self.mesh.rng_stream), self.comm.device)
-            if state is not None:
-                restore_rng_state(state, self.comm.device)
+            job, manifest = self.job, reader.manifest
+            seed = manifest.seed if job.seed is None else job.seed
+            with job.seeding.own_state():
+                # First in any case: the checkpoint may lack the RNG state of this kind of device.
+                seed_rngs(derive_seed(seed, manifest.step, job.mesh.rng_stream), self.comm.device)
+                if self._has_own_state(reader):
+                    restore_rng_state(state, self.comm.device)
+            job.load_run_state(state.get("run"), manifest.step)
 
         return Restoration(apply)

@@ -161,10 +161,11 @@ class Script:
         # A third party's strategy may not know the keyword.
         plan: Any = {"tp_plan": splitting.own_plan(members)} if self._state.mesh.tensor.size > 1 else {}
         try:
-            if optimizers:
-                self.strategy.prepare(whole, optimizers if len(optimizers) > 1 else optimizers[0], **plan)
-            else:
-                self.strategy.prepare_eval(whole, **plan)
+            with self._state.bridged():
+                if optimizers:
+                    self.strategy.prepare(whole, optimizers if len(optimizers) > 1 else optimizers[0], **plan)
+                else:
+                    self.strategy.prepare_eval(whole, **plan)
         except ConfigError as error:
             if "tp_plan={" in str(error):
                 raise ConfigError(f"{error} {splitting.PLAN_NOTE}") from None

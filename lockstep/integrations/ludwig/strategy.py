@@ -67,9 +67,9 @@ class LockstepStrategy(LudwigStrategy):
             # Ludwig's first clip uses up its iterator of parameters, so there too only one applies.
             clipping = create_clipper(trainer_config.gradient_clipping)
             self._max_grad_norm = clipping.clipglobalnorm or clipping.clipnorm or None
-        return self.strategy.prepare(
-            model, create_optimizer(model, trainer_config.optimizer, base_learning_rate)
-        )
+        optimizer = create_optimizer(model, trainer_config.optimizer, base_learning_rate)
+        with self.strategy.training.bridged():
+            return self.strategy.prepare(model, optimizer)
 
     def _check(self, trainer: Any) -> None:
         if trainer.compile:

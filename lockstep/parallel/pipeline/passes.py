@@ -10,10 +10,9 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from lockstep.errors import LockstepError, abridge
-from lockstep.parallel import rng
 from lockstep.parallel.pipeline import parcels
 from lockstep.parallel.pipeline.stand_ins import PLACEMENT, Source
-from lockstep.randomness import capture_rng_state, derive_seed, restore_rng_state
+from lockstep.randomness import RngState, capture_rng_state, fingerprints, restore_rng_state
 from lockstep.ranks.mesh import ParallelMesh
 
 
@@ -30,6 +29,8 @@ class Handover:
     # The outputs that later stages read.
     outputs: dict[Source, parcels.Parcel] = dataclasses.field(default_factory=dict)
     side_effects: dict[Source, parcels.Parcel] = dataclasses.field(default_factory=dict)
+    # Of the RNGs that the stages so far have drawn from.
+    rng_state: RngState = dataclasses.field(default_factory=dict)
 
 
 class _Received(torch.autograd.Function):
@@ -86,9 +87,10 @@ class StagePass:
         self.is_given_up = False
         # What to call before it runs again, last first.
         self.undo: list[Callable[[], object]] = []
+        # In training, all stages begin a micro-batch with this one RNG state.
+        self._first_rng_state = capture_rng_state(self._onward.device)
         if can_be_trial:
-            device = self._onward.device
-            self.undo.append(functools.partial(restore_rng_state, capture_rng_state(device), device))
+            self.undo.append(functools.partial(restore_rng_state, self._first_rng_state, self._onward.device))
         self._missing: set[Source] = set()
         self._handover = None if self._stage else Handover()
         self._input: Any = None
@@ -154,15 +156,19 @@ class StagePass:
 
     def receive(self) -> Any:
         """What the stage before gave to `send`."""
-        self.handover()
+        drawn = self.handover().rng_state
         value = self._input.open(self.cache)
         self._input, self.has_received = None, True
         if self.trains:
-            # Or else every stage would drop out the same features.
-            rng.reseed(derive_seed(rng.draw_seed(), self._stage), self._onward.device)
+            # This stage draws on from where the one before stopped, as one process would.
+            restore_rng_state(self._first_rng_state | drawn, self._onward.device)
         return value
 
     def send(self, value: Any) -> None:
+        if self.trains:
+            now = capture_rng_state(self._onward.device)
+            before, after = fingerprints(self._first_rng_state), fingerprints(now)
+            self.handover().rng_state = {name: now[name] for name in now if before[name] != after[name]}
         parcel = parcels.Parcel.pack((self.handover(), parcels.Parcel.pack(value)))
         self._sends += parcels.send(self._onward, parcel, self._stage + 1)
         outputs = [tensor for tensor in parcel.tensors if tensor.requires_grad]

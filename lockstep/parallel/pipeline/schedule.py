@@ -6,8 +6,8 @@
 import collections
 import contextlib
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +26,13 @@ NO_COLLECTIVES = (
 )
 
 
+class MicroBatch(NamedTuple):
+    forward: Callable[[], torch.Tensor]
+    # Makes a context in which it is the current batch, with its own RNG state if it has one.
+    current: Callable[[], contextlib.AbstractContextManager[None]]
+    has_own_rng: bool
+
+
 class Pipeline:
     """One for each strategy."""
 
@@ -41,40 +48,44 @@ class Pipeline:
 
     def run(
         self,
-        count: int,
-        forward: Callable[[int], torch.Tensor],
-        backward: Callable[[int, torch.Tensor], None],
+        batches: Sequence[MicroBatch],
+        backward: Callable[[torch.Tensor], None],
     ) -> None:
-        """Take `count` micro-batches, by their numbers, through all stages. Collective.
+        """Take the micro-batches through all stages. Collective.
 
         A stage holds the activations of as many as there are stages from it to the last.
         """
-        mesh, comm = self.mesh, self.mesh.pipeline_comm
+        mesh, comm, count = self.mesh, self.mesh.pipeline_comm, len(batches)
         assert comm is not None
         assert isinstance(mesh.comm, ProcessGroupCommunicator)
-        ((seed,), *_) = comm.roll_call(f"forward_backward of {count} micro-batches", [rng.draw_seed()])
+        # What the function draws before it calls the model must be the same on all stages.
+        is_seeded = all(batch.has_own_rng for batch in batches)
+        ((seed,), *_) = comm.roll_call(
+            f"forward_backward of {count} micro-batches", [is_seeded or rng.draw_seed()]
+        )
         ahead = mesh.pipeline.size - mesh.pipeline.rank - 1
         in_flight: collections.deque[StagePass] = collections.deque()
         done = StagePass(mesh, trains=True)
         with mesh.comm.inside("forward_backward"), mesh.comm.refusing_roll_calls(NO_COLLECTIVES):
             for turn in range(count + ahead):
                 if turn < count:
-                    # What the function draws before it calls the model must be the same on all stages.
-                    with ForkedRng(derive_seed(seed, turn), comm.device).active():
-                        in_flight.append(self._forward(forward, turn))
+                    shared = ForkedRng(derive_seed(seed, turn), comm.device)
+                    with contextlib.nullcontext() if is_seeded else shared.active(), batches[turn].current():
+                        in_flight.append(self._forward(batches[turn].forward, turn))
                 if turn >= ahead:
                     earlier, done = done, in_flight.popleft()
                     done.before_backward()
-                    backward(turn - ahead, done.loss)  # type: ignore[arg-type]
+                    with batches[turn - ahead].current():
+                        backward(done.loss)  # type: ignore[arg-type]
                     done.after_backward()
                     earlier.finish_sending()
             done.finish_sending()
 
-    def _forward(self, forward: Callable[[int], torch.Tensor], number: int) -> StagePass:
+    def _forward(self, forward: Callable[[], torch.Tensor], number: int) -> StagePass:
         # After the first, the stages are at different micro-batches and can't meet.
         stage_pass = StagePass(self.mesh, trains=True, can_be_trial=number == 0)
         with self.running(stage_pass), contextlib.suppress(StageDone):
-            stage_pass.loss = forward(number)
+            stage_pass.loss = forward()
             if not (self.is_last_stage and stage_pass.has_received):
                 raise ConfigError(
                     "Under a pipeline, forward_backward's function must call the model so that all of its blocks "

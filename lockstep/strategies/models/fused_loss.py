@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
 
+from lockstep.data.host_copies import host_copy
 from lockstep.errors import ConfigError, warn
 from lockstep.internals.torch import forward_pre_hooks, keeps_graph, trained_places
 from lockstep.overrides import override
@@ -55,11 +56,14 @@ def check_heads(model: nn.Module, blocks: Iterable[nn.Module]) -> None:
         )
 
 
-def fuse_losses(model: nn.Module, *, compiles: bool) -> list[Any]:
-    """Returns the changes, to be removed when the model is released."""
+def fuse_losses(model: nn.Module, *, compiles: bool, loss_factor: Callable[[], float]) -> list[Any]:
+    """Returns the changes, to be removed when the model is released.
+
+    `loss_factor` is what `backward` will multiply the current batch's mean loss by, at least roughly.
+    """
     changes = []
     for head, owners in find_heads(model).items():
-        fused = _FusedHead(head, compiles)
+        fused = _FusedHead(head, compiles, loss_factor)
         changes.append(override(head, "forward", torch.compiler.disable(fused.forward)))
         for owner in owners:
             position = list(inspect.signature(type(owner).forward).parameters).index("labels") - 1
@@ -70,27 +74,29 @@ def fuse_losses(model: nn.Module, *, compiles: bool) -> list[Any]:
 
 
 class _FusedHead:
-    def __init__(self, head: nn.Module, compiles: bool) -> None:
-        self._head, self._forward = head, head.forward
+    def __init__(self, head: nn.Module, compiles: bool, loss_factor: Callable[[], float]) -> None:
+        self._head, self._forward, self._loss_factor = head, head.forward, loss_factor
         self._is_linear = type(head) is nn.Linear and "forward" not in vars(head)
         self._loss = torch.compile(_summed_cross_entropy, dynamic=True) if compiles else _summed_cross_entropy
-        self._has_labels = False
+        self._labels: torch.Tensor | None = None
 
     def around(self, forward: Callable[..., Any], position: int, /, *args: Any, **kwargs: Any) -> Any:
         labels = args[position] if len(args) > position else kwargs.get("labels")
-        before, self._has_labels = self._has_labels, self._has_labels or labels is not None
+        before = self._labels
+        if labels is not None:
+            self._labels = labels if kwargs.get("shift_labels") is None else kwargs["shift_labels"]
         try:
             return forward(*args, **kwargs)
         finally:
-            self._has_labels = before
+            self._labels = before
 
     def forward(self, hidden: torch.Tensor) -> Any:
-        if not (self._has_labels and self._head.training):
+        if self._labels is None or not self._head.training:
             return self._forward(hidden)
         with torch.no_grad():
             sample = self._forward(hidden.new_zeros(1, hidden.shape[-1]))
-        summed = torch.compiler.disable(functools.partial(self._summed, sample.shape[-1]))
-        return LazyLogits(hidden=hidden, sample=sample, summed_loss=summed)
+        summed = functools.partial(self._summed, sample.shape[-1])
+        return LazyLogits(hidden=hidden, sample=sample, summed_loss=summed, labels=host_copy(self._labels))
 
     def _summed(
         self,
@@ -119,7 +125,8 @@ class _FusedHead:
             return torch.stack(list(map(loss_of, hidden.split(size), target.split(size)))).sum()
         places = trained_places(head)
         weights = [table[name] for table, name in places]
-        total = _InChunks.apply(loss_of, size, places, target, hidden, *weights)
+        seed = self._loss_factor() / max(len(target), 1)
+        total = _InChunks.apply(loss_of, size, seed, places, target, hidden, *weights)
         if total.grad_fn is not None:
             total.grad_fn.metadata[LAYER_WEIGHTS] = len(weights)
         return total
@@ -134,13 +141,17 @@ def _summed_cross_entropy(
 
 
 class _InChunks(torch.autograd.Function):
-    """Each chunk is differentiated at once, so that its logits are neither kept nor computed again."""
+    """Each chunk is differentiated at once, so that its logits are neither kept nor computed again.
+
+    `seed` is about the gradient that the sum will get, which keeps those of the chunks within fp16's range.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
         loss_of: Any,
         size: int,
+        seed: float,
         places: Any,
         target: torch.Tensor,
         hidden: torch.Tensor,
@@ -158,7 +169,9 @@ class _InChunks(torch.autograd.Function):
                 # Nothing here is kept, so it is hidden from any checkpointing or offloading around the model.
                 with torch.enable_grad(), saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
                     loss = loss_of(rows, labels)
-                own, *others = torch.autograd.grad(loss, [rows, *leaves], allow_unused=True)
+                own, *others = torch.autograd.grad(
+                    loss, [rows, *leaves], torch.full_like(loss, seed), allow_unused=True
+                )
                 total += loss
                 for_rows.append(own)
                 for_weights = list(map(_added, for_weights, others))
@@ -166,6 +179,7 @@ class _InChunks(torch.autograd.Function):
         finally:
             for (table, name), weight in zip(places, weights, strict=True):
                 table[name] = weight
+        ctx.seed = seed
         ctx.save_for_backward(torch.cat(for_rows), *for_weights)
         return total
 
@@ -174,8 +188,9 @@ class _InChunks(torch.autograd.Function):
     def backward(ctx: Any, factor: torch.Tensor) -> Any:
         # The weight's gradient is as large as the output layer, so it is copied only where it may be needed again.
         scale = torch.mul if keeps_graph() else torch.Tensor.mul_
+        factor = factor / ctx.seed
         gradients = [each if each is None else scale(each.float(), factor) for each in ctx.saved_tensors]
-        return None, None, None, None, *gradients
+        return None, None, None, None, None, *gradients
 
 
 def _added(total: torch.Tensor | None, gradient: torch.Tensor | None) -> torch.Tensor | None:

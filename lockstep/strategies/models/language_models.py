@@ -1,72 +1,44 @@
-"""What makes a transformers language model train faster, and changes no number."""
+"""What can be known of a transformers language model: how it takes its labels, and how far its rows may be moved."""
 
-import functools
-import inspect
-import sys
+import math
 from typing import Any
 
-import torch
 from torch import nn
 
 from lockstep.data import rows
-from lockstep.internals.transformers import is_cache, replace_loss, uses_the_standard_loss
-from lockstep.overrides import Hook
+from lockstep.internals.transformers import is_cache
 
-CACHE_ARGUMENTS = ("use_cache", "cache", "past_key_values")
+SHIFTED_HEADS = ("ForCausalLM", "LMHeadModel")
 UNSHIFTED_HEADS = ("ForMaskedLM", "ForTokenClassification")
-
-
-def tune_language_models(model: nn.Module, *, compiles: bool, fuses_loss: bool = False) -> list[Any]:
-    """Returns the changes, to be removed when the model is released."""
-    if "transformers" not in sys.modules:
-        return []
-    changes = []
-    for module in model.modules():
-        if hasattr(type(module), "can_generate") and module.can_generate():  # type: ignore[operator]
-            names = list(inspect.signature(type(module).forward).parameters)[1:]
-            if "use_cache" in names:
-                hook = Hook(functools.partial(_without_cache, names, compiles))
-                # peft calls the inner model's `forward`, which skips its hooks.
-                owners = [module, model] if hasattr(model, "peft_config") else [module]
-                changes += [
-                    o.register_forward_pre_hook(hook, with_kwargs=True) for o in dict.fromkeys(owners)
-                ]
-            if compiles and not fuses_loss and uses_the_standard_loss(module):
-                # Compiled, it never holds the logits or their softmax in fp32.
-                changes.append(replace_loss(module, torch.compile(module.loss_function)))  # type: ignore[arg-type]
-    return changes
-
-
-def _without_cache(
-    names: list[str], compiles: bool, module: nn.Module, args: Any, kwargs: dict[str, Any]
-) -> Any:
-    """By default a training pass fills a key-value cache that nobody reads."""
-    positional = names[: len(args)]
-    given = {*positional, *(name for name, value in kwargs.items() if value is not None)}
-    if not module.training or not torch.is_grad_enabled() or given.intersection(CACHE_ARGUMENTS):
-        return None
-    # Only without a cache does transformers keep packed documents apart, so dropping it would change numbers.
-    may_be_packed = "position_ids" in given and kwargs.get("attention_mask") is None
-    if may_be_packed or not (compiles or "labels" in given):
-        return None
-    return args, kwargs | {"use_cache": False}
 
 
 def has_unshifted_labels(model: nn.Module) -> bool:
     """Whether its outermost transformers model takes its loss over every label, the first one too."""
-    module: Any
-    for module in model.modules():
-        if hasattr(type(module), "can_generate"):
-            heads = [kind.__name__ for kind in type(module).__mro__]
-            return module.config.is_encoder_decoder or any(name.endswith(UNSHIFTED_HEADS) for name in heads)
-    return False
+    module = _outermost(model)
+    return module is not None and (module.config.is_encoder_decoder or _has_head(module, UNSHIFTED_HEADS))
 
 
-def traits_of(models: list[nn.Module]) -> rows.ModelTraits:
+def has_shifted_labels(model: nn.Module) -> bool:
+    """Whether that model predicts each label from the positions before it."""
+    module = _outermost(model)
+    if module is None or module.config.is_encoder_decoder:
+        return False
+    return _has_head(module, SHIFTED_HEADS) or (module.can_generate() and not has_unshifted_labels(module))
+
+
+def _outermost(model: nn.Module) -> Any:
+    return next((module for module in model.modules() if hasattr(type(module), "can_generate")), None)
+
+
+def _has_head(module: nn.Module, heads: tuple[str, ...]) -> bool:
+    return any(kind.__name__.endswith(heads) for kind in type(module).__mro__)
+
+
+def traits_of(models: list[nn.Module], *, sees_padding: bool) -> rows.ModelTraits:
     """How far their rows may be moved. A module of the user's own around a model may do anything with them."""
     inner: list[Any] = [m.get_base_model() if hasattr(m, "get_base_model") else m for m in models]  # type: ignore[operator]
     if not inner or not all(hasattr(type(model), "can_generate") for model in inner):
-        return rows.ModelTraits()
+        return rows.ModelTraits(trims_up_to=0 if sees_padding else math.inf)
     configs = [model.config for model in inner]
     # Recurrent and convolutional layers see the padding, and prompts are put before it.
     is_plain = all(map(_has_only_attention, inner)) and not any(
@@ -81,8 +53,24 @@ def traits_of(models: list[nn.Module]) -> rows.ModelTraits:
         isolates_padding=is_plain and attention == {"sdpa"},
         keeps_packed_rows_apart=is_known and attention <= set(rows.PACKING_ATTENTION),
         has_two_sequences=any(config.is_encoder_decoder for config in configs),
+        trims_up_to=0 if sees_padding else min(map(_longest_with_fixed_positions, configs)),
+        most_positions=min(getattr(c, "max_position_embeddings", None) or 0 for c in configs) or None,
         pad_token=getattr(configs[0], "pad_token_id", None) or 0,
     )
+
+
+def _longest_with_fixed_positions(config: Any) -> float:
+    """Beyond it, LongRoPE and dynamic scaling change all positions' frequencies, which no short trial shows."""
+    config = config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    limits = [math.inf]
+    # Some models have parameters for each type of layer.
+    for each in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if each.get("rope_type") == "longrope":
+            limits.append(each.get("original_max_position_embeddings") or config.max_position_embeddings)
+        elif "dynamic" in each.get("rope_type", ""):
+            limits.append(config.max_position_embeddings)
+    return min(limits)
 
 
 def _has_only_attention(model: Any) -> bool:

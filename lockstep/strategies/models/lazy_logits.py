@@ -9,7 +9,10 @@ from typing import Any, NoReturn
 import torch
 from torch.nn import functional as F
 
+from lockstep.data.batches import IGNORED_LABEL
 from lockstep.errors import ConfigError
+from lockstep.internals.torch import assert_on_device
+from lockstep.strategies.models.divisors import mark_divisor
 
 Step = Callable[[torch.Tensor], torch.Tensor]
 # Takes rows of hidden states, their targets, the steps after the output layer and the label smoothing.
@@ -42,6 +45,8 @@ class LazyLogits:
     # One position's logits, for their count and type.
     sample: torch.Tensor
     summed_loss: SummedLoss
+    # The labels that the model was called with, where the host has them.
+    labels: torch.Tensor | None = None
     steps: tuple[Step, ...] = ()
 
     @property
@@ -111,6 +116,27 @@ class LazyLogits:
         is_plain = all(value is None for value in others.values()) and not target.is_floating_point()
         if not is_plain or reduction == "none" or self.hidden.ndim != 2:
             refuse("a cross-entropy other than the sum or the mean over rows, with one label each")
-        (rows,) = (target != ignore_index).nonzero(as_tuple=True)
-        total = self.summed_loss(self.hidden[rows], target[rows], self.steps, label_smoothing)
-        return total if reduction == "sum" else total / max(len(rows), 1)
+        return torch.compiler.disable(self._cross_entropy)(target, ignore_index, reduction, label_smoothing)
+
+    def _cross_entropy(
+        self, target: torch.Tensor, ignored: int, reduction: str, smoothing: float
+    ) -> torch.Tensor:
+        is_labelled = target != ignored
+        count: Any
+        if target.is_cpu or self.labels is None or target.numel() > self.labels.numel():
+            (rows,) = is_labelled.nonzero(as_tuple=True)
+            count, targets = len(rows), target[rows]
+        else:
+            # `nonzero` would wait for the device. Shifting only drops labels, so the host knows how many are enough.
+            count, most = is_labelled.sum(), min(int((self.labels != ignored).sum()), len(target))
+            assert_on_device(
+                count <= most, "The model's loss has more labels than it was given. Leave out fused_loss."
+            )
+            rows = is_labelled.nonzero_static(size=most, fill_value=0)[:, 0]
+            targets = target[rows].masked_fill(torch.arange(most, device=rows.device) >= count, IGNORED_LABEL)
+        total = self.summed_loss(self.hidden.index_select(0, rows), targets, self.steps, smoothing)
+        if reduction == "sum":
+            return total
+        mean = total / (count.clamp(min=1) if torch.is_tensor(count) else max(count, 1))
+        mark_divisor(mean, count)
+        return mean

@@ -1,5 +1,6 @@
 """The options that change how each repeated block runs: `activation_checkpointing` and `compile`."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +9,12 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from lockstep.data.batches import tensors_in
 from lockstep.errors import warn
+from lockstep.internals.torch import is_persistent, own_buffers, put_buffer
 from lockstep.overrides import override
+from lockstep.randomness import CPU, capture_rng_state, restore_rng_state
+from lockstep.strategies.models.eager_loss import compile_up_to_the_loss
 from lockstep.strategies.models.language_models import holds_cache
 
 
@@ -43,32 +48,49 @@ def _enable_own_checkpointing(model: Any) -> None:
 def _recomputed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    contexts = {"context_fn": lambda: (_KeptBuffers(None), _KeptBuffers(block))}
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, **contexts)  # type: ignore[arg-type]
+    # PyTorch's own replay knows neither Python's and NumPy's RNGs, nor a device that only keyword arguments lie on.
+    device = next((tensor.device for tensor in tensors_in((args, kwargs)) if tensor.is_cuda), CPU)
+
+    def contexts() -> Any:
+        return contextlib.nullcontext(), _Replay(block, device)
+
+    function = functools.partial(forward, **kwargs)
+    return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False, context_fn=contexts)
 
 
-class _KeptBuffers:
-    """Undoes what a recomputation does to running statistics, which would count each batch twice."""
+class _Replay:
+    """A recomputation draws the same numbers, and doesn't count its batch again in any buffer."""
 
-    def __init__(self, block: nn.Module | None) -> None:
-        tracking = [m for m in block.modules() if getattr(m, "track_running_stats", False)] if block else []
-        self._buffers = [buffer for module in tracking for buffer in module.buffers(recurse=False)]
+    def __init__(self, block: nn.Module, device: torch.device) -> None:
+        self._block, self._device = block, device
+        self._rng_state = capture_rng_state(device)
 
     def __enter__(self) -> None:
-        self._values = [buffer.clone() for buffer in self._buffers]
+        self._outer = capture_rng_state(self._device)
+        restore_rng_state(self._rng_state, self._device)
+        self._buffers = [
+            (module, name, buffer, buffer.detach().clone())
+            for module in self._block.modules()
+            for name, buffer in own_buffers(module).items()
+            if is_persistent(module, name)
+        ]
 
     def __exit__(self, *_: object) -> None:
-        for buffer, value in zip(self._buffers, self._values, strict=True):
-            buffer.data.copy_(value)
+        restore_rng_state(self._outer, self._device)
+        for module, name, buffer, value in self._buffers:
+            if buffer.shape == value.shape:
+                buffer.data.copy_(value)
+                put_buffer(module, name, buffer)
 
 
 def compile_blocks(model: nn.Module, blocks: list[nn.Module]) -> list[Any]:
     """Blocks of one class share their compiled code. Engines' hooks stay outside it."""
+    options: Any = {} if blocks else {"backend": compile_up_to_the_loss}
     return [
         override(
             block,
             "forward",
-            functools.partial(_run_compiled, block, torch.compile(block.forward), block.forward),
+            functools.partial(_run_compiled, block, torch.compile(block.forward, **options), block.forward),
         )
         for block in blocks or [model]
     ]

@@ -55,8 +55,8 @@ def edit(state: TrainingState, targets: tuple[Any, ...]) -> Iterator[None]:
         for value in values.values():
             comm.broadcast_(value)
         model.assign(values)
-        if comm.size > 1 and any(isinstance(target, nn.Module) for target in targets):
-            model.buffers.follow_coordinator()
+        if model.buffer_sync and any(isinstance(target, nn.Module) for target in targets):
+            model.buffer_sync.follow_coordinator()
 
 
 def _find_params(state: TrainingState, targets: tuple[Any, ...]) -> dict[PreparedModel, list[ParamInfo]]:

@@ -45,6 +45,24 @@ class _Join(torch.autograd.Function):
         return None, own.view(ctx.shape), None
 
 
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, mine: torch.Tensor, gathered: list[torch.Tensor]) -> Any:
+        return tuple(tensor.detach() for tensor in gathered)
+
+    @staticmethod
+    def backward(ctx: Any, *_: torch.Tensor) -> Any:
+        raise LockstepError(
+            "This loss depends on a result of strategy.allgather, which can't pass a gradient back to the ranks that "
+            "computed it. Use strategy.gather_for_loss(x), or allgather(x.detach()) where they shouldn't learn from it."
+        )
+
+
+def refusing_gradients(mine: torch.Tensor, gathered: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Without this, a loss on `gathered` would silently leave what computed `mine` untrained."""
+    return list(_NoGradient.apply(mine, gathered)) if mine.requires_grad else gathered
+
+
 def join_rows(x: torch.Tensor, context: DataContext, pending: list[JoinedRows]) -> torch.Tensor:
     """Adds its result to `pending` if that has a gradient. Collective."""
     if (info := context.current_batch()[0]) and info.is_regrouped:

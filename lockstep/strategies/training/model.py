@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from lockstep.data.batches import to_device
+from lockstep.data.context import DataContext
 from lockstep.deferred import not_deferring
 from lockstep.errors import CheckpointError, LockstepError
 from lockstep.internals import bitsandbytes
@@ -28,13 +30,15 @@ from lockstep.strategies.models.blocks import repeated_blocks
 from lockstep.strategies.models.buffers import Buffers
 from lockstep.strategies.models.fused_loss import fuse_losses
 from lockstep.strategies.models.hooks import TensorTrap
-from lockstep.strategies.models.language_models import tune_language_models
+from lockstep.strategies.models.language_calls import tune_language_models
 from lockstep.strategies.models.offloaded import ComputeDeviceLabel
+from lockstep.strategies.models.padding_trial import sees_padding
 from lockstep.strategies.models.parameters import COMPUTE_TYPES, HALF_TYPES, ParamInfo
 from lockstep.strategies.models.plain_copy import Blueprint
 from lockstep.strategies.models.precision import adapt_layers
 from lockstep.strategies.models.transforms import checkpoint_activations, compile_blocks
 from lockstep.strategies.training.access import DataWrites, ParameterGuard
+from lockstep.strategies.training.buffer_sync import BufferSync
 from lockstep.strategies.training.drift import lost_write_error
 from lockstep.strategies.training.hooked_state import HookedState
 from lockstep.strategies.training.router import ForwardRouter
@@ -44,7 +48,10 @@ from lockstep.transfers import wait_for_stream
 class PreparedModel:
     """Joins the user's module, which stays the same object, to its engine."""
 
-    def __init__(self, plan: ModelPlan, backend: Backend) -> None:
+    def __init__(
+        self, plan: ModelPlan, backend: Backend, data: DataContext, *, is_bridged: bool = False
+    ) -> None:
+        """Under another library's loop, seeding, buffers and packed documents stay as that library has them."""
         self.module = module = plan.module
         self.params = plan.params
         self.trained = plan.trained
@@ -67,6 +74,9 @@ class PreparedModel:
         self.is_averaged = False
         # Whether it has had a `backward` and no `step` since.
         self.is_mid_update: Callable[[], bool] = bool
+        # About what `backward` will multiply the current batch's loss by.
+        self.loss_factor: Callable[[], float] = lambda: 1.0
+        self.data, self._is_bridged = data, is_bridged
         self.frozen_names = frozenset(info.name for info in self.params if not info.is_trained)
         self._four_bit = {
             plain_prefix(path): layer
@@ -89,10 +99,14 @@ class PreparedModel:
             self._inner_changes += guards.keep_recurrent_weights_in_place(module)
         fuses_loss = config.fused_loss and bool(self.trained)
         if fuses_loss:
-            self._inner_changes += fuse_losses(module, compiles=config.compile)
+            self._inner_changes += fuse_losses(
+                module, compiles=config.compile, loss_factor=lambda: self.loss_factor()
+            )
         for adapter in backend.adapters:
             self._inner_changes += adapter.apply(module)
-        self._inner_changes += tune_language_models(module, compiles=config.compile, fuses_loss=fuses_loss)
+        self._inner_changes += tune_language_models(
+            module, compiles=config.compile, fuses_loss=fuses_loss, separates_documents=not is_bridged
+        )
         if config.compile:
             self._inner_changes += compile_blocks(module, blocks)
         try:
@@ -123,6 +137,10 @@ class PreparedModel:
         ]
         self._guard_weights(backend)
         self._list_buffers()
+        follows_coordinator = self._is_bridged or not self.trained
+        self.buffer_sync = (
+            BufferSync(self.buffers, data, follows_coordinator=follows_coordinator) if comm.size > 1 else None
+        )
 
     def _guard_weights(self, backend: Backend) -> None:
         engine, module, config = self.engine, self.module, self.engine.plan.config
@@ -180,6 +198,8 @@ class PreparedModel:
             raise LockstepError("A model can't be called inside strategy.edit. Call it before or after.")
         if self.guard.has_lost_write:
             raise lost_write_error(self.lost_writes())
+        if not self._is_bridged:
+            self.data.seeding.before_call()
         trains = bool(self.trained) and torch.is_grad_enabled()
         self._is_guarded |= trains
         copied = (
@@ -190,10 +210,26 @@ class PreparedModel:
             self.unguarded(),
             parametrizing_without_writes(),
             DataWrites(copied) if copied else contextlib.nullcontext() as writes,
+            self.buffer_sync.forward_pass(trains) if self.buffer_sync else contextlib.nullcontext(),
+            self._isolating_padding(),
         ):
             yield
         if writes:
             self._written_in_pass += writes.written()
+
+    def _isolating_padding(self) -> contextlib.AbstractContextManager[None]:
+        if not (self.data.moves_left_padding and "transformers" in sys.modules):
+            return contextlib.nullcontext()
+        from lockstep.internals.transformers_attention import isolating_masked_queries
+
+        return isolating_masked_queries()
+
+    @functools.cached_property
+    def sees_padding(self) -> bool:
+        """Collective when it is first asked."""
+        if not self._is_bridged:
+            self.data.seeding.before_call()
+        return sees_padding(self.module, self._comm, COMPUTE_TYPES[self.engine.plan.config.mixed_precision])
 
     def mark_forward_method(self, name: str) -> None:
         self._outer_changes.append(self.router.add_method(self.module, name))
@@ -239,6 +275,9 @@ class PreparedModel:
                 parametrizing_without_writes(),
                 self.engine.backward_pass(mode),
                 self.engine.grad_hooks.open(factor, has_weight),
+                # These two are for blocks that are computed again.
+                self.buffer_sync.ignoring_filler() if self.buffer_sync else contextlib.nullcontext(),
+                self._isolating_padding(),
                 contextlib.ExitStack() as splits,
             ):
                 for split in self._splits:
@@ -311,6 +350,8 @@ class PreparedModel:
         for change in reversed(self._outer_changes):
             change.remove()
         self.engine.release()
+        if self.buffer_sync:
+            self.buffer_sync.release()
         for change in reversed(self._inner_changes):
             change.remove()
         if self._shards_weights:

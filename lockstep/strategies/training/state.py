@@ -1,6 +1,8 @@
 """What one strategy has prepared, and the `backward` and `step` that span it."""
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,21 +16,26 @@ from lockstep.data.context import DataContext
 from lockstep.errors import ConfigError, LockstepError
 from lockstep.internals import bitsandbytes
 from lockstep.internals.torch import uncompiled
+from lockstep.overrides import patched
+from lockstep.parallel.pipeline.schedule import MicroBatch
 from lockstep.parallel.sequence import group as sequence
 from lockstep.parallel.sequence.adapter import SequenceAdapter
 from lockstep.randomness import CPU
 from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.watchdog import pointing_to_plan
 from lockstep.strategies.backends.base import PASS_THROUGH, Backend, BackwardMode, SplitOptions
+from lockstep.strategies.models.divisors import LossTerms, find_terms
 from lockstep.strategies.models.parameters import ParamInfo
 from lockstep.strategies.optimizers.file_schedule import FileSchedules
 from lockstep.strategies.training import planning
 from lockstep.strategies.training.average import ExponentialAverage
+from lockstep.strategies.training.buffer_sync import places_in
 from lockstep.strategies.training.joined_rows import JoinedRows, sum_gradients
 from lockstep.strategies.training.model import PreparedModel
 from lockstep.strategies.training.optimizer import parameters_of
 from lockstep.strategies.training.optimizer_list import agree_on_couplings, prepare_optimizers
 from lockstep.strategies.training.update import LossScaler, StepResult, Update
+from lockstep.strategies.training.weighting import Prediction, Weighed
 
 Models = nn.Module | Sequence[nn.Module] | None
 
@@ -52,6 +59,10 @@ class TrainingState:
         self.joined_rows: list[JoinedRows] = []
         self.schedules = FileSchedules(config, self.mesh.comm)
         self.is_over = False
+        # Whether the models that are prepared now are for another library's loop.
+        self.is_bridged = False
+        self.seeding = data.seeding
+        data.before_batch = self._before_batch
         self._data = data
         self._at_shutdown: list[Callable[[], Any]] = []
         self._step_guard = register_optimizer_step_pre_hook(self._refuse_direct_step)
@@ -92,7 +103,8 @@ class TrainingState:
         plan = planning.agree_on_plan(module, optimizers, self.backend, self.mesh, **options)
         couplings = agree_on_couplings(optimizers, self.backend)
         with pointing_to_plan():
-            model = PreparedModel(plan, self.backend)
+            model = PreparedModel(plan, self.backend, self._data, is_bridged=self.is_bridged)
+        model.loss_factor = lambda: self.loss_scaler.scale * self._data.usual_share()
         self.models.append(model)
         if optimizers:
             call = f"step of trained model {len(self.updates) + 1}" if self.updates else "step"
@@ -105,6 +117,24 @@ class TrainingState:
             self.updates.append(update)
             self.schedules.add(optimizers)
         model.blueprint.note_additions()
+        self.seeding.survey()
+
+    def bridged(self) -> contextlib.AbstractContextManager[None]:
+        return patched(self, "is_bridged", True)
+
+    def merge_buffers(self, target: object, rule: str) -> None:
+        found = [(m, places_in(uncompiled(target), m.buffers)) for m in self.models if m.trained]
+        if not any(places for _, places in found):
+            raise ConfigError(
+                f"This {type(target).__name__} is no persistent buffer of a trained model, and holds none that needs "
+                'a rule. Call merge_buffers(model.layer.counts, "sum") after prepare. Buffers that are not '
+                "persistent stay each rank's own."
+            )
+        names = [key for m, places in found for key, place in m.buffers.places().items() if place in places]
+        self.comm.require_equal("merge_buffers", "rules", dict.fromkeys(names, rule))
+        for model, places in found:
+            if model.buffer_sync:
+                model.buffer_sync.set_rule(places, rule)
 
     def release(self, model: PreparedModel) -> None:
         if update := self.find_update(model.module):
@@ -129,6 +159,7 @@ class TrainingState:
 
     def close(self) -> None:
         self._step_guard.remove()
+        self.seeding.close()
         # A forked child has forgotten it already.
         if self._sequence in sequence.live:
             sequence.live.remove(self._sequence)
@@ -146,18 +177,19 @@ class TrainingState:
             for batch in window:
                 self._backward(fn(batch), model)
             return
-        batches = [(batch, self._data.resuming()) for batch in window]
+        batches = [(batch, self._data.resuming(), self._data.has_own_rng()) for batch in window]
+        self.backend.pipeline.run(
+            [
+                MicroBatch(functools.partial(fn, batch), current, has_own_rng)
+                for batch, current, has_own_rng in batches
+            ],
+            lambda loss: self._backward(loss, model),
+        )
 
-        def forward(number: int) -> torch.Tensor:
-            batch, current = batches[number]
-            with current():
-                return fn(batch)
-
-        def backward(number: int, loss: torch.Tensor) -> None:
-            with batches[number][1]():
-                self._backward(loss, model)
-
-        self.backend.pipeline.run(len(batches), forward, backward)
+    def _before_batch(self) -> None:
+        for model in self.models:
+            if model.buffer_sync:
+                model.buffer_sync.before_batch()
 
     def backward(self, loss: torch.Tensor, model: Models, share: float | None, retain_graph: bool) -> None:
         if self.backend.pipeline:
@@ -179,20 +211,33 @@ class TrainingState:
             raise ConfigError(
                 "backward found no trained model. Call strategy.prepare(model, optimizer) first."
             )
+        is_given = share is not None
         share, ends_window = self._data.share_of_update(share)
+        self._data.note_backward()
+        weighed = {} if is_given else self._weigh(loss, targets)
+        # A model that has had a loss of this batch keeps that one's weight, so the models' weights may differ.
+        if first := min(weighed.values(), key=lambda each: each.is_repeat, default=None):
+            share = first.weight / first.unit
+        # A share that lies on the device may be 0 too. The loss then has a gradient of 0.
+        has_weight = torch.is_tensor(share) or bool(share)
         # A rank's batch may pass by all that is trained, as a text does by a vision adapter.
-        if not loss.requires_grad and share and not all(u.model.router.used_nothing_trained for u in targets):
+        if (
+            not loss.requires_grad
+            and has_weight
+            and not all(u.model.router.used_nothing_trained for u in targets)
+        ):
             raise ConfigError(
                 "This loss has no gradient: it was detached, or computed under torch.no_grad()."
             )
         # Ranks that share a batch hold the same loss, which must count once. Only a sequence group sums gradients.
-        counted = share if self.mesh.reports_loss else 0.0
+        counts = has_weight and self.mesh.reports_loss
         scale = targets[0].loss_scale()
         wide = loss if loss.itemsize >= 4 else loss.float()
-        seed = torch.full_like(wide, 0.0 if self.mesh.sequence.rank else share * scale)
+        seed = torch.zeros_like(wide).add_(0.0 if self.mesh.sequence.rank else share * scale)
         joined = []
         if self.joined_rows:
-            joined = sum_gradients(wide, seed, self.joined_rows, self._data, counts=bool(counted))
+            joined = sum_gradients(wide, seed, self.joined_rows, self._data, counts=counts)
+        synced = []
         with pointing_to_plan(), comm.inside("backward"), contextlib.ExitStack() as passes:
             for prepared in self.models:
                 mode, factor = PASS_THROUGH, 0.0
@@ -200,11 +245,13 @@ class TrainingState:
                     is_last = ends_window and not update.no_sync_depth and not update.defers_next_sync
                     mode = BackwardMode(is_target=True, is_last=is_last, overlaps=update is targets[0])
                     factor = update.hook_factor * update.loss_scale() / scale
+                    factor *= weighed[update].relative_to(first) if first else 1
                     update.defers_next_sync = False
+                    synced += [update] if is_last and first else []
                     if update.optimizer.is_sharded and len(update.given) > 1:
                         # As Lightning's `toggle_optimizer` does, which on shards would not reach the model.
                         prepared.engine.grad_hooks.blocked = update.optimizer.switched_off()
-                passes.enter_context(prepared.backward_pass(loss, mode, factor, bool(share)))
+                passes.enter_context(prepared.backward_pass(loss, mode, factor, has_weight))
             passes.enter_context(self.backend.backward_pass(wide, retain_graph))
             if loss.requires_grad:
                 wide.backward(seed, retain_graph=retain_graph)
@@ -213,8 +260,30 @@ class TrainingState:
             if not retain_graph:
                 self.joined_rows.remove(rows)
         for update in targets:
-            if model is not None or len(targets) == 1 or any(update.model.engine.grad_hooks.reached):
-                update.record(loss, counted, *self._data.current_batch())
+            if model is None and len(targets) > 1 and not any(update.model.engine.grad_hooks.reached):
+                continue
+            if first:
+                update.record_weighed(loss, weighed[update])
+            else:
+                update.record(loss, share if counts else 0.0, *self._data.current_batch())
+        for update in synced:
+            update.correct_readable_gradients()
+
+    def _weigh(self, loss: torch.Tensor, targets: list[Update]) -> dict[Update, Weighed]:
+        """Empty where the current batch has a weight already, or there is none."""
+        info = self._data.current_batch()[0]
+        if info is None or info.estimate is None:
+            return {}
+        # A loss on all ranks' rows is the same on each, whatever its own rows are.
+        terms = LossTerms(has_others=True) if self.joined_rows else find_terms(loss)
+        is_unknown = terms.has_others and not (terms.divisors or terms.is_opaque)
+        if info.estimate.total.ignored and is_unknown and self.mesh.reports_loss and not self.joined_rows:
+            self._data.warn_once(
+                "These batches have labels of -100, but their loss doesn't show what it is averaged over, so they "
+                "count for their samples. For a mean over labels, call accumulate(loader, "
+                "weight=lockstep.count_tokens) or lockstep.count_labels, and otherwise lockstep.count_samples."
+            )
+        return {update: update.weighting.weigh(terms, info) for update in targets}
 
     def step(self, update: Update, max_grad_norm: float | None, only: Any = None) -> StepResult:
         """`only` is one member of a list of optimizers, for loops that step each by itself."""
@@ -337,6 +406,21 @@ class TrainingState:
     def discard_gradients(self) -> None:
         for update in self.updates:
             update.zero_grad()
+            if update.model.buffer_sync:
+                update.model.buffer_sync.forget_passes()
+
+    def run_state(self) -> dict[str, Any]:
+        predictions = [update.weighting.prediction for update in self.updates]
+        return {
+            "seeding": self.seeding.state_dict(),
+            "weighting": [each and dataclasses.asdict(each) for each in predictions],
+        }
+
+    def load_run_state(self, state: dict[str, Any] | None, step: int) -> None:
+        self.seeding.load_state_dict(state and state["seeding"], step)
+        if state and len(state["weighting"]) == len(self.updates):
+            for update, saved in zip(self.updates, state["weighting"], strict=True):
+                update.weighting.prediction = saved and Prediction(**saved)
 
     def on_shutdown(self, callback: Callable[[], Any]) -> None:
         self._at_shutdown.append(callback)

@@ -1,6 +1,7 @@
 """All that the ranks must agree on in a step, summed by one small collective and one wait for the device."""
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -21,7 +22,11 @@ class Flags:
     used_all: Any = False
     # Whether a parameter that this rank holds got no gradient here.
     missed_any: Any = False
+    has_fixed_shares: Any = False
+    # Whether buffers changed that are not running statistics, and some among them for which there is no rule.
     changed_buffers: Any = False
+    changed_unknown_buffers: Any = False
+    ran_norm_layers: Any = False
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -34,6 +39,16 @@ class Totals:
     # Of what must be equal on all ranks, and its square.
     checksum: Any = 0
     squared_checksum: Any = 0
+    # The same for the calls of norm layers, which may differ.
+    norm_calls: Any = 0
+    squared_norm_calls: Any = 0
+    # Of the batches that `Weighting` has weighed.
+    shares: Any = 0
+    predicted_shares: Any = 0
+    # Over those whose losses have further divisors: their number, and those divisors over the weight.
+    compared_batches: Any = 0
+    ratios: Any = 0
+    squared_ratios: Any = 0
     flags: Flags = dataclasses.field(default_factory=Flags)
 
     def all_reduce(self, comm: Communicator, call: str) -> "Totals":
@@ -57,3 +72,8 @@ class Totals:
             for name, (slot, digit) in places.items()
         }
         return Totals(**dict(zip(numbers, sums, strict=False)), flags=Flags(**counts))
+
+
+def are_all_equal(total: float, squares: float, ranks: int) -> bool:
+    """From the sum of the ranks' checksums, and that of their squares."""
+    return total**2 == squares * ranks < math.inf

@@ -5,20 +5,21 @@ import logging
 import math
 import zlib
 from collections.abc import Container
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from lockstep.config import LossScaling
 from lockstep.errors import LockstepError, warn
-from lockstep.internals.torch import count_as_stepped, outside_subclasses
+from lockstep.internals.torch import count_as_stepped, outside_subclasses, scale_all
 from lockstep.overrides import override
 from lockstep.shards import Shard
 from lockstep.strategies.models.parameters import ParamInfo
 from lockstep.strategies.training.drift import StepFacts, require_agreement
 from lockstep.strategies.training.optimizer import PreparedOptimizer
 from lockstep.strategies.training.optimizer_list import OptimizerList
-from lockstep.strategies.training.totals import CHECKSUM_PRIME, Flags, Totals
+from lockstep.strategies.training.totals import CHECKSUM_PRIME, Flags, Totals, are_all_equal
+from lockstep.strategies.training.weighting import Weighed, Weighting
 
 logger = logging.getLogger("lockstep")
 
@@ -82,6 +83,14 @@ class StepResult:
     full_update: bool = True
 
 
+class Reduced(NamedTuple):
+    gradients: list[torch.Tensor | None]
+    # Whether any rank set the flag that was asked about.
+    is_flagged: bool
+    # What the weights of the batches still ask the gradients to be multiplied by.
+    correction: float
+
+
 class Update:
     """What has been accumulated for one model and its optimizer."""
 
@@ -103,12 +112,13 @@ class Update:
         # An engine's averaging is undone in the gradient hook where a caller may read `.grad`, and otherwise
         # in the optimizer's step, where it is free.
         divisor = self._engine.gradient_divisor
-        is_readable = not optimizer.is_sharded and self._config.mixed_precision != "fp16"
+        self._is_readable = is_readable = not optimizer.is_sharded and self._config.mixed_precision != "fp16"
         self.hook_factor, self._step_factor = (divisor, 1) if is_readable else (1, divisor)
         self._scale: float | None = None
+        self.weighting = Weighting(self.model.data)
         self._losses: list[torch.Tensor] = []
         # By batch, so that one with several losses counts once.
-        self._weights: dict[object, float] = {}
+        self._weights: dict[object, Any] = {}
         self._has_stale_gradients = False
         self._steps = self._agreed_passes = 0
         # The strategy's prepared models. A lost write to any of them stops this one's step.
@@ -126,6 +136,25 @@ class Update:
         return self._scale
 
     def record(self, loss: torch.Tensor, share: float, batch: object = None, weight: float = 0.0) -> None:
+        """For a loss whose `share` was known beforehand."""
+        self.weighting.has_fixed_shares |= bool(share)
+        self._add(loss, share, batch, weight)
+
+    def record_weighed(self, loss: torch.Tensor, weighed: Weighed) -> None:
+        self._add(loss, self.weighting.record(weighed), weighed.info, weighed.weight)
+
+    def correct_readable_gradients(self) -> None:
+        """The loop may read `.grad` after its last backward pass, and must find the final scale. Collective."""
+        if self._is_readable and (factor := self.weighting.early_correction()) is not None:
+            self._correct(factor)
+
+    def _correct(self, factor: Any) -> None:
+        if torch.is_tensor(factor) or factor != 1:
+            with self.model.unguarded():
+                scale_all([gradient for gradient in self._engine.gradients() if gradient is not None], factor)
+            self.weighting.note_correction(factor)
+
+    def _add(self, loss: torch.Tensor, share: Any, batch: object, weight: Any) -> None:
         if self._has_stale_gradients:
             self._has_stale_gradients = False
             warn(
@@ -133,8 +162,10 @@ class Update:
                 "the last update. Call strategy.zero_grad(optimizer) after each step."
             )
         self.is_pending = self.model.guard.has_gradients = True
-        if share:
-            self._losses.append(loss.detach().reshape(()).to(self._comm.device, torch.float64) * share)
+        if torch.is_tensor(share) or share:
+            term = loss.detach().reshape(()).to(self._comm.device, torch.float64) * share
+            # A mean over nothing is NaN.
+            self._losses.append(term.where(share > 0, 0) if torch.is_tensor(share) else term)
             self._weights[batch or object()] = weight
 
     def zero_grad(self) -> None:
@@ -142,24 +173,29 @@ class Update:
             self._engine.clear_gradients()
         self._engine.grad_hooks.forget()
         self._losses, self._weights = [], {}
+        self.weighting.reset()
         self._scale = None
         self.is_pending = self._has_stale_gradients = self.model.guard.has_gradients = False
 
-    def finish_reduction(self, call: str, flag: bool = False) -> tuple[list[torch.Tensor | None], bool]:
-        """The gradients outside a step, and whether any rank set `flag`. Collective."""
+    def finish_reduction(self, call: str, flag: bool = False) -> Reduced:
+        """The gradients outside a step. Collective."""
         with self.model.unguarded(), self._comm.inside(call):
             gradients = self._engine.gradients()
-            flags, late = zip(
-                *self._comm.roll_call(call, [flag, self._engine.has_late_gradients()]), strict=True
-            )
-            if any(late):
+            mine = [flag, self._engine.has_late_gradients(), *map(float, self.weighting.own_sums())]
+            flags, late, *sums = map(sum, zip(*self._comm.roll_call(call, mine), strict=True))
+            if late:
                 self._engine.expect_late_gradients()
                 gradients = self._engine.gradients()
-        return gradients, any(flags)
+        correction = self.weighting.pending_correction(*sums)
+        if self._is_readable:
+            self._correct(correction)
+        return Reduced(gradients, bool(flags), 1.0 if self._is_readable else correction)
 
     def full_gradient(self, info: ParamInfo) -> torch.Tensor | None:
         index = self.model.trained.index(info)
-        gradients, is_used = self.finish_reduction("full_gradient", self._engine.grad_hooks.used[index])
+        gradients, is_used, correction = self.finish_reduction(
+            "full_gradient", self._engine.grad_hooks.used[index]
+        )
         gradient = gradients[index]
         if not is_used and self._config.unused_parameters == "skip":
             return None
@@ -167,7 +203,7 @@ class Update:
         if gradient is not None:
             self._write_term(whole, gradient, self._engine.masters[info])
         self._comm.allreduce_(whole)
-        return whole / (self._scale or 1.0)
+        return whole / ((self._scale or 1.0) / correction)
 
     def _write_term(self, whole: torch.Tensor, gradient: torch.Tensor, master: Shard) -> None:
         """Write this rank's term of the sum that gives the whole gradient."""
@@ -178,11 +214,11 @@ class Update:
         self, call: str, params: Container[ParamInfo]
     ) -> tuple[list[tuple[torch.Tensor, int]], float]:
         """This rank's live shards of these gradients, each with its replicas, and what unscales them. Collective."""
-        gradients, _ = self.finish_reduction(call)
+        gradients, _, correction = self.finish_reduction(call)
         pairs = zip(self.model.trained, gradients, strict=True)
         own = [(info, gradient) for info, gradient in pairs if info in params and gradient is not None]
         shards = [(g.values() if g.is_sparse else g, self._engine.masters[info].replicas) for info, g in own]
-        return shards, self._step_factor / self.loss_scale()
+        return shards, correction * self._step_factor / self.loss_scale()
 
     def zero_some(self, params: Container[ParamInfo]) -> None:
         """Drop the gradients of `params` alone. Collective, unless they are all."""
@@ -192,7 +228,7 @@ class Update:
         is_needed = any(used and is_other for used, is_other in zip(hooks.used, others, strict=True))
         if not any(flag for (flag,) in self._comm.roll_call("zero_grad", [is_needed])):
             return self.zero_grad()
-        gradients, _ = self.finish_reduction("zero_grad")
+        gradients = self.finish_reduction("zero_grad").gradients
         for index, (gradient, is_other) in enumerate(zip(gradients, others, strict=True)):
             hooks.used[index] &= is_other
             if gradient is not None:
@@ -211,8 +247,15 @@ class Update:
                 "The model has gradients, but none came through strategy.backward, so nothing was updated. "
                 "Don't assign .grad or convert a parameter's data after prepare; pass a loss to backward."
             )
+        buffers = self.model.buffer_sync
+        if buffers:
+            buffers.require_rules(totals)
+        loss_correction, correction = self.weighting.conclude(totals)
+        if self.weighting.has_weighed and not (totals.shares or totals.flags.has_fixed_shares):
+            # Where the weights lie on the device, the backward passes couldn't tell that all were 0.
+            used_any = False
         scale = self.loss_scale()
-        unscale = self._step_factor / scale
+        unscale = correction * self._step_factor / scale
         norm = math.sqrt(squared_norm) * unscale if math.isfinite(squared_norm) else math.inf
         skipped = not used_any or norm == math.inf
         if skipped:
@@ -230,12 +273,14 @@ class Update:
             self.model.publish_update()
         if used_any:
             self._scaler.record(scale, overflowed=skipped)
-        if totals.flags.changed_buffers:
-            self.model.buffers.warn_of_sums()
-            self.model.buffers.follow_coordinator()
+        if buffers:
+            buffers.merge(totals)
         self._losses, self._weights = [], {}
+        self.weighting.reset()
         self.is_pending, self._has_stale_gradients = False, bool(used_any) and not only
-        return StepResult(loss=totals.loss, grad_norm=norm, skipped=skipped, weight=totals.weight)
+        return StepResult(
+            loss=totals.loss * loss_correction, grad_norm=norm, skipped=skipped, weight=totals.weight
+        )
 
     def release(self) -> None:
         for change in self._overrides:
@@ -256,8 +301,7 @@ class Update:
         )
         weights = self._weights_to_compare()
         totals = self._totals(gradients, self._checksum(facts, weights))
-        # The two are equal only if all checksums are.
-        if totals.checksum**2 == totals.squared_checksum * self._comm.size < math.inf:
+        if are_all_equal(totals.checksum, totals.squared_checksum, self._comm.size):
             return gradients, totals
         facts.settings = {key: float(v) if torch.is_tensor(v) else v for key, v in facts.settings.items()}
         weights |= {info.name: _norm(tensor) for info, tensor in self.model.whole_masters().items()}
@@ -311,16 +355,19 @@ class Update:
             used_any=any(used),
             used_all=all(used),
             missed_any=any(not its and self._engine.holds(i) for i, its in zip(trained, used, strict=True)),
-            changed_buffers=comm.size > 1 and self.model.buffers.have_changed(),
         )
-        return Totals(
+        totals = Totals(
             squared_norm=_squared_norm(masters, gradients, comm.device),
             loss=torch.stack(self._losses).sum() if self._losses else 0,
             weight=sum(self._weights.values()),
             checksum=checksum,
             squared_checksum=checksum**2,
             flags=flags,
-        ).all_reduce(comm, self._call)
+        )
+        self.weighting.add_terms(totals)
+        if self.model.buffer_sync:
+            self.model.buffer_sync.add_terms(totals)
+        return totals.all_reduce(comm, self._call)
 
     def _of_used(self, gradients: list[torch.Tensor | None], counts: Flags) -> list[torch.Tensor | None]:
         """None for each parameter that no rank used, and a tensor for each other one."""

@@ -1,0 +1,108 @@
+"""`max_tokens` and `fused_loss` on CUDA: one wait, few shapes, and results that no attention kernel changes."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+
+import lockstep
+from lockstep.data import rows
+from lockstep.overrides import patched
+from tests.less_work.jobs import job, own_loss, ragged
+from tests.support import models
+from tests.support.gpu_activity import counting_waits
+from tests.support.gpu_ranks import on_gpus
+from tests.support.parity import assert_matches, train
+
+FULL_ROWS = [row | {"attention_mask": torch.ones_like(row["attention_mask"])} for row in ragged(36)]
+CASES = {
+    "no mask": (models.token_rows(36), None),
+    "a mask of ones": (FULL_ROWS, None),
+    "padding": (ragged(36), None),
+    "left padding": (ragged(36, "left"), None),
+    "documents": ([row | {"position_ids": torch.arange(9) % 4} for row in models.token_rows(36)], None),
+    "max_tokens": (ragged(36), 32),
+    "max_tokens on left padding": (ragged(36, "left", prompt=0), 32),
+}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"fused_loss": True, "activation_checkpointing": True}],
+    ids=["plain", "fused_loss"],
+)
+@pytest.mark.parametrize(("backend", "size"), [("ddp", 1), pytest.param("fsdp", 2, marks=pytest.mark.full)])
+def test_an_update_of_a_llama_waits_once_and_matches(backend, size, options):
+    def count(strategy, data, max_tokens, weight=None):
+        model, optimizer = strategy.prepare(models.tiny_llama(), models.sgd)
+        loader = strategy.prepare_loader(DataLoader(data, batch_size=3))
+        windows = strategy.accumulate(loader, weight, max_tokens=max_tokens)
+        for _ in range(3):
+            with counting_waits() as waits:
+                strategy.forward_backward(next(windows), lambda batch: own_loss(model, batch))
+                strategy.step(optimizer)
+                strategy.zero_grad(optimizer)
+        strategy.release(model)
+        return waits.count
+
+    def run(strategy):
+        waits = {name: count(strategy, *case) for name, case in CASES.items()}
+        with patched(rows, "PACKING_ATTENTION", ("sdpa",)):
+            waits["packing"] = count(strategy, ragged(36), 32, lockstep.count_tokens)
+        return waits, {name: train(strategy, each) for name, each in jobs.items()}
+
+    def without_cache(model, batch):
+        return model(**batch, use_cache=False).loss
+
+    jobs = {name: job(rows=data[:24], max_tokens=limit) for name, (data, limit) in CASES.items()}
+    waits, runs = on_gpus(backend, size, run, global_batch_size=12, process_group_backend="nccl", **options)[
+        0
+    ]
+    assert waits == dict.fromkeys(waits, 1)
+    for name, each in jobs.items():
+        assert_matches(runs[name], dataclasses.replace(each, loss=without_cache))
+
+
+def test_results_do_not_depend_on_what_a_kernel_gives_a_query_that_may_see_no_key():
+    def run(strategy):
+        attend = F.scaled_dot_product_attention
+
+        def like_cudnn(query, key, value, attn_mask=None, **options):
+            bias = None if attn_mask is None else torch.where(attn_mask, 0.0, -1e4)
+            return attend(query, key, value, attn_mask=bias, **options)
+
+        with patched(F, "scaled_dot_product_attention", like_cudnn):
+            return train(strategy, task)
+
+    task = job(max_tokens=32, rows=ragged(side="left", prompt=0))
+    assert_matches(on_gpus("local", 1, run, global_batch_size=12, activation_checkpointing=True)[0], task)
+
+
+def test_a_long_run_has_few_shapes_and_little_padding():
+    lengths = (
+        torch.empty(3200)
+        .log_normal_(4.4, 0.8, generator=torch.Generator().manual_seed(0))
+        .int()
+        .clamp(2, 1000)
+    )
+
+    def batches():
+        for part in lengths.split(8):
+            mask = (torch.arange(int(part.max())) < part[:, None]).long()
+            yield {"input_ids": mask, "attention_mask": mask}
+
+    def run(strategy):
+        strategy.prepare(models.tiny_llama(max_position_embeddings=1000), models.sgd)
+        windows = strategy.accumulate(batches(), steps=8, max_tokens=4096)
+        return [tuple(batch["input_ids"].shape) for window in windows for batch in window]
+
+    (shapes,) = on_gpus("local", 1, run)
+    assert sum(count for count, _ in shapes) == len(lengths)
+    assert max(width for _, width in shapes) <= 1000
+    assert max(count * width for count, width in shapes) <= 4096
+    # Eight widths up to 64, and four for each doubling.
+    assert len({width for _, width in shapes}) <= 8 + 4 * 4
+    assert len(set(shapes)) <= len(shapes) / 4
+    assert sum(count * width for count, width in shapes) <= 1.6 * lengths.sum()
