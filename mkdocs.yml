@@ -44,6 +44,7 @@ nav:
   - Manual:
       - docs/training.md
       - docs/data.md
+      - docs/random-numbers.md
       - docs/recipes.md
       - docs/less-work.md
       - docs/same-numbers.md

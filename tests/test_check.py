@@ -53,6 +53,12 @@ def blocks():
     return job | {"tp_plan": {"*.0": "colwise", "*.2": "rowwise"}, "blocks_per_stage": [1, 2]}
 
 
+def ragged():
+    data = torch.utils.data.TensorDataset(torch.randn(27, 4), torch.arange(27) % 5 - 1)
+    loss = lambda model, batch: F.cross_entropy(model(batch[0]), batch[1], ignore_index=-1)
+    return {"model": nn.Linear(4, 4), "data": torch.utils.data.DataLoader(data, 3), "loss": loss}
+
+
 def experts():
     from tests.model_parallel import jobs
 
@@ -119,6 +125,10 @@ def test_a_mismatch_names_the_first_parameter_and_fails(check):
     assert "ddp on 1:" not in output
     assert "ddp on 2: first parameter that diverges: 0.weight" in output
     assert "after update 2" in output
+
+
+def test_with_no_weight_plain_pytorch_counts_labels_too(check):
+    assert check("job.py:ragged --backends ddp")[0] == 0
 
 
 def test_dropout_and_batch_statistics_are_explained_and_are_no_mismatch(check):

@@ -127,18 +127,18 @@ def _explain(plain: Reference, setup: Setup) -> Iterator[str]:
             else "was turned off for this check (--keep-dropout leaves it on)"
         )
         yield (
-            f"Dropout in {abridge(plain.dropout_layers, 3)} {action}. Each rank draws its own masks, so with it "
-            "runs on different numbers of ranks agree only on average."
+            f"Dropout in {abridge(plain.dropout_layers, 3)} {action}. Plain PyTorch draws other masks than "
+            "Lockstep does, so with it they agree only on average."
         )
     if plain.draws_random_numbers:
         yield (
-            "The model or the loss draws random numbers, which differ between ranks. Differences are expected, "
+            "The model or the loss draws random numbers, and plain PyTorch draws others. Differences are expected, "
             "and the floor holds that noise too, so only a gross error would show."
         )
     if plain.statistics_layers:
         yield (
-            f"Batch statistics in {abridge(plain.statistics_layers, 3)} are the coordinator's, from its own "
-            "batches. They are expected to differ, and were not compared."
+            f"Batch statistics in {abridge(plain.statistics_layers, 3)} were not compared, since the floor "
+            "takes the batches in another order."
         )
     if sizes := [f"{name}={size}" for name, size in setup.options.items() if name.endswith("_parallel_size")]:
         yield f"Every backend ran with {' and '.join(sizes)}."

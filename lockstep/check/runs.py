@@ -16,6 +16,8 @@ from lockstep.errors import ConfigError
 from lockstep.internals.torch import RunningNorm
 from lockstep.randomness import capture_rng_state
 from lockstep.ranks.devices import choose_device
+from lockstep.strategies.models.divisors import find_terms
+from lockstep.strategies.models.language_calls import tune_language_models
 from lockstep.strategies.registry import create_strategy
 
 
@@ -92,28 +94,36 @@ def run_plain(setup: Setup, batches: list[Any], reordered: bool) -> Reference:
     model = job.model.to(device)
     if any(parameter.itemsize == 2 for parameter in model.parameters()):
         model.float()
+    # So that a transformers model's own loss shows its divisor, and packed documents stay apart.
+    tune_language_models(model, compiles=False)
     optimizer = job.build_optimizer()
     stepped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     trace, scale = Trace(), 3.0 if reordered else 1.0
     generators = repr(map_tensors(torch.Tensor.tolist, capture_rng_state(device)))
     for window in _windows(batches, setup):
         weights = [float((job.weight or count_samples)(batch)) for batch in window]
-        total = 0.0
+        total = counted = 0.0
         for batch, weight in list(zip(window, weights, strict=True))[:: -1 if reordered else 1]:
             if weight:
                 # In half precision the floor is the distance from full precision.
                 with torch.autocast(device.type, half, enabled=bool(half) and not reordered):
-                    loss = job.loss(model, to_device(batch, device)).float() * weight / sum(weights)
+                    loss = job.loss(model, to_device(batch, device)).float()
+                terms = find_terms(loss)
+                weight = float(terms.divisors[0]) if terms.is_one_mean and not job.weight else weight
+            if weight:
+                loss = loss * weight / sum(weights)
                 (loss * scale).backward()
-                total += loss.item()
+                total, counted = total + loss.item(), counted + weight
+        # With no `weight`, the losses may have turned out to be means over something else than samples.
+        excess = counted / sum(weights) if counted else 1.0
         for parameter in stepped:
             if parameter.grad is not None:
-                parameter.grad /= scale
+                parameter.grad /= scale * excess
         # `clip_grad_norm_` takes no sparse gradients.
         norm = nn.utils.get_total_norm([each.grad.to_dense() for each in stepped if each.grad is not None])
         nn.utils.clip_grads_with_norm_(stepped, job.max_grad_norm or math.inf, norm)
         trace.norms.append(float(norm))
-        trace.losses.append(total)
+        trace.losses.append(total / excess)
         optimizer.step()
         optimizer.zero_grad()
         state = {key: value for key, value in model.state_dict().items() if isinstance(value, torch.Tensor)}

@@ -11,7 +11,7 @@ from lockstep.data.comparing import are_alike
 from lockstep.data.counts import Estimate
 from lockstep.data.seeding import Seeding
 from lockstep.errors import LockstepError, RankMismatchError, warn
-from lockstep.overrides import do_nothing
+from lockstep.overrides import do_nothing, patched
 from lockstep.randomness import ForkedRng
 from lockstep.ranks.communicator import name_ranks
 from lockstep.ranks.mesh import ParallelMesh
@@ -132,7 +132,9 @@ class DataContext:
     def intercepting(self) -> Iterator[list[MicroBatchInfo]]:
         """Collects the micro-batches that a wrapped loader hands out inside. They don't become current."""
         before, begun = list(self._current), []  # type: ignore[var-annotated]
-        yield begun
+        # Ranks may take different numbers of them.
+        with patched(self, "_clock", self._clock):
+            yield begun
         begun += [current.info for current in self._current if current not in before]
         self._current = [current for current in self._current if current in before]
 

@@ -172,7 +172,8 @@ def isolating_masked_queries() -> Iterator[None]:
     """Inside, `sdpa` gives 0 for a query that may see no key, as on a CPU. cuDNN's kernel lets it see other keys."""
     functions = AttentionInterface._global_mapping
     usual = functions["sdpa"]
-    functions["sdpa"] = _isolating(usual)
+    # A block must be computed again just as it was the first time, however many models ask for this.
+    functions["sdpa"] = usual if hasattr(usual, "isolates") else _isolating(usual)
     try:
         yield
     finally:
@@ -192,6 +193,7 @@ def _isolating(attend: Callable[..., Any]) -> Callable[..., Any]:
         output, weights = attend(layer, query, key, value, attention_mask | sees_nothing, *args, **kwargs)
         return output.masked_fill(sees_nothing.transpose(1, 2), 0), weights
 
+    vars(isolating)["isolates"] = True
     return isolating
 
 

@@ -73,6 +73,7 @@ def test_results_do_not_depend_on_what_a_kernel_gives_a_query_that_may_see_no_ke
             bias = None if attn_mask is None else torch.where(attn_mask, 0.0, -1e4)
             return attend(query, key, value, attn_mask=bias, **options)
 
+        strategy.prepare_eval(models.tiny_llama())
         with patched(F, "scaled_dot_product_attention", like_cudnn):
             return train(strategy, task)
 

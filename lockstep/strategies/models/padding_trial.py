@@ -10,7 +10,7 @@ from lockstep.data.batches import tensors_in
 from lockstep.randomness import ForkedRng
 from lockstep.ranks.communicator import Communicator
 
-WIDTH, LENGTH = 16, 6
+WIDTH, LENGTH = 8, 4
 
 
 def sees_padding(model: nn.Module, comm: Communicator, compute: torch.dtype) -> bool:
@@ -33,6 +33,11 @@ def sees_padding(model: nn.Module, comm: Communicator, compute: torch.dtype) -> 
             module.training = False
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             is_seen = _try(model, config, comm.device, compute)
+    except Exception:
+        # A model of the user's own may need more than these two arguments, whatever its signature says.
+        if hasattr(type(inner), "can_generate"):
+            raise
+        is_seen = False
     finally:
         for module, mode in modes.items():
             module.training = mode

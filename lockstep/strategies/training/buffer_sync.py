@@ -58,7 +58,7 @@ class BufferSync:
             module
             for module in modules
             if keeps_running_statistics(module)
-            and not any((module, name) in self._rules for name in STATISTICS)
+            and all(self._rules.get((module, name), UNKNOWN) == UNKNOWN for name in STATISTICS)
         ]
         self._layers = set() if self._follows_coordinator else set(layers)
         if self._layers != set(self._norms.layers if self._norms else ()):
@@ -76,9 +76,9 @@ class BufferSync:
             return "coordinator"
         if module in self._layers and name in STATISTICS:
             return RUNNING
-        if place not in self._rules and (known := buffer_rules.known_rule(module, name)):
-            self._rules[place] = known
-        return self._rules.get(place, UNKNOWN)
+        if place not in self._rules:
+            self._rules[place] = buffer_rules.known_rule(module, name) or UNKNOWN
+        return self._rules[place]
 
     def _entries(self, *rules: str) -> list[Entry]:
         """Widest first, so that each one's bytes start at a multiple of its own width."""
@@ -245,7 +245,9 @@ class BufferSync:
         counts = [self._counts_here(entry.source) for entry in sums]
         buffer_rules.add_changes([entry.tensor for entry in sums], agreed, starts, counts, comm)
         if not self._follows_coordinator:
-            buffer_rules.refresh_quantizers(list(dict.fromkeys(module for module, _ in self._rules)))
+            buffer_rules.refresh_quantizers(
+                list(dict.fromkeys(e.place[0] for e in self._entries("coordinator")))
+            )
 
     def _broadcast(self, entries: list[Entry]) -> None:
         """One for all, or one for each stretch of a pipeline stage's."""
