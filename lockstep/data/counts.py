@@ -15,18 +15,21 @@ class Counts(NamedTuple):
     # As `count_tokens` and `count_labels` would give, or 0 without integer labels on the host.
     tokens: float = 0.0
     labels: float = 0.0
-    # Entries of -100 in any field.
+    # Entries of -100 in any integer field, and all negative ones, which may be another `ignore_index`.
     ignored: float = 0.0
+    negative: float = 0.0
 
 
 def count_batch(batch: Any, samples: float) -> Counts:
     """It looks only at host memory, so that it never waits for the device."""
-    ignored = sum(int((each == IGNORED_LABEL).sum()) for each in tensors_in(batch) if _are_classes(each))
+    signed = [each for each in tensors_in(batch) if _are_classes(each) and each.numel() and each.min() < 0]
+    ignored = sum(int((each == IGNORED_LABEL).sum()) for each in signed)
+    negative = sum(int((each < 0).sum()) for each in signed)
     labels = labels_of(batch)
     if not _are_classes(labels):
-        return Counts(samples, ignored=ignored)
+        return Counts(samples, ignored=ignored, negative=negative)
     is_counted = torch.atleast_1d(labels) != IGNORED_LABEL
-    return Counts(samples, int(is_counted[..., 1:].sum()), int(is_counted.sum()), ignored)
+    return Counts(samples, int(is_counted[..., 1:].sum()), int(is_counted.sum()), ignored, negative)
 
 
 def _are_classes(value: object) -> bool:

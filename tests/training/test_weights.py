@@ -217,7 +217,7 @@ def test_an_ordinary_update_is_bit_equal_to_one_with_a_weight_and_meets_the_othe
         for job, weight in [
             (regression_job(), lockstep.count_samples),
             (classifying(labelled_rows()), lockstep.count_samples),
-            (classifying(labelled_rows(positions=(4,))), lockstep.count_samples),
+            (classifying(labelled_rows(positions=(4,)), ignore_index=-1), lockstep.count_samples),
             (JOBS["a sum of means over samples"], lockstep.count_samples),
             (JOBS["a Llama's own loss"], lockstep.count_tokens),
         ]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from lockstep.data.batches import IGNORED_LABEL
 from lockstep.internals.torch import is_compiled_scalar, mean_nll_of
 
 # In a node's metadata: by the number of its output, the divisor of a loss whose own graph doesn't show it.
@@ -33,7 +32,7 @@ class LossTerms:
     # Whether it also holds anything else, and whether that is compiled code, which can't be looked into.
     has_others: bool = False
     is_opaque: bool = False
-    # Whether a term has class weights or an `ignore_index` of its own, which the host's counts don't follow.
+    # Whether a term has class weights or ignores a class, which the host can't see in a batch.
     is_irregular: bool = False
     is_marked: bool = False
     # How many of the terms have a single label.
@@ -68,7 +67,7 @@ def find_terms(loss: torch.Tensor) -> LossTerms:
             terms.is_marked = True
         elif nll := mean_nll_of(node):
             terms.divisors.append(float(nll.divisor) if nll.divisor.is_cpu else nll.divisor.double())
-            terms.is_irregular |= nll.has_class_weights or nll.ignore_index != IGNORED_LABEL
+            terms.is_irregular |= nll.has_class_weights or nll.ignore_index >= 0
             terms.single_labels += nll.labels == 1
             if nll.has_class_weights and not nll.divisor.is_cpu:
                 node.register_hook(functools.partial(_without_nan, nll.divisor))

@@ -127,8 +127,9 @@ class Weighting:
             self._is_doubtful |= self._is_uneven or (self._ends_epoch and not is_full)
         else:
             self._total, self._is_complete = estimate.total, info.is_last
-            is_blind = self.prediction.follows_loss and self.prediction.basis == "samples"
-            self._is_doubtful |= is_blind and estimate.total.ignored > 0
+            # The counts of labels leave out only -100.
+            unseen = estimate.total.negative - estimate.total.ignored * (self.prediction.basis != "samples")
+            self._is_doubtful |= self.prediction.follows_loss and unseen > 0
 
     def record(self, weighed: Weighed) -> Count:
         """Returns the share that this rank counts the loss with, before any correction."""
