@@ -177,8 +177,9 @@ class RngStatePart(Part):
             with job.seeding.own_state():
                 # First in any case: the checkpoint may lack the RNG state of this kind of device.
                 seed_rngs(derive_seed(seed, manifest.step, job.mesh.rng_stream), self.comm.device)
-                if self._has_own_state(reader):
+                if state and self._has_own_state(reader):
                     restore_rng_state(state, self.comm.device)
-            job.load_run_state(state.get("run"), manifest.step)
+            # An imported checkpoint has no state.
+            job.load_run_state(state and state.get("run"), manifest.step)
 
         return Restoration(apply)
