@@ -1,7 +1,6 @@
 """`lockstep check`."""
 
 import dataclasses
-import json
 import math
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,6 +9,7 @@ from rich.console import Console
 from rich.markup import escape
 from rich.table import Table
 
+from lockstep.cli.reports import print_json
 from lockstep.config import load_config
 from lockstep.config.parallel_sizes import ParallelSizes
 from lockstep.errors import ConfigError, printable
@@ -76,8 +76,7 @@ def check(
     progress = Console(stderr=True, style="dim", quiet=as_json)
     report = compare.check(setup, layouts, lambda what: progress.print(f"Running {what}"))
     if as_json:
-        text = json.dumps({"passed": report.passed, **dataclasses.asdict(report)})
-        print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))
+        print_json(report)
     else:
         _show(report)
     raise typer.Exit(0 if report.passed else 1)

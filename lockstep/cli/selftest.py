@@ -1,8 +1,6 @@
 """`lockstep selftest`."""
 
 import contextlib
-import dataclasses
-import json
 import os
 import sys
 from pathlib import Path
@@ -12,6 +10,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from lockstep.cli.reports import print_json
 from lockstep.config import detect_launcher
 from lockstep.environment import changed_environment
 from lockstep.errors import ConfigError, printable
@@ -66,8 +65,7 @@ def selftest(
         # The coordinator may only know that this rank was lost.
         _show_details(report, Console(stderr=True), "failed", f"rank {launcher.rank}: ")
     elif as_json:
-        text = json.dumps({"passed": report.passed, **dataclasses.asdict(report)})
-        print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))
+        print_json(report)
     else:
         _show(report)
     raise typer.Exit(0 if report.passed else 1)
