@@ -242,14 +242,22 @@ def test_outputs_that_are_kept_but_not_read_are_not_sent():
     assert on_ranks("ddp", 2, on_rank, **sizes("pipeline")) == [[800 * 6 * 4] * 2, []]
 
 
-def test_a_layer_of_a_later_stage_that_feeds_the_blocks_is_refused_on_all_ranks():
+@pytest.mark.parametrize(
+    ("run", "what"),
+    [
+        (lambda model, x: plainly(model, x + model.last(x).argmax(-1, keepdim=True)), "output of last"),
+        (
+            lambda model, x: plainly(model, x) + model.blocks[0].layer.bias.argmax(),
+            "weight blocks.0.layer.bias",
+        ),
+    ],
+    ids=["a later stage's layer", "another stage's weight"],
+)
+def test_what_no_stage_can_send_is_refused_on_all_ranks(run, what):
     def on_rank(strategy):
-        model = Model(lambda model, x: plainly(model, x + model.last(x).argmax(-1, keepdim=True)))
-        model, _ = strategy.prepare(model, models.sgd)
+        model, _ = strategy.prepare(Model(run), models.sgd)
         for call in (lambda: model(X), lambda: strategy.forward_backward([X], lambda x: model(x).sum())):
-            with pytest.raises(
-                LockstepError, match=r"output of last, which no earlier stage.*Register a layer"
-            ):
+            with pytest.raises(LockstepError, match=rf"{what}, which no earlier stage.*Register a layer"):
                 call()
 
     on_ranks("ddp", 2, on_rank, **sizes("pipeline"))

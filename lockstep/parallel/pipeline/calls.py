@@ -1,13 +1,15 @@
 """The calls of one model's blocks and other layers: recorded where they run, and stood in for on later stages."""
 
+import contextlib
 import pickle
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from lockstep.errors import LockstepError, abridge
-from lockstep.internals.torch import is_in_backward_pass
+from lockstep.internals.torch import is_in_backward_pass, outside_subclasses, own_parameters, put_parameter
 from lockstep.parallel.pipeline import stand_ins
 from lockstep.parallel.pipeline.parcels import Parcel, TensorSpec
 from lockstep.parallel.pipeline.passes import StagePass
@@ -25,6 +27,7 @@ class Calls:
         self._names = {module: name for name, module in model.named_modules()}
         self._pipeline, self._shared, self._first = pipeline, shared, first
         self._snapshot: Snapshot | None = None
+        self._weights: dict[tuple[nn.Module, str], torch.Tensor] = {}
 
     def before_own_block(self, block: nn.Module, args: Any, kwargs: Any) -> None:
         current = self._pipeline.current
@@ -62,12 +65,33 @@ class Calls:
         ]
         return Parcel(outline, stand_ins.mark(blanks, frozenset([source]), self._read)).open(current.cache)
 
+    def before_absent_layer(self, *_: object) -> None:
+        if self._pipeline.current is not None:
+            self._pipeline.current.is_in_absent_layer = True
+
+    @contextlib.contextmanager
+    def without_weights(self, absent: Sequence[tuple[nn.Module, str]]) -> Iterator[None]:
+        """Stand-ins for these weights of other stages, so that code which reads one directly is found out."""
+        weights = [own_parameters(module)[key] for module, key in absent]
+        for (module, key), weight in zip(absent, weights, strict=True):
+            if (module, key) not in self._weights:
+                source = f"{self._names[module]}.{key}".lstrip("."), stand_ins.WEIGHT
+                with outside_subclasses(), torch.inference_mode(False):
+                    blank = stand_ins.mark(weight.detach(), frozenset([source]), self._read)
+                self._weights[module, key] = blank
+            put_parameter(module, key, self._weights[module, key])
+        try:
+            yield
+        finally:
+            for (module, key), weight in zip(absent, weights, strict=True):
+                put_parameter(module, key, weight)
+
     def after_layer(self, is_held: bool, layer: nn.Module, args: Any, output: Any) -> Any:
         """For a layer with weights outside the blocks, such as an embedding."""
         current = self._pipeline.current
         if current is None:
             return None
-        name = self._names[layer]
+        name, current.is_in_absent_layer = self._names[layer], False
         source = name, current.calls[name]
         current.calls[name] += 1
         if source in current.wanted:
@@ -93,6 +117,8 @@ class Calls:
                     f"This comes from {abridge(sorted({name for name, _ in sources}), 4)}, which another stage of the "
                     "pipeline ran. Have the model return it, or read it inside forward_backward's function."
                 )
+        elif current.is_in_absent_layer:
+            return
         elif current.loss is None and (is_final or current.has_received or current.block >= self._first):
             current.give_up(sources)
 

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from lockstep.errors import LockstepError, abridge
 from lockstep.parallel.pipeline import parcels
-from lockstep.parallel.pipeline.stand_ins import PLACEMENT, Source
+from lockstep.parallel.pipeline.stand_ins import PLACEMENT, WEIGHT, Source
 from lockstep.randomness import RngState, capture_rng_state, fingerprints, restore_rng_state
 from lockstep.ranks.mesh import ParallelMesh
 
@@ -81,6 +81,8 @@ class StagePass:
         self.cache: Any = None
         # The outputs beside the last block's that later stages are known to read. The model sets it.
         self.wanted: set[Source] = set()
+        # In a layer of another stage, whose own result is what counts.
+        self.is_in_absent_layer = False
         self.calls: collections.Counter[str] = collections.Counter()
         # Whether all stages meet after it, so that it can be given up and run again with more outputs sent.
         self.is_trial, self.can_be_trial = False, can_be_trial
@@ -124,7 +126,7 @@ class StagePass:
         """End this pass here and on the later stages, for lack of these outputs."""
         if not self.is_trial:
             raise LockstepError(
-                f"This stage of the pipeline now reads the output of {_name(missing)}, which it didn't in the model's "
+                f"This stage of the pipeline now reads {_name(missing)}, which it didn't in the model's "
                 "first micro-batch, and so is not sent. Read it in every pass, or have the blocks hand it on."
             )
         self._missing |= missing
@@ -146,7 +148,7 @@ class StagePass:
         missing = set().union(*self._onward.allgather_object(self._missing))
         if missing <= self.wanted:
             raise LockstepError(
-                f"A stage of the pipeline reads the output of {_name(missing)}, which no earlier stage computes in "
+                f"A stage of the pipeline reads {_name(missing)}, which no earlier stage computes in "
                 f"the same pass. {PLACEMENT}"
             )
         self.wanted |= missing
@@ -207,4 +209,6 @@ class StagePass:
 
 
 def _name(sources: frozenset[Source] | set[Source]) -> str:
-    return abridge(sorted({name for name, _ in sources}), 4)
+    return abridge(
+        sorted({f"the {'weight' if n == WEIGHT else 'output of'} {name}" for name, n in sources}), 4
+    )

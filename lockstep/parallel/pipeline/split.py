@@ -45,7 +45,6 @@ class PipelineSplit(ModelSplit):
         self._layout = lay_out(model, blocks, dim.size, blocks_per_stage, self._mesh.comm.size)
         self._start, self._stop = self._layout.starts[dim.rank : dim.rank + 2]
         self._caches = StageCaches(self._layout.blocks, range(self._start, self._stop))
-        self._has_evaluated = False
         self._stages: dict[int, set[int]] = {}
         for module, stages in self._layout.stages_of.items():
             for parameter in module.parameters(recurse=False):
@@ -58,6 +57,13 @@ class PipelineSplit(ModelSplit):
                 )
         self._around_blocks = {m for m in model.modules() if self._layout.blocks[0] in m.modules()}
         self._around_blocks.remove(self._layout.blocks[0])
+        # Quantized weights stay, since their layers need their class.
+        self._absent = [
+            (module, key)
+            for module in model.modules()
+            for key, parameter in module.named_parameters(recurse=False)
+            if dim.rank not in self._stages[id(parameter)] and type(parameter) is nn.Parameter
+        ]
         shared = {module for module, stages in self._layout.stages_of.items() if len(stages) > 1}
         self._calls = Calls(model, pipeline, shared, self._start)
         # By whether a pass trains: an evaluation may read more, such as every block's hidden states.
@@ -94,6 +100,8 @@ class PipelineSplit(ModelSplit):
             changes.append(
                 layer.register_forward_hook(_eager_hook(self._calls.after_layer, is_held), prepend=True)
             )
+            if not is_held:
+                changes.append(layer.register_forward_pre_hook(_eager_hook(self._calls.before_absent_layer)))
         for module in self._model.modules():
             absent = [
                 p for p in module.parameters(False) if self._mesh.pipeline.rank not in self._stages[id(p)]
@@ -125,7 +133,7 @@ class PipelineSplit(ModelSplit):
             return self._evaluate(module, function, enter)
         self._begin(current, is_trial=self not in self._pipeline.tried)
         # The engine must see the call end, to follow it in the backward pass.
-        output = enter(functools.partial(_until_done, function, current))
+        output = enter(functools.partial(self._until_done, function, current))
         if current.is_given_up or (current.loss is not None and module in self._around_blocks):
             raise StageDone
         return output
@@ -150,7 +158,7 @@ class PipelineSplit(ModelSplit):
             current = StagePass(self._mesh, trains=False)
             self._begin(current, is_trial=True)
             with self._pipeline.running(current), contextlib.suppress(StageDone):
-                output = enter(functools.partial(_until_done, function, current))
+                output = enter(functools.partial(self._until_done, function, current))
                 stand_ins.require_values(parcels.Parcel.pack(output).tensors)
             if current.must_run_again():
                 return self._evaluate(module, function, enter)
@@ -159,11 +167,14 @@ class PipelineSplit(ModelSplit):
                     f"Under a pipeline, a call of {type(module).__name__} must run all of its blocks."
                 )
             current.finish_sending()
-            output = parcels.broadcast(comm, output, comm.size - 1, current.cache)
-        if not self._has_evaluated:
-            self._has_evaluated = True
-            stand_ins.warn_of_unknown(parcels.Parcel.pack(output).tensors)
-        return output
+            return parcels.broadcast(comm, output, comm.size - 1, current.cache)
+
+    def _until_done(self, function: Function, current: StagePass) -> Any:
+        try:
+            with self._calls.without_weights(self._absent):
+                return function()
+        except StageDone:
+            return current.loss
 
     def _before_block(self, number: int, block: nn.Module, args: Any, kwargs: Any) -> None:
         current = self._pipeline.current
@@ -206,10 +217,3 @@ class PipelineSplit(ModelSplit):
 
 def _eager_hook(function: Callable[..., Any], *first: Any) -> Hook:
     return Hook(torch.compiler.disable(functools.partial(function, *first)))
-
-
-def _until_done(function: Function, current: StagePass) -> Any:
-    try:
-        return function()
-    except StageDone:
-        return current.loss

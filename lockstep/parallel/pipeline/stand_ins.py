@@ -1,7 +1,7 @@
 """What a stage computes with in place of the other stages' results.
 
 Every stage runs the model's own `forward`, for the masks and positions that its blocks need. What it has not been
-sent is NaN, and tells when its values would matter. A weight of another stage is NaN and refuses a gradient.
+sent is NaN, as the other stages' weights are, and tells when its values would matter.
 """
 
 import math
@@ -13,11 +13,12 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from lockstep.data.batches import replace_tensors, tensors_in
-from lockstep.errors import LockstepError, warn
+from lockstep.errors import LockstepError
 from lockstep.internals.torch import outside_subclasses
 
-# A call of a module: its name, and how often it has been called before in this pass.
+# A call of a module: its name, and how often it has been called before in this pass. Or a weight's name, and WEIGHT.
 Source = tuple[str, int]
+WEIGHT = -1
 # Told the sources of what an operation reads, and whether a NaN would be lost in its result. It may end the pass.
 Reader = Callable[[frozenset[Source], bool], None]
 
@@ -40,15 +41,6 @@ def refuse_gradient(what: str, *_: object) -> NoReturn:
     raise LockstepError(
         f"This stage's result depends on {what}, which another stage of the pipeline holds. {PLACEMENT}"
     )
-
-
-def warn_of_unknown(outputs: list[torch.Tensor]) -> None:
-    """Without gradients, only the values show an absent weight. A scalar may be the loss of a batch with no labels."""
-    if any(each.ndim and each.isnan().any() for each in outputs):
-        warn(
-            "The model's output has NaN. Unless it has that in one process too, a stage of the pipeline reads "
-            f"a weight that another holds. {PLACEMENT}"
-        )
 
 
 class StandIn(torch.Tensor):
