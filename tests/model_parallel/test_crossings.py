@@ -209,13 +209,14 @@ def test_skips_and_attributes_match_when_compiled_or_recomputed(how):
     assert_all_match(jobs, "ddp", resplit=False, **sizes("pipeline"), **options)
 
 
-def test_a_pass_that_runs_again_counts_once_in_running_statistics():
+@pytest.mark.parametrize("size", [2, 4])
+def test_a_pass_that_runs_again_counts_once_in_running_statistics(size):
     def build():
         block = lambda _: nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6))  # noqa: E731
         return Model(with_skip(lambda *y: y[1] + y[-1]), block=block)
 
     task = regression_job(build=build, rows=models.regression_rows(12), batch_size=6, epochs=1)
-    assert_all_match({"batch norm": task}, "ddp", resplit=False, **sizes("pipeline"))
+    assert_all_match({"batch norm": task}, "ddp", size, resplit=False, **sizes("pipeline"))
 
 
 def test_a_pass_that_runs_again_draws_the_same_numbers():
