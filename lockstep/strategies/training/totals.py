@@ -31,7 +31,7 @@ class Flags:
 
 @dataclasses.dataclass(kw_only=True)
 class Totals:
-    """One rank's terms, which may lie on the device, or their sums."""
+    """One rank's terms, which may lie on the device, or their sums. A term that is None on all ranks is not sent."""
 
     squared_norm: Any = 0
     loss: Any = 0
@@ -40,19 +40,19 @@ class Totals:
     checksum: Any = 0
     squared_checksum: Any = 0
     # The same for the calls of norm layers, which may differ.
-    norm_calls: Any = 0
-    squared_norm_calls: Any = 0
+    norm_calls: Any = None
+    squared_norm_calls: Any = None
     # Of the batches that `Weighting` has weighed.
-    shares: Any = 0
-    predicted_shares: Any = 0
+    shares: Any = None
+    predicted_shares: Any = None
     # Over those whose losses have further divisors: their number, and those divisors over the weight.
-    compared_batches: Any = 0
-    ratios: Any = 0
-    squared_ratios: Any = 0
+    compared_batches: Any = None
+    ratios: Any = None
+    squared_ratios: Any = None
     flags: Flags = dataclasses.field(default_factory=Flags)
 
     def all_reduce(self, comm: Communicator, call: str) -> "Totals":
-        numbers = {name: term for name, term in vars(self).items() if name != "flags"}
+        numbers = {name: term for name, term in vars(self).items() if name != "flags" and term is not None}
         places = {name: divmod(index, FLAGS_IN_A_NUMBER) for index, name in enumerate(vars(self.flags))}
         terms = [(slot, term, 1) for slot, term in enumerate(numbers.values())]
         terms += [
@@ -71,7 +71,8 @@ class Totals:
             name: int(sums[len(numbers) + slot]) // FLAG_BASE**digit % FLAG_BASE
             for name, (slot, digit) in places.items()
         }
-        return Totals(**dict(zip(numbers, sums, strict=False)), flags=Flags(**counts))
+        found: Any = dict.fromkeys(vars(self), 0) | dict(zip(numbers, sums, strict=False))
+        return Totals(**found | {"flags": Flags(**counts)})
 
 
 def are_all_equal(total: float, squares: float, ranks: int) -> bool:

@@ -216,8 +216,11 @@ class Weighting:
     # Step
 
     def add_terms(self, totals: Totals) -> None:
-        totals.shares, totals.predicted_shares = self.own_sums()
         totals.flags.has_fixed_shares = self.has_fixed_shares
+        if self.prediction is None:
+            return
+        totals.shares, totals.predicted_shares = self.own_sums()
+        totals.compared_batches = totals.ratios = totals.squared_ratios = 0
         for info, others in self._others.items():
             other, weight = sum(others) / len(others), self._weights[info]
             ratio = other / (weight + 1e-30)
