@@ -53,8 +53,8 @@ def build(family, attention):
         return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
 
 
-def compare(strategy, build_model):
-    plain = build_model()
+def compare(strategy, build_model, plain=None):
+    plain = plain or build_model()
     model, optimizer = strategy.prepare(build_model(), models.sgd)
     for rows in (jobs.padded_rows(4), jobs.packed_rows(4)):
         expected = plain(**default_collate(rows))
@@ -116,9 +116,9 @@ def test_key_value_heads_need_not_divide_among_the_ranks(size, heads, key_heads)
     jobs.on_shared("ddp", size, compare, grouped, sharing=size)
 
 
-def test_packed_rows_match_one_process_with_a_cache_and_separate_documents_without():
+def test_packed_documents_stay_apart_whatever_the_config_says_of_a_cache():
     def check(strategy):
-        compare(strategy, lambda: jobs.llama(use_cache=True))
+        compare(strategy, lambda: jobs.llama(use_cache=True), plain=jobs.llama())
         row, plain = jobs.packed_rows(1)[0], jobs.llama()
         logits = strategy.prepare_eval(jobs.llama())(**jobs.sliced(strategy, [row])).logits
         apart = [plain(document[None]).logits.detach() for document in row["input_ids"].split([3, 6])]

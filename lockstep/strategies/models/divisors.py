@@ -66,7 +66,9 @@ def find_terms(loss: torch.Tensor) -> LossTerms:
             terms.divisors.append(node.metadata[DIVISORS][output])
             terms.is_marked = True
         elif nll := mean_nll_of(node):
-            terms.divisors.append(float(nll.divisor) if nll.divisor.is_cpu else nll.divisor.double())
+            # `lockstep plan` runs the model on fake tensors, which have no value.
+            has_value = nll.divisor.is_cpu and type(nll.divisor) is torch.Tensor
+            terms.divisors.append(float(nll.divisor) if has_value else nll.divisor.double())
             terms.is_irregular |= nll.has_class_weights or nll.ignore_index >= 0
             terms.single_labels += nll.labels == 1
             if nll.has_class_weights and not nll.divisor.is_cpu:
