@@ -20,6 +20,12 @@ def without_secrets(text: str) -> str:
     return URL_SECRET.sub(r"\1***", URL_PASSWORD.sub(r"\1***@", text))
 
 
+def unless_secret(cause: BaseException) -> BaseException | None:
+    """For `raise ... from`. A traceback shows the whole chain, in which another library may quote a URL."""
+    text = "".join(traceback.format_exception(cause))
+    return cause if without_secrets(text) == text else None
+
+
 def printable(text: str) -> str:
     """One line that a terminal shows and doesn't obey, and that gives no password away. Names come from files."""
     return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], without_secrets(text))

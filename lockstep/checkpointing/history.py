@@ -40,6 +40,8 @@ class ModelHistory:
     positions: dict[str, Position] = dataclasses.field(default_factory=dict)
     # The roots from which it has loaded some parts only.
     sources: set[str] = dataclasses.field(default_factory=set)
+    # By root, its snapshots in memory, which outlive any one manager.
+    snapshots: dict[str, Any] = dataclasses.field(default_factory=dict)
     # The run and the save that its state comes from.
     run: str = dataclasses.field(default_factory=new_id)
     parent: str | None = None

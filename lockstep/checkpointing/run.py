@@ -40,7 +40,9 @@ class Run:
         self._resume_call, self._other_root = resume_call, other_root
         # Until it has resumed or saved, the job may be the restart of one that went back.
         self._has_begun = False
-        self.snapshots = Snapshots(handle.comm, series, handle.job.history, handle.history)
+        if self._root not in self._own.snapshots:
+            self._own.snapshots[self._root] = Snapshots(handle.comm, series, handle.job.history, self._own)
+        self.snapshots: Snapshots = self._own.snapshots[self._root]
 
     # Beginning without a resume
 

@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler
 
 import lockstep
 from lockstep import CheckpointError, ConfigError, LockstepWarning
-from tests.checkpoints.jobs import identical
+from tests.checkpoints.jobs import Box, identical
 from tests.support import models
 from tests.support.parity import TOLERANCE, distance
 from tests.support.ranks import every_way, on_ranks
@@ -134,6 +134,22 @@ def test_a_deepspeed_files_schedule_goes_on_from_the_saved_step_at_the_current_r
     (before := Loop(None, models.mlp(), halving)).train(3)
     expected = Loop(None, models.mlp(), halving, 0.05).take_over(before, 3).train(3)
     assert distance(lockstep.launch(run, 1, 0.05, go_on)[0][0], expected) < TOLERANCE
+
+
+def test_an_object_that_has_an_optimizer_and_a_step_is_not_taken_for_a_schedule(strategy, tmp_path):
+    class Learner(Box):
+        optimizer = None
+
+        def step(self):
+            self.value += 1
+
+    handle = strategy.create_checkpoint_handle(
+        strategy.prepare_eval(models.mlp()), learner=(learner := Learner(7))
+    )
+    handle.save(tmp_path, 3)
+    learner.value = 0
+    handle.load(tmp_path, hyperparameters="current")
+    assert learner.value == 7
 
 
 def test_one_line_names_the_settings_that_were_replaced_and_none_comes_otherwise(strategy, tmp_path, caplog):

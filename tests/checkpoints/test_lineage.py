@@ -4,6 +4,7 @@ import collections
 import os
 import shutil
 import stat
+import traceback
 
 import pytest
 import torch
@@ -285,4 +286,4 @@ def test_no_message_shows_a_urls_secret(url):
         for call in (job.handle.load, job.handle.load_foreign, lockstep.read_state_dict):
             with pytest.raises(CheckpointError, match="host/run") as caught:
                 call(url)
-            assert "er2" not in f"{caught.value} {caught.value!r}"
+            assert "er2" not in "".join([repr(caught.value), *traceback.format_exception(caught.value)])

@@ -193,6 +193,15 @@ def test_a_job_that_loses_its_memory_or_outgrows_it_goes_on_taking_snapshots(tmp
     assert (resumed(tmp_path), len(names_in(memory))) == (5, 1)
 
 
+def test_a_new_manager_for_each_snapshot_uses_the_same_memory(tmp_path, memory):
+    with crashing(None) as job:
+        stores = set()
+        for _ in range(3):
+            CheckpointManager(job.handle, tmp_path).snapshot(job.advance())
+            stores |= set(memory.iterdir())
+    assert (len(stores), resumed(tmp_path)) == (1, 3)
+
+
 def test_too_little_shared_memory_raises_with_the_need(tmp_path, memory, monkeypatch):
     usage = shutil.disk_usage(memory)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))

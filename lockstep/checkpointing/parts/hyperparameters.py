@@ -53,9 +53,17 @@ def _shown(value: Any) -> Any:
 
 
 def is_scheduler(target: object) -> bool:
+    """A class for the whole training loop may have an optimizer and a `step` too."""
     has_optimizer = hasattr(target, "optimizer") or hasattr(target, "optimizers")
+    has_rates = any(hasattr(target, name) for name in ("last_epoch", "get_last_lr", "get_lr"))
+    is_named_so = "schedule" in type(target).__name__.lower()
     is_other = isinstance(target, Optimizer | torch.nn.Module)
-    return has_optimizer and not is_other and callable(getattr(target, "step", None))
+    return (
+        has_optimizer
+        and (has_rates or is_named_so)
+        and not is_other
+        and callable(getattr(target, "step", None))
+    )
 
 
 def steps_in(state: Any) -> int | None:

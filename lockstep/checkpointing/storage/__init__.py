@@ -11,7 +11,7 @@ import fsspec
 from lockstep.checkpointing.storage.folder import PARTIAL_SUFFIX, Bytes, FileInfo, Folder
 from lockstep.checkpointing.storage.local import LocalFolder
 from lockstep.checkpointing.storage.remote import RemoteFolder, chain_links, protocols
-from lockstep.errors import CheckpointError, ConfigError, require_extra
+from lockstep.errors import CheckpointError, ConfigError, require_extra, unless_secret
 
 __all__ = ["PARTIAL_SUFFIX", "Bytes", "FileInfo", "Folder", "Location", "local_path", "open_folder"]
 
@@ -54,7 +54,9 @@ def open_folder(
         try:
             filesystem, inner = _open_url(location, storage_options or {})
         except Exception as error:
-            raise CheckpointError(f"Can't open {location}: {type(error).__name__}: {error}") from error
+            raise CheckpointError(
+                f"Can't open {location}: {type(error).__name__}: {error}"
+            ) from unless_secret(error)
     if protocols(filesystem) & {"file", "local"}:
         return LocalFolder(inner)
     return RemoteFolder(filesystem, inner, location.rstrip("/"))

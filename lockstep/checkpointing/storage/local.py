@@ -162,7 +162,8 @@ def _status(path: str) -> os.stat_result | None:
 
 def _write_durably(path: str, mode: str, chunks: Sequence[Bytes], like: os.stat_result | None) -> None:
     """The file gets the group and permissions of `like`."""
-    permissions = stat.S_IMODE(like.st_mode) & 0o777 if like else 0o666
+    # A claim is written twice, so the owner keeps that right.
+    permissions = like.st_mode & 0o777 | stat.S_IWUSR if like else 0o666
     with open(path, mode, opener=lambda path, flags: os.open(path, flags, permissions)) as file:
         if like:
             # Some disks have neither, and the user may not be in that group.

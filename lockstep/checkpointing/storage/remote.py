@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import fsspec
 
 from lockstep.checkpointing.storage.folder import Bytes, FileInfo, Folder, partial_name
-from lockstep.errors import CheckpointError, without_secrets
+from lockstep.errors import CheckpointError, unless_secret, without_secrets
 
 T = TypeVar("T")
 
@@ -89,7 +89,7 @@ class RemoteFolder(Folder):
         try:
             self._retry("write", name, upload)
         except FileNotFoundError as error:
-            raise self._failure("write", name, error) from error
+            raise self._failure("write", name, error) from unless_secret(error)
 
     def _upload_in_parts(self, path: str, chunks: Sequence[Bytes]) -> None:
         file = self._filesystem.open(path, "wb")
@@ -162,12 +162,14 @@ class RemoteFolder(Folder):
             except FileNotFoundError as error:
                 # A misspelled bucket is not a run that has yet to save.
                 if "NoSuchBucket" in str(error.__cause__) or "bucket does not exist" in str(error):
-                    raise self._failure(verb, name, error) from error
-                raise FileNotFoundError(errno.ENOENT, "No such file", self.locate(name)) from error
+                    raise self._failure(verb, name, error) from unless_secret(error)
+                raise FileNotFoundError(
+                    errno.ENOENT, "No such file", without_secrets(self.locate(name))
+                ) from unless_secret(error)
             except Exception as error:
                 deadline = deadline or time.monotonic() + RETRY_WINDOW_SECONDS
                 if isinstance(error, PERMANENT_ERRORS) or not pauses or time.monotonic() > deadline:
-                    raise self._failure(verb, name, error) from error
+                    raise self._failure(verb, name, error) from unless_secret(error)
                 time.sleep(pauses.pop(0))
 
 
