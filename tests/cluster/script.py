@@ -2,6 +2,7 @@
 
     python -m tests.cluster.script FOLDER LAST_STEP [TIMEOUT]
 
+With LOCKSTEP_SNAPSHOT_DIR set, it saves only the last step, and takes a snapshot of the others.
 After each save it writes `<step>-of-<size>-by-<rank>` with its process id, and waits while `pause-at-<step>` exists.
 """
 
@@ -20,8 +21,14 @@ def main(folder, last, timeout=60):
         job = Counting(strategy)
         checkpoints = lockstep.CheckpointManager(job.handle, folder / "run", keep=2)
         job.assert_at(step := checkpoints.resume())
+        (folder / f"resumed-{step}-of-{strategy.size()}").touch()
         while step < int(last):
-            checkpoints.save(step := job.advance(), wait=True)
+            step = job.advance()
+            if "LOCKSTEP_SNAPSHOT_DIR" in os.environ and step < int(last):
+                checkpoints.snapshot(step)
+                checkpoints.wait()
+            else:
+                checkpoints.save(step, wait=True)
             note = folder / f"{step}-of-{strategy.size()}-by-{strategy.rank()}"
             note.with_suffix(".new").write_text(str(os.getpid()))
             note.with_suffix(".new").rename(note)

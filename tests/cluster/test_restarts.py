@@ -46,7 +46,10 @@ def test_ranks_meet_in_a_store_that_earlier_attempts_have_used_whatever_their_re
 
 
 @pytest.mark.full
-def test_two_torchrun_agents_resume_after_a_worker_dies_and_after_a_machine_does(tmp_path):
+@pytest.mark.parametrize("source", ["checkpoints", "snapshots"])
+def test_two_torchrun_agents_resume_after_a_worker_dies_and_after_a_machine_does(source, tmp_path):
+    """The agents share no memory."""
+
     def agent(is_host):
         meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
         patience = f"--rdzv-conf=is_host={is_host},last_call_timeout=15,keep_alive_interval=1"
@@ -58,7 +61,10 @@ def test_two_torchrun_agents_resume_after_a_worker_dies_and_after_a_machine_does
             "--max-restarts=5",
             *meeting,
         ]
-        return started([*torchrun, patience, *SCRIPT, tmp_path, "6"], tmp_path / "log")
+        memory = str(tmp_path / f"memory-{is_host}") if source == "snapshots" else None
+        return started(
+            [*torchrun, patience, *SCRIPT, tmp_path, "6"], tmp_path / "log", LOCKSTEP_SNAPSHOT_DIR=memory
+        )
 
     port = free_port()
     for step in (2, 4):
@@ -70,6 +76,8 @@ def test_two_torchrun_agents_resume_after_a_worker_dies_and_after_a_machine_does
         kill_with_children(second)
         (tmp_path / "pause-at-4").unlink()
         assert first.wait(200) == 0, (tmp_path / "log").read_text()
+    assert sorted(note.name[8:] for note in tmp_path.glob("resumed-*")) == ["0-of-2", "2-of-2", "4-of-1"]
+    assert not list(tmp_path.glob("memory-1/*"))
     assert (tmp_path / "6-of-1-by-0").exists()
     assert counted_step(tmp_path / "run" / "step-00000006") == 6
 

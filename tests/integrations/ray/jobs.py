@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import torch
 from torch.utils.data import DataLoader
 
-from lockstep.integrations.ray import report, resume
+from lockstep.integrations.ray import report, resume, snapshot
 from tests.support.parity import TOLERANCE, Job, distance, train_plain
 from tests.support.ranks import backend_of
 
@@ -75,7 +76,9 @@ def train_fn(strategy, config):
     scheduler = JOB.scheduler(optimizer)
     loader = strategy.prepare_loader(DataLoader(JOB.rows, batch_size=JOB.batch_size))
     handle = strategy.create_checkpoint_handle(model, optimizer=optimizer, scheduler=scheduler, loader=loader)
-    step = resume(handle)
+    if "memory" in config:
+        os.environ["LOCKSTEP_SNAPSHOT_DIR"] = f"{config['memory']}/{strategy.rank()}"
+    step = 0 if config.get("forgets_resume") else resume(handle, config.get("back"))
     everyone = strategy.allgather_object(
         {
             "step": step,
@@ -98,7 +101,9 @@ def train_fn(strategy, config):
                 fault = strategy.rank() == strategy.size() - 1 and first_time(notes, fault) and fault
             for batch in window:
                 loss = JOB.loss(model, batch)
-                if fault == "die in training":
+                if fault == "lose the machine":
+                    shutil.rmtree(os.environ["LOCKSTEP_SNAPSHOT_DIR"], ignore_errors=True)
+                if fault in ("die in training", "lose the machine"):
                     die()
                 if fault == "wait for the node to go":
                     wait_for(lambda: False)
@@ -110,5 +115,10 @@ def train_fn(strategy, config):
             if fault == "die in saving":
                 die_at_next_data_file()
             metrics = {"loss": result.loss, "score": torch.tensor(-abs(step - 2))}
-            report(handle, step, metrics, wait=config.get("wait", True))
+            if "memory" in config:
+                snapshot(handle, step)
+            if "memory" not in config or step == STEPS:
+                report(handle, step, metrics, wait=config.get("wait", True))
+            if step == config.get("last"):
+                return step
     return step

@@ -116,3 +116,38 @@ def test_a_new_fit_on_another_backend_passes_over_a_damaged_checkpoint(tmp_path)
         ("fsdp", 0),
         ("ddp", 5),
     ]
+    assert saved_steps(path.name for path in (tmp_path / "run" / "set-aside").iterdir()) == [6]
+
+
+def test_workers_go_on_from_snapshots_after_one_dies_with_its_machines_memory(tmp_path):
+    def driver():
+        with one_node():
+            return fit(
+                "fsdp", tmp_path, failures=1, memory=tmp_path / "memory", faults={5: "lose the machine"}
+            )
+
+    weights, _ = on_driver(driver)
+    jobs.assert_unbroken(weights)
+    assert [ranks[0]["step"] for ranks in jobs.starts(tmp_path)] in ([0, 3], [0, 4])
+    assert not list((tmp_path / "memory").glob("*/*"))
+
+
+def test_a_fit_that_does_not_resume_is_refused_and_one_that_goes_back_does_so_once(tmp_path):
+    def driver():
+        with one_node():
+            fit("ddp", tmp_path, workers=1)
+            with pytest.raises(
+                Exception, match=r"resume\(handle\).*another RunConfig.*resume\(handle, step=0\)"
+            ):
+                fit("ddp", tmp_path, workers=1, forgets_resume=True)
+            return fit("ddp", tmp_path, workers=1, back=0, failures=1, faults={3: "die in training"}, last=4)
+
+    _, path = on_driver(driver)
+    assert [ranks[0]["step"] for ranks in jobs.starts(tmp_path)] == [0, 0, 0, 2]
+    assert "step-00000004" in path
+    assert saved_steps(path.name for path in (tmp_path / "run").iterdir()) == [3, 4]
+    kept = sorted((tmp_path / "run" / "set-aside").iterdir())
+    assert saved_steps(path.name for path in kept) == [5, 6]
+    jobs.assert_unbroken(lockstep.read_state_dict(kept[-1]))
+    lockstep.checkpointing.clean_root(tmp_path / "run")
+    assert not (tmp_path / "run" / "set-aside").exists()
