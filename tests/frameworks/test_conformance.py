@@ -72,7 +72,7 @@ FAULTS = {
     "shutdown": {"barrier": lambda self: None},
     "preparation": {"prepare_eval": lambda self, model: model.eval()},
     "updates": {"step": changed("step", max_grad_norm=None)},
-    "streams": {"accumulate": changed("accumulate", weight=None)},
+    "streams": {"accumulate": changed("accumulate", weight=lockstep.count_samples)},
     "framework_loop": {"backward": changed("backward", share=2)},
     "skipping": {"step": lambda self, _: lockstep.StepResult(loss=0.0, grad_norm=0.0, skipped=False)},
     "master_weights": {"full_state_dict": lambda self, m: {"weight": m.weight.bfloat16()}},

@@ -1,7 +1,5 @@
 """Offload, activation checkpointing, hybrid sharding and `compile` don't change the numbers."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 from torch.utils.data import default_collate
@@ -126,6 +124,8 @@ def test_activation_checkpointing_runs_each_block_twice_and_keeps_the_gradients(
 
     def run(strategy):
         prepared = [strategy.prepare(build(), models.sgd)[0] for build in builders]
+        # Training starts, so the ranks' RNG states part now, and not after `seeded`.
+        list(strategy.accumulate([BATCH]))
         return [
             gradients(m, lambda loss, m=m: strategy.backward(loss, m), strategy.full_gradient)
             for m in prepared
@@ -188,23 +188,31 @@ def test_a_compiled_transformers_model_trains_with_lora_and_checkpointing_and_ex
     assert distance(type(plain).from_pretrained(tmp_path / "export").state_dict(), plain.state_dict()) == 0
 
 
-@pytest.mark.parametrize("compiles", [False, True])
-def test_a_training_pass_drops_its_cache_only_where_that_changes_no_number(compiles):
-    packed = default_collate(packed_rows(2))
-    if compiles:
-        # No loss, so that nothing needs compiling.
-        del packed["labels"]
-
+def test_a_training_pass_drops_its_cache_and_compile_warns_of_one_that_is_asked_for():
     def run(strategy):
         model, _ = strategy.prepare(models.tiny_llama().train(), models.sgd)
-        with pytest.warns(lockstep.LockstepWarning, match="use_cache=False") if compiles else nullcontext():
-            logits = model(**packed).logits.detach()
-        assert compiles or model(**BATCH).get(models.cache_name()) is None
-        return logits
+        if not strategy.config.compile:
+            return model(**BATCH).get(models.cache_name())
+        # No loss, so that nothing needs compiling.
+        with pytest.warns(lockstep.LockstepWarning, match="use_cache=False"):
+            return model(BATCH["input_ids"], use_cache=True).get(models.cache_name()).get_seq_length()
 
-    plain = models.tiny_llama()
-    assert plain(**BATCH).get(models.cache_name()) is not None
-    assert distance(on_ranks("local", 1, run, compile=compiles)[0], plain(**packed).logits.detach()) < 1e-5
+    assert models.tiny_llama()(**BATCH).get(models.cache_name()) is not None
+    assert [on_ranks("local", 1, run, compile=on)[0] for on in (False, True)] == [
+        None,
+        BATCH["input_ids"].shape[1],
+    ]
+
+
+def test_under_a_bridge_packed_rows_keep_the_cache_that_the_library_would_use():
+    packed = default_collate(packed_rows(2))
+
+    def run(strategy):
+        model = models.tiny_llama().train()
+        model, _ = strategy.accelerator.prepare(model, models.sgd(model))
+        return model(**packed).logits.detach()
+
+    assert distance(on_ranks("local", 1, run)[0], models.tiny_llama()(**packed).logits.detach()) < 1e-5
 
 
 @pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero3"])

@@ -104,7 +104,11 @@ def test_a_loss_on_attention_weights_gets_all_heads(backend, kinds):
     # The GPT-J of older transformers releases has no plan, and can't run on some of its heads.
     has_gptj = "pipeline" not in kinds and transformers.GPTJConfig.base_model_tp_plan
     jobs = {
-        kind: job(functools.partial(family, kind, attn_implementation="eager"), loss=loss, weight=None)
+        kind: job(
+            functools.partial(family, kind, attn_implementation="eager"),
+            loss=loss,
+            weight=lockstep.count_samples,
+        )
         for kind in ("llama", "phi3", "gpt_neox", "gptj")[: 4 if has_gptj else 3]
     }
     assert_all_match(jobs, backend, 2 * len(kinds), resplit=False, **sizes(*kinds))

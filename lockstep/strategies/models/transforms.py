@@ -104,6 +104,6 @@ def _run_compiled(
     if block.training and torch.is_grad_enabled():
         warn(
             "compile=True has no effect on a training pass that fills a key-value cache. Call the model with "
-            "use_cache=False, which also keeps packed documents apart."
+            "use_cache=False."
         )
     return plain(*args, **kwargs)
