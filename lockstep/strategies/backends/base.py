@@ -201,7 +201,7 @@ class Engine(abc.ABC):
         return self.plan.params
 
     def holds(self, info: ParamInfo) -> bool:
-        """False for a parameter of another pipeline stage. Not collective."""
+        """False where `info` belongs to another pipeline stage. Not collective."""
         return True
 
     def is_partial(self, info: ParamInfo) -> bool:
