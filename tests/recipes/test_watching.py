@@ -91,7 +91,7 @@ def test_a_result_has_the_tokens_or_samples_of_its_update(backend):
 
     tokens = [int((default_collate(part)["labels"][:, 1:] != -100).sum()) for part in (rows[:12], rows[12:])]
     for weights in on_ranks(backend, 2, run, global_batch_size=12):
-        assert weights == [*tokens, 13]
+        assert weights == [*tokens, sum(tokens)]
 
 
 def test_launch_passes_keyword_arguments_on():
