@@ -6,6 +6,7 @@ use_directory_urls: false
 exclude_docs: |
   /*
   !/README.md
+  !/CHANGELOG.md
   !/docs/
   !/examples/
   !/benchmarks/
@@ -68,3 +69,4 @@ nav:
       - docs/performance.md
   - docs/reference.md
   - docs/development.md
+  - CHANGELOG.md

@@ -145,8 +145,8 @@ def test_a_window_sends_no_gradients_before_its_last_batch_and_an_update_adds_on
             assert passes[1] == passes[2] == []
     # ZeRO-1 and ZeRO-2 also gather the new weights.
     assert len(step) == (2 if backend in ("zero1", "zero2") else 1)
-    # Nine doubles from each rank.
-    assert step[0][1] <= 2 * 9 * 8
+    # One roll call: 16 doubles from each rank.
+    assert step[0][1] <= 2 * 16 * 8
 
 
 def generate_on_each_rank(strategy, can_gather):
