@@ -174,10 +174,21 @@ class _LockstepTrainer(Trainer):
         script.settle()
         return script.parts([script.group_of(self.model)]) | {"scheduler": self.lr_scheduler}
 
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        """All ranks are here. Only an export can write a sharded model without holding it whole."""
+    def _needs_export(self) -> bool:
+        """Only an export can write a sharded model without holding it whole."""
         group = self.accelerator.script.group_of(self.model)
-        if state_dict is not None or group is None or group.prepared.engine.parameters_are_masters:
+        return group is not None and not group.prepared.engine.parameters_are_masters
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        self._has_saved = False
+        super().save_model(output_dir, *args, **kwargs)
+        # Older releases call `_save` only on the rank that writes.
+        if not self._has_saved and not self.args.should_save and self._needs_export():
+            self._save(output_dir)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        self._has_saved = True
+        if state_dict is not None or not self._needs_export():
             return super()._save(output_dir, state_dict)
         output_dir = output_dir or self.args.output_dir
         processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
