@@ -127,12 +127,19 @@ class Flat(nn.Module):
 
 @pytest.mark.parametrize(
     ("backend", "option"),
-    [("fsdp-tight", "activation_checkpointing"), pytest.param("ddp", "compile", marks=pytest.mark.full)],
+    [("fsdp-tight", "activation_checkpointing"), ("ddp", "compile")],
 )
 def test_a_loss_is_found_inside_what_is_compiled_or_computed_again(backend, option):
     job = Job(build=Flat, rows=labelled_rows(-1), loss=lambda model, batch: model(*batch), weight=None)
-    run = on_ranks(backend, 2, train, job, global_batch_size=12, timeout=600, **{option: True})[0]
-    assert_as_on_whole_batches(run, job)
+
+    def run(strategy):
+        from torch._dynamo.utils import counters
+
+        return train(strategy, job), counters["aot_autograd"]["total"]
+
+    trained, graphs = on_ranks(backend, 2, run, global_batch_size=12, timeout=600, **{option: True})[0]
+    assert_as_on_whole_batches(trained, job)
+    assert bool(graphs) == (option == "compile")
 
 
 def train_in_a_plain_loop(strategy, job):

@@ -22,8 +22,8 @@ def compile_up_to_the_loss(module: fx.GraphModule, inputs: list[Any]) -> Callabl
         return module.forward if has_loss else compile_with_inductor(module, inputs)
     eager = set(nodes[first:])
     parts = split_module(module, module, lambda node: int(node in eager), keep_original_order=True)
-    if head := getattr(parts, "submod_0", None):
-        head.forward = torch.compile(head.forward)
+    if (head := getattr(parts, "submod_0", None)) is not None:
+        parts.submod_0 = torch.compile(head)  # type: ignore[assignment]
     return parts.forward
 
 
