@@ -18,6 +18,15 @@ def local_tensor(sharded: Any) -> torch.Tensor:
     return sharded._local_tensor.detach()
 
 
+class IntegersStayFrozen(torch.overrides.TorchFunctionMode):
+    """PyTorch 2.11 makes each shard require a gradient before it freezes it, which fails for quantized weights."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.requires_grad_ and not (args[0].is_floating_point() or args[0].is_complex()):
+            return args[0]
+        return func(*args, **kwargs or {})
+
+
 class ParamGroup:
     """The parameters that FSDP all-gathers and reduce-scatters together."""
 
