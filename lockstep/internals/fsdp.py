@@ -180,6 +180,10 @@ class RootState:
             hooks += group._module_to_pre_save_state_dict_hook_handle.values()
             hooks += group._module_to_pre_load_state_dict_hook_handle.values()
             hooks += [member._post_load_hook_handle for member in group.fsdp_params]
+            for member in group.fsdp_params:
+                if not member.orig_dtype.is_floating_point:
+                    # PyTorch 2.11 would cast quantized weights to the compute type.
+                    member.param_dtype = None
         for hook in hooks:
             hook.remove()
 
