@@ -14,6 +14,7 @@ from lockstep.cli.plan import parse_memory
 from lockstep.config import load_config
 from lockstep.config.parallel_sizes import ParallelSizes
 from lockstep.plan.choosing import make_plan
+from tests.support import models
 from tests.support.ranks import on_ranks
 
 LLAMA = {
@@ -182,11 +183,15 @@ def test_tensor_parallelism_splits_the_state_and_all_reduces_activations():
     whole, split = (plan("llama", sizes=sizes, **options) for sizes in (None, ParallelSizes(tensor=2)))
     row = first_rows(split)["ddp"]
     assert (split.parameters, row.options["tensor_parallel_size"]) == (whole.parameters, 2)
-    # The norms stay whole.
-    kept = 16 * 5 * 64
+    # The norms stay whole, and so does the embedding where transformers' plan leaves it out, as in 5.17.
+    is_embedding_whole = "model.embed_tokens" not in models.tiny_llama().tp_plan
+    kept = 16 * (5 + 512 * is_embedding_whole) * 64
     assert row.state == pytest.approx(kept + (first_rows(whole)["ddp"].state - kept) / 2, rel=0.001)
     # Four in each block, and one each for the embedding and the output layer, whose logits are all-gathered.
-    assert row.collectives == {"all-reduce": 10 * 4 * 64 * 64, "all-gather": 4 * 64 * 512}
+    assert row.collectives == {
+        "all-reduce": (10 - is_embedding_whole) * 4 * 64 * 64,
+        "all-gather": 4 * 64 * 512,
+    }
 
 
 def test_experts_are_spread_and_their_tokens_travel():
