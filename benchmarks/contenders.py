@@ -83,7 +83,9 @@ class Lockstep(Contender):
         ]
         dataset = [{"input_ids": row, "labels": row} for row in dealt]
         loader = torch.utils.data.DataLoader(dataset, size, pin_memory=self.device.type == "cuda")
-        self.loader = self.strategy.accumulate(self.strategy.prepare_loader(loader), lockstep.count_tokens)
+        # The ranks' datasets differ on purpose, which `sharded=False` allows.
+        prepared = self.strategy.prepare_loader(loader, sharded=False)
+        self.loader = self.strategy.accumulate(prepared, lockstep.count_tokens)
 
     def update(self, window: Window) -> float:
         for batch in next(self.loader):
