@@ -168,9 +168,11 @@ class FsdpEngine(ShardedEngine):
                 if info not in replicated:
                     info.set_aside(self.comm.device, info.master_dtype)
             module: Any = unit.block or self.native
-            with pinning_exactly():
-                has_integers = not all(info.master_dtype.is_floating_point for info in unit.params)
-            with internals.IntegersStayFrozen() if has_integers else contextlib.nullcontext():
+            has_integers = not all(info.master_dtype.is_floating_point for info in unit.params)
+            with (
+                pinning_exactly(),
+                internals.IntegersStayFrozen() if has_integers else contextlib.nullcontext(),
+            ):
                 fully_shard(module, **options)
             module.set_gradient_divide_factor(1)
             module.set_force_sum_reduction_for_comms(True)
