@@ -100,8 +100,8 @@ GPU_CASES = {
 
 
 def predict(case, backends):
+    from lockstep.models.parameters import COMPUTE_TYPES
     from lockstep.plan import choosing, ranks, stages, tracing, workload
-    from lockstep.strategies.models.parameters import COMPUTE_TYPES
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(case.config))

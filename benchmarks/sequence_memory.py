@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import lockstep
-from lockstep.data.batches import tensors_in
+from lockstep.pytree import tensors_in
 
 TARGET = 0.6
 CASES = {

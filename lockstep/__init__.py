@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lockstep import aliases
 from lockstep.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -25,17 +24,16 @@ if TYPE_CHECKING:
     from lockstep.config import StrategyConfig, load_config
     from lockstep.data.batches import count_labels, count_samples, count_tokens
     from lockstep.ranks.communicator import Communicator
-    from lockstep.ranks.communicator import Communicator as Team
     from lockstep.ranks.launch import launch
     from lockstep.strategies.accelerate import AccelerateStrategy
     from lockstep.strategies.base import DistributedStrategy
     from lockstep.strategies.local import LocalStrategy
     from lockstep.strategies.registry import create_strategy, current_strategy, register_strategy
-    from lockstep.strategies.training.update import StepResult
+    from lockstep.strategies.training.step import StepResult
 
 # These are imported on first use, so that the command line starts without torch.
 _MODULES = ["config", "data.batches", "ranks.communicator", "ranks.launch", "checkpointing"]
-_MODULES += ["strategies.training.update", "strategies.registry"]
+_MODULES += ["strategies.training.step", "strategies.registry"]
 
 __all__ = [
     "AccelerateStrategy",
@@ -52,7 +50,6 @@ __all__ = [
     "RankMismatchError",
     "StepResult",
     "StrategyConfig",
-    "Team",
     "count_labels",
     "count_samples",
     "count_tokens",
@@ -65,9 +62,6 @@ __all__ = [
     "register_strategy",
     "trained_only",
 ]
-
-
-aliases.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -13,9 +13,9 @@ def box_shape(shape: tuple[int, ...], box: Box) -> tuple[int, ...]:
     return tuple(size for _, size in box) if box else shape
 
 
-def cut_box(whole: torch.Tensor, box: Box) -> torch.Tensor:
+def cut_box(full: torch.Tensor, box: Box) -> torch.Tensor:
     """A view."""
-    return whole[tuple(slice(offset, offset + size) for offset, size in box)] if box else whole
+    return full[tuple(slice(offset, offset + size) for offset, size in box)] if box else full
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,26 +43,26 @@ class Shard:
         return self.start + self.data.numel()
 
     @property
-    def is_whole(self) -> bool:
+    def is_full(self) -> bool:
         return self.data.numel() == math.prod(self.shape)
 
     def like(self, data: torch.Tensor) -> "Shard":
         """The same shard of another tensor of this shape, such as a gradient or a moment."""
         return dataclasses.replace(self, data=data)
 
-    def cut(self, whole: torch.Tensor) -> torch.Tensor:
-        """The elements of `whole` that this shard covers, shaped like `data`."""
-        whole = cut_box(whole, self.box)
-        if self.data.numel() == whole.numel():
-            return whole.reshape(self.data.shape)
-        return whole.reshape(-1)[self.start : self.stop]
+    def cut(self, full: torch.Tensor) -> torch.Tensor:
+        """The elements of `full` that this shard covers, shaped like `data`."""
+        full = cut_box(full, self.box)
+        if self.data.numel() == full.numel():
+            return full.reshape(self.data.shape)
+        return full.reshape(-1)[self.start : self.stop]
 
-    def fill_from(self, whole: torch.Tensor) -> None:
-        self.data.detach().copy_(self.cut(whole.detach()))
+    def fill_from(self, full: torch.Tensor) -> None:
+        self.data.detach().copy_(self.cut(full.detach()))
 
-    def write_into(self, whole: torch.Tensor) -> None:
-        """The inverse of `fill_from`, for a contiguous `whole`."""
-        target = cut_box(whole, self.box)
+    def write_into(self, full: torch.Tensor) -> None:
+        """The inverse of `fill_from`, for a contiguous `full`."""
+        target = cut_box(full, self.box)
         dense = target.contiguous()
         dense.view(-1)[self.start : self.stop] = self.data.detach().reshape(-1)
         if dense is not target:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lockstep.errors import ConfigError, suggest
-from lockstep.randomness import seed_rngs
+from lockstep.rng import seed_rngs
 
 FORM = (
     'It must return {"model": model, "data": loader, "loss": lambda model, batch: ...}, and may add '

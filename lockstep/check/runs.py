@@ -11,14 +11,16 @@ from torch.utils.data import DataLoader, Dataset
 
 from lockstep.check.job import CheckJob, build_job
 from lockstep.config import StrategyConfig
-from lockstep.data.batches import count_samples, map_tensors, to_device
+from lockstep.data.batches import count_samples, to_device
 from lockstep.errors import ConfigError
 from lockstep.internals.torch import RunningNorm
-from lockstep.randomness import capture_rng_state
+from lockstep.models.divisors import find_terms
+from lockstep.patches import Patches
+from lockstep.pytree import map_tensors
 from lockstep.ranks.devices import choose_device
-from lockstep.strategies.models.divisors import find_terms
-from lockstep.strategies.models.language_calls import tune_language_models
+from lockstep.rng import capture_rng_state
 from lockstep.strategies.registry import create_strategy
+from lockstep.transforms.language_calls import LanguageModelCalls
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -95,7 +97,7 @@ def run_plain(setup: Setup, batches: list[Any], reordered: bool) -> Reference:
     if any(parameter.itemsize == 2 for parameter in model.parameters()):
         model.float()
     # So that a transformers model's own loss shows its divisor, and packed documents stay apart.
-    tune_language_models(model, compiles=False)
+    LanguageModelCalls(compiles=False).apply(model, Patches())
     optimizer = job.build_optimizer()
     stepped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     trace, scale = Trace(), 3.0 if reordered else 1.0
@@ -155,8 +157,8 @@ def run_strategy(setup: Setup, batches: list[Any], spec: str) -> Trace:
         )
         rank, size = strategy.data_parallel_rank(), strategy.data_parallel_size()
         trace = Trace()
-        for dealt in _windows(batches, setup):
-            own = [strategy.to_device(batch) for batch in dealt[rank::size]]
+        for distributed in _windows(batches, setup):
+            own = [strategy.to_device(batch) for batch in distributed[rank::size]]
             for window in strategy.accumulate(own, job.weight, steps=math.ceil(setup.window / size)):
                 strategy.forward_backward(window, lambda batch: job.loss(model, batch), model)
             result = strategy.step(optimizer, max_grad_norm=job.max_grad_norm or math.inf)

@@ -282,8 +282,8 @@ class Export:
     def compute(self, outputs: list[Output], *, is_wanted: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
         """Collective, also on a rank that wants none of them."""
         for keys, alike in itertools.groupby(outputs, lambda output: output.keys):
-            wholes: Any = {key: self.fetch(key) for key in keys}
-            conversion = Conversion(self.plan.steps, lambda key, wholes=wholes: wholes[key].contiguous())  # type: ignore[misc]
+            fetched: Any = {key: self.fetch(key) for key in keys}
+            conversion = Conversion(self.plan.steps, lambda key, fetched=fetched: fetched[key].contiguous())  # type: ignore[misc]
             for output in alike if is_wanted else ():
                 yield output.name, conversion.compute(output.source).to(output.dtype).contiguous()
 

@@ -16,8 +16,8 @@ from lockstep.checkpointing.parts.optimizer import read_owned_state
 from lockstep.checkpointing.series import Series, checkpoint_or_newest
 from lockstep.checkpointing.storage import Location, open_folder
 from lockstep.errors import CheckpointError
-from lockstep.randomness import CPU
 from lockstep.ranks.communicator import LocalCommunicator
+from lockstep.rng import CPU
 
 T = TypeVar("T")
 
@@ -217,11 +217,11 @@ def _export(
     total = sum(size_of[key] for keys in fetched for key in keys)
 
     def fetch(key: str) -> torch.Tensor:
-        whole = (
+        full = (
             extras if key in extras else reader.read_whole({key: tensors[document["aliases"].get(key, key)]})
         )
         progress(size_of[key], total)
-        return whole[key]
+        return full[key]
 
     export = Export(plan, fetch)
     export.write_to(LocalCommunicator(CPU), open_folder(directory))

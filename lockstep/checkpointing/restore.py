@@ -125,9 +125,9 @@ def _is_held(reader: Reader, part: Part) -> bool:
 
 def _read(reader: Reader, plan: LoadPlan, local_ranks: int) -> None:
     requests = [request for _, step in plan for request in step.requests]
-    whole = sum(math.prod(request.tensor.shape) * request.out.itemsize for request in requests)
+    full = sum(math.prod(request.tensor.shape) * request.out.itemsize for request in requests)
     # Ranks that hold replicas read the same bytes, which the page cache then gets from the disk only once.
-    is_sole = sum(request.out.nbytes for request in requests) * local_ranks <= UNEVEN_SHARDS * whole
+    is_sole = sum(request.out.nbytes for request in requests) * local_ranks <= UNEVEN_SHARDS * full
     # Another library's checkpoint has only a path, and that library's way to read it.
     if is_sole and isinstance(reader.folder, Folder):
         reader.folder = reader.folder.for_sole_reader()

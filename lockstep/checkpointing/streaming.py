@@ -17,8 +17,8 @@ from lockstep.checkpointing.snapshot import Snapshot
 from lockstep.checkpointing.storage import Folder
 from lockstep.checkpointing.writer import Save
 from lockstep.errors import ConfigError
-from lockstep.randomness import CPU
 from lockstep.ranks.communicator import LocalCommunicator
+from lockstep.rng import CPU
 from lockstep.shards import Shard
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lockstep.data.batches import children, tensors_in
+from lockstep.pytree import children, tensors_in
 
 # Kernels that add in no fixed order make equal computations differ by less than this.
 ROUNDING = 1e-5

@@ -11,10 +11,10 @@ from lockstep.data.comparing import are_alike
 from lockstep.data.counts import Estimate
 from lockstep.data.seeding import Seeding
 from lockstep.errors import LockstepError, RankMismatchError, warn
-from lockstep.overrides import do_nothing, patched
-from lockstep.randomness import ForkedRng
+from lockstep.patches import do_nothing, patched
 from lockstep.ranks.communicator import name_ranks
 from lockstep.ranks.mesh import ParallelMesh
+from lockstep.rng import ForkedRng
 
 DIFFERENT_RESULTS = (
     "gave different values for a metric, as they would for their own slices. Pass values of the whole "

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.data.batches import IGNORED_LABEL, labels_of, tensors_in
-from lockstep.data.slices import whole_batch
+from lockstep.data.batches import IGNORED_LABEL, labels_of
+from lockstep.data.slices import full_batch
+from lockstep.pytree import tensors_in
 
 
 class Counts(NamedTuple):
@@ -51,4 +52,4 @@ class Estimate:
 
     @functools.cached_property
     def own(self) -> Counts:
-        return count_batch(whole_batch(self.host_batch), self.samples)
+        return count_batch(full_batch(self.host_batch), self.samples)

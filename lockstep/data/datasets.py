@@ -30,7 +30,9 @@ def require_same_dataset(dataset: Any, context: DataContext, *, compares_rows: b
     parts = list(itertools.islice(_parts(dataset, ("dataset",), DEPTH), MOST_PARTS))
     splits = [list(map(int, part.indices[: 64 * WIDTH])) for _, part in parts if _is_split(part)]
     mine = {
-        path: glimpse for path, part in parts if compares_rows and (glimpse := _glimpse(part)) is not None
+        path: fingerprint
+        for path, part in parts
+        if compares_rows and (fingerprint := _fingerprint(part)) is not None
     }
     first = comm.broadcast_object(mine)
     # What only one of them holds, such as a cache, says nothing.
@@ -96,7 +98,7 @@ def _is_flat(node: Any) -> bool:
     return all(isinstance(node[place], int | float | str | bytes) for place in _spread(len(node)))
 
 
-def _glimpse(part: Any) -> Any:
+def _fingerprint(part: Any) -> Any:
     is_tensor = isinstance(part, torch.Tensor) and part.layout == torch.strided
     if (is_tensor and not (part.is_meta or part.is_nested)) or (
         isinstance(part, np.ndarray) and part.dtype != object
@@ -108,7 +110,7 @@ def _glimpse(part: Any) -> Any:
         return part.tolist()
     if isinstance(part, list | tuple | np.ndarray):
         is_flat = getattr(part, "ndim", 1) and len(part) and _is_flat(part)
-        return [_glimpse(part[place]) for place in _spread(len(part))] if is_flat else None
+        return [_fingerprint(part[place]) for place in _spread(len(part))] if is_flat else None
     if isinstance(part, str | bytes):
         return part[:TEXT], part[-TEXT:]
     return part if isinstance(part, int | float) else None

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from lockstep.data.batches import children, map_tensors, rebuild, tensors_in, to_device
+from lockstep.data.batches import to_device
 from lockstep.data.context import DataContext
 from lockstep.errors import ConfigError
+from lockstep.pytree import children, map_tensors, rebuild, tensors_in
 from lockstep.ranks.communicator import Communicator
 from lockstep.transfers import as_bytes
 

@@ -11,13 +11,13 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from lockstep.data import webdatasets
 from lockstep.data.context import DIFFERENT_DATA, DataContext
 from lockstep.data.datasets import require_same_dataset
-from lockstep.data.dealing import DeviceWindow, deal_round
-from lockstep.data.passes import HostWindow, Pass
+from lockstep.data.distribute import DeviceWindow, distribute_round
+from lockstep.data.iterators import HostWindow, Pass
 from lockstep.data.slices import slice_batch
 from lockstep.data.sources import BatchSource, IndexedSource, StreamSource, sampler_chain
 from lockstep.data.streams import StreamState
 from lockstep.errors import CheckpointError, ConfigError
-from lockstep.randomness import derive_seed
+from lockstep.rng import derive_seed
 
 ANOTHER_ORDER = (
     "its order is not the one it had. A sampler or stream with a random generator of its own must seed it in a "
@@ -78,15 +78,15 @@ class PreparedLoader:
         context.comm.require_equal("prepare_loader", "loaders", facts)
         if not self._source.is_own and context.size > 1:
             require_same_dataset(loader.dataset, context, compares_rows=sharded is None)
-        whole = self._source.count_whole_batches()
-        mine = _order_seed(loader, context.config.seed), length, whole
-        seeds, lengths, wholes = zip(*context.comm.allgather_object(mine), strict=True)
+        full = self._source.count_full_batches()
+        mine = _order_seed(loader, context.config.seed), length, full
+        seeds, lengths, full_tensors = zip(*context.comm.allgather_object(mine), strict=True)
         self._seed: int = seeds[0]
         self._lengths = (
             context.for_each_data_rank(lengths, DIFFERENT_DATA) if self._source.is_own else [length]
         )
-        self._whole_lengths = (
-            context.for_each_data_rank(wholes, DIFFERENT_DATA) if self._source.is_own else [whole]
+        self._full_lengths = (
+            context.for_each_data_rank(full_tensors, DIFFERENT_DATA) if self._source.is_own else [full]
         )
         if context.micro_batch_size is None:
             # One that doesn't fit the global batch may be for evaluation. `accumulate` would refuse it.
@@ -126,10 +126,10 @@ class PreparedLoader:
         Raises:
             TypeError: The data has no length.
         """
-        lengths: list[Any] = self._whole_lengths if drop_last else self._lengths
+        lengths: list[Any] = self._full_lengths if drop_last else self._lengths
         if any(start) and None not in lengths:
             if isinstance(self._source, IndexedSource) and self._source.counts_samples:
-                lengths = [self._source.count_batches_after(start[0], whole=drop_last)]
+                lengths = [self._source.count_batches_after(start[0], full=drop_last)]
             else:
                 left = [max(length - done, 0) for length, done in zip(lengths, start, strict=True)]
                 first = sum(start) % len(start)
@@ -157,13 +157,13 @@ class PreparedLoader:
             self._move_to(self._looked_to["epoch"], self._looked_to["position"])
         rounds = itertools.count()
 
-        def deal(host: HostWindow) -> DeviceWindow:
-            return deal_round(host, context, is_first=next(rounds) == 0)
+        def distribute(host: HostWindow) -> DeviceWindow:
+            return distribute_round(host, context, is_first=next(rounds) == 0)
 
         try:
-            for dealt in self.device_windows(context.size, deal):
-                with context.during(dealt.infos[0], context.tick()):
-                    yield dealt.batches[0]
+            for distributed in self.device_windows(context.size, distribute):
+                with context.during(distributed.infos[0], context.tick()):
+                    yield distributed.batches[0]
         except GeneratorExit:
             if self._look is look:
                 self.end_look()
@@ -189,9 +189,9 @@ class PreparedLoader:
         )
 
     def device_windows(
-        self, window_size: int, deal: Callable[[HostWindow], DeviceWindow], drop_last: bool = False
+        self, window_size: int, distribute: Callable[[HostWindow], DeviceWindow], drop_last: bool = False
     ) -> Iterator[DeviceWindow]:
-        """The rest of this epoch, as what `deal` makes of each `window_size` micro-batches. Collective.
+        """The rest of this epoch, as what `distribute` makes of each `window_size` micro-batches. Collective.
 
         `drop_last` says that it will leave out a window that is not full.
         """
@@ -213,28 +213,28 @@ class PreparedLoader:
                 self._require_same_order(started)
             self._paused = None
             host = current[1].next_window()
-            dealt = deal(host)
-            dealt.batches = slice_batch(
-                dealt.batches, self.context.mesh.sequence.rank, self.context.mesh.sequence.size
+            distributed = distribute(host)
+            distributed.batches = slice_batch(
+                distributed.batches, self.context.mesh.sequence.rank, self.context.mesh.sequence.size
             )
-            if not dealt.is_last:
-                position = [done + more for done, more in zip(position, dealt.advance, strict=True)]
-                dealt.is_last = drop_last and self._lacks_a_window(position, window_size)
-            if dealt.is_last:
+            if not distributed.is_last:
+                position = [done + more for done, more in zip(position, distributed.advance, strict=True)]
+                distributed.is_last = drop_last and self._lacks_a_window(position, window_size)
+            if distributed.is_last:
                 self._move_to(epoch + 1)
             else:
                 self._epoch, self._position, self._paused = epoch, position, current
                 self._bookmark = host.bookmark
                 self._stream = stream = self._source.stream_state(current[1])
             loads = self._loads
-            if dealt.batches:
-                yield dealt
+            if distributed.batches:
+                yield distributed
             if loads != self._loads:
                 # A checkpoint was loaded inside the loop, as when a run rolls back.
                 if self._epoch != epoch:
                     return
                 position, stream, self._was_just_loaded = self._position, self._stream, False
-            elif dealt.is_last:
+            elif distributed.is_last:
                 return
 
     def state_dict(self) -> dict[str, Any]:
@@ -307,10 +307,10 @@ class PreparedLoader:
 
     def _lacks_a_window(self, position: list[int], window_size: int) -> bool:
         """Where the length is known, the epoch is over once its last full window is handed out."""
-        if None in self._whole_lengths:
+        if None in self._full_lengths:
             return False
         if isinstance(self._source, IndexedSource) and self._source.counts_samples:
-            return self._source.count_batches_after(position[0], whole=True) < window_size
+            return self._source.count_batches_after(position[0], full=True) < window_size
         return sum(position) // window_size >= self.count_windows(window_size, drop_last=True)
 
     def _require_same_order(self, started: Pass | None) -> None:

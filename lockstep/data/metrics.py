@@ -12,7 +12,7 @@ from lockstep.data.context import DataContext
 from lockstep.data.gathering import exchange_results
 from lockstep.errors import ConfigError
 from lockstep.internals import torchmetrics as internals
-from lockstep.overrides import Hook, Override, override
+from lockstep.patches import Hook, PatchedMethod, Patches
 
 
 def prepare_metric(metric: Any, context: DataContext) -> Any:
@@ -52,13 +52,14 @@ def _ignore_filler(metric: Any, context: DataContext) -> None:
         finally:
             is_trial.pop()
 
-    override(metric, "update", update_unless_filler, signature_of=update)
-    override(metric, "forward", forward_leaving_no_trace_of_filler, signature_of=forward)
+    patches = Patches()
+    patches.replace(metric, "update", update_unless_filler)
+    patches.replace(metric, "forward", forward_leaving_no_trace_of_filler)
 
 
 def _plain(metric: Any, name: str) -> Callable[..., Any]:
     method = getattr(metric, name)
-    return method.__wrapped__ if isinstance(method, Override) else method
+    return method.__wrapped__ if isinstance(method, PatchedMethod) else method
 
 
 def _synchronise_through(metric: Metric, context: DataContext) -> None:

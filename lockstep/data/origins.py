@@ -11,14 +11,14 @@ from lockstep.internals.torch import version
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Origin:
-    whole: torch.Tensor
+    full: torch.Tensor
     # Whether slicing made this field, as it does `position_ids`, or the batch came with it.
     is_added: bool
     version: int
 
 
-def mark(piece: torch.Tensor, whole: torch.Tensor, *, is_added: bool = False) -> torch.Tensor:
-    vars(piece)["lockstep_origin"] = Origin(whole=whole, is_added=is_added, version=version(piece))
+def mark(piece: torch.Tensor, full: torch.Tensor, *, is_added: bool = False) -> torch.Tensor:
+    vars(piece)["lockstep_origin"] = Origin(full=full, is_added=is_added, version=version(piece))
     return piece
 
 
@@ -32,7 +32,7 @@ def is_as_added(value: torch.Tensor) -> bool:
     return origin is not None and origin.is_added and origin.version == version(value)
 
 
-def whole_tensor(tensor: torch.Tensor, *, beside: Any = None) -> torch.Tensor:
+def full_tensor(tensor: torch.Tensor, *, beside: Any = None) -> torch.Tensor:
     """`beside` is its batch's `input_ids`. Where those are a slice, so is a tensor of their shape."""
     origin = origin_of(tensor)
     is_replaced = origin is None and origin_of(beside) is not None and tensor.shape == beside.shape
@@ -42,4 +42,4 @@ def whole_tensor(tensor: torch.Tensor, *, beside: Any = None) -> torch.Tensor:
             "date. Make the change in the loader's collate_fn, or join the slices with "
             "lockstep.sequence.gather."
         )
-    return tensor if origin is None else origin.whole
+    return tensor if origin is None else origin.full

@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from lockstep.data import levelling, rows
-from lockstep.data.batches import count_samples, count_tokens, rebuild
+from lockstep.data import balance, rows
+from lockstep.data.batches import count_samples, count_tokens
 from lockstep.data.context import DataContext
-from lockstep.data.passes import HostWindow
+from lockstep.data.iterators import HostWindow
 from lockstep.data.rows import ModelTraits, Row
 from lockstep.errors import ConfigError
+from lockstep.pytree import rebuild
 
 # The fixed cost of a micro-batch, in positions. About half of it is adding to the gradients.
 OVERHEAD = {"cpu": 64, "cuda": 512}
@@ -100,11 +101,11 @@ class Regrouper:
     def _width(self, length: int, *, most: int) -> int:
         if not self._needs_few_shapes:
             return length
-        return max(length, int(min(levelling.usual_width(length), most, self.limit, self.traits.trims_up_to)))
+        return max(length, int(min(balance.usual_width(length), most, self.limit, self.traits.trims_up_to)))
 
     def _may_pack(self) -> bool:
-        is_whole = self.context.mesh.sequence.size == 1
-        return self.traits.keeps_packed_rows_apart and self.weight is count_tokens and is_whole
+        is_full = self.context.mesh.sequence.size == 1
+        return self.traits.keeps_packed_rows_apart and self.weight is count_tokens and is_full
 
     def _split(self, batches: list[Any], totals: list[float]) -> tuple[list[tuple[Row, float]], Summary]:
         weigh, own, pad_token = self.weight or count_samples, list[tuple[Row, float]](), None
@@ -130,17 +131,17 @@ class Regrouper:
 
     def _plan(
         self, summaries: list[Summary], packs: bool, width_of: Callable[[int], int] | None
-    ) -> list[list[levelling.Group]]:
+    ) -> list[list[balance.Group]]:
         """Without `width_of`, no row may get more padding."""
         lengths, ranks = [length for each in summaries for length in each.lengths], self.context.size
         # All ranks must work out one plan, whatever part of a model each holds.
         costs = summaries[0].costs
         extras = [round(costs.label * count) for each in summaries for count in each.labels]
         if packs:
-            return levelling.pack(lengths, ranks, self.limit, extras=extras)
+            return balance.pack(lengths, ranks, self.limit, extras=extras)
         usual = OVERHEAD.get(self.context.comm.device.type, OVERHEAD["cuda"])
         overhead = round(usual * (1 + costs.gradients) / 2)
-        return levelling.level(
+        return balance.balance_loads(
             list(map(width_of or int, lengths)),
             ranks,
             self.limit,
@@ -150,7 +151,7 @@ class Regrouper:
             has_few_counts=self._needs_few_shapes,
         )
 
-    def _exchange(self, own: list[Any], plan: list[list[levelling.Group]], first: int) -> list[list[Any]]:
+    def _exchange(self, own: list[Any], plan: list[list[balance.Group]], first: int) -> list[list[Any]]:
         """Rows are numbered over all ranks, and this rank's from `first`. Ranks that share a batch each send theirs."""
         context, groups = self.context, self.context.mesh.ranks_by_batch()
         column = list(groups[context.rank]).index(context.comm.rank)

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from lockstep.config import StrategyConfig
-from lockstep.randomness import (
+from lockstep.ranks.communicator import Communicator
+from lockstep.ranks.mesh import ParallelMesh
+from lockstep.rng import (
     ForkedRng,
     RngState,
     capture_rng_state,
@@ -17,8 +19,6 @@ from lockstep.randomness import (
     restore_rng_state,
     seed_rngs,
 )
-from lockstep.ranks.communicator import Communicator
-from lockstep.ranks.mesh import ParallelMesh
 
 
 @dataclasses.dataclass(eq=False)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from lockstep.data.batches import IGNORED_LABEL, children, rebuild
-from lockstep.data.origins import mark, origin_of, whole_tensor
+from lockstep.data.batches import IGNORED_LABEL
+from lockstep.data.origins import full_tensor, mark, origin_of
+from lockstep.pytree import children, rebuild
 
 # Known by name: a shape could agree by chance, in some batches only.
 TOKEN_FIELDS = ("input_ids", "attention_mask", "position_ids", "token_type_ids", "labels", "shift_labels")
@@ -18,8 +19,8 @@ def slice_lengths(length: int, size: int) -> list[int]:
     return [length // size + (rank < length % size) for rank in range(size)]
 
 
-def cut(whole: torch.Tensor, rank: int, size: int, dim: int = 1) -> torch.Tensor:
-    return whole.tensor_split(size, dim)[rank].clone(memory_format=torch.contiguous_format)
+def cut(full: torch.Tensor, rank: int, size: int, dim: int = 1) -> torch.Tensor:
+    return full.tensor_split(size, dim)[rank].clone(memory_format=torch.contiguous_format)
 
 
 def next_labels(labels: torch.Tensor) -> torch.Tensor:
@@ -41,25 +42,25 @@ def slice_batch(node: Any, rank: int, size: int) -> Any:
     added = {"position_ids": torch.arange(ids.shape[1], device=ids.device).expand_as(ids)}
     if "labels" in given:
         added["shift_labels"] = next_labels(given["labels"])
-    added = {name: whole for name, whole in added.items() if members.get(name) is None}
-    for name, whole in (given | added).items():
-        members[name] = mark(cut(whole, rank, size), whole, is_added=name in added)
+    added = {name: full for name, full in added.items() if members.get(name) is None}
+    for name, full in (given | added).items():
+        members[name] = mark(cut(full, rank, size), full, is_added=name in added)
     return rebuild(node, members)
 
 
-def whole_batch(node: Any) -> Any:
+def full_batch(node: Any) -> Any:
     """`node` as it was before slicing. Parts without a slice stay the same objects."""
     if isinstance(node, torch.Tensor):
-        return whole_tensor(node)
+        return full_tensor(node)
     members = children(node) or {}
-    restored = {key: whole_batch(member) for key, member in members.items()}
+    restored = {key: full_batch(member) for key, member in members.items()}
     if all(restored[key] is member for key, member in members.items()):
         return node
     for key, member in members.items() if isinstance(node, Mapping) else ():
         if (origin := origin_of(member)) and origin.is_added:
             del restored[key]
         elif key in TOKEN_FIELDS and isinstance(member, torch.Tensor):
-            restored[key] = whole_tensor(member, beside=members.get("input_ids"))
+            restored[key] = full_tensor(member, beside=members.get("input_ids"))
     return rebuild(node, restored)
 
 

@@ -22,12 +22,12 @@ from torch.utils.data import (
 
 from lockstep.data import webdatasets
 from lockstep.data.context import DataContext
-from lockstep.data.passes import NOTHING, HostWindow, OwnStreamPass, Pass, Peekable, SharedStreamPass
+from lockstep.data.iterators import NOTHING, HostWindow, OwnStreamPass, Pass, Peekable, SharedStreamPass
 from lockstep.data.shuffling import CompactRandomSampler, UnshardedSampler
-from lockstep.data.streams import Stream, StreamState, is_stateful, keeper_of_state
+from lockstep.data.streams import Stream, StreamState, is_stateful, owner_of_state
 from lockstep.data.workers import starting_workers
 from lockstep.errors import CheckpointError, warn
-from lockstep.randomness import ForkedRng, derive_seed, restoring_rng_state, seed_rngs
+from lockstep.rng import ForkedRng, derive_seed, restoring_rng_state, seed_rngs
 
 # Samplers whose order is settled when a pass starts. Any other may follow the training, as a curriculum does.
 FIXED_ORDERS = (BatchSampler, SequentialSampler, CompactRandomSampler, UnshardedSampler)
@@ -63,9 +63,9 @@ class BatchSource(abc.ABC):
         """Micro-batches in one epoch: of all ranks, or for own data of this one."""
         return len(self.loader)
 
-    def count_whole_batches(self) -> int | None:
+    def count_full_batches(self) -> int | None:
         """Those of them that are not short, where that is known."""
-        return count_whole_batches(self.loader)
+        return count_full_batches(self.loader)
 
 
 class StreamSource(BatchSource):
@@ -91,7 +91,7 @@ class StreamSource(BatchSource):
         vars(reader).update(persistent_workers=False)
         if webdatasets.is_pipeline(reader.dataset):
             vars(reader).update(dataset=webdatasets.SeededPipeline(reader.dataset))
-        return keeper_of_state(reader)
+        return owner_of_state(reader)
 
     def stream_state(self, current: Any) -> StreamState:
         return current.stream.state()
@@ -188,7 +188,7 @@ class IndexedSource(BatchSource):
     def __len__(self) -> int:
         return len(self._sampler)
 
-    def count_whole_batches(self) -> int | None:
+    def count_full_batches(self) -> int | None:
         with contextlib.suppress(TypeError):
             return self.count_samples() // self._sampler.batch_size if self.counts_samples else len(self)
         return None
@@ -196,9 +196,9 @@ class IndexedSource(BatchSource):
     def count_samples(self) -> int:
         return len(self._sampler.sampler)
 
-    def count_batches_after(self, samples: int, *, whole: bool) -> int:
+    def count_batches_after(self, samples: int, *, full: bool) -> int:
         left = max(self.count_samples() - samples, 0) / self._sampler.batch_size
-        return math.floor(left) if whole or self._sampler.drop_last else math.ceil(left)
+        return math.floor(left) if full or self._sampler.drop_last else math.ceil(left)
 
     def start(self, *, seed: int, epoch: int, position: list[int], window_size: int, replay: bool) -> Pass:
         seed = derive_seed(seed, epoch)
@@ -311,7 +311,7 @@ def _seed_worker(seed: int, indices: Any) -> Any:
     return indices
 
 
-def count_whole_batches(batches: Any) -> int | None:
+def count_full_batches(batches: Any) -> int | None:
     with contextlib.suppress(TypeError):
         if isinstance(batches, DataLoader) and batches.batch_size:
             samples: Any = (

@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lockstep.data.batches import children
-from lockstep.data.passes import Peekable
+from lockstep.data.iterators import Peekable
 from lockstep.errors import warn
 from lockstep.internals.datasets import has_shuffle_buffer
-from lockstep.randomness import ForkedRng
+from lockstep.pytree import children
+from lockstep.rng import ForkedRng
 
 # Of each array and text in a batch, the elements that go into its checksum.
-GLIMPSE = 64
+FINGERPRINT_SIZE = 64
 
 
 def is_stateful(target: object) -> bool:
     return all(callable(getattr(target, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
-def keeper_of_state(loader: DataLoader) -> tuple[DataLoader, Any]:
+def owner_of_state(loader: DataLoader) -> tuple[DataLoader, Any]:
     """The loader to read from, and the object whose state dict is its position, or None."""
     if has_shuffle_buffer(loader.dataset):
         return loader, None
@@ -108,13 +108,13 @@ class Stream(Peekable):
     def _noting(self, items: Iterator[Any], count: int) -> Iterator[Any]:
         for index, batch in enumerate(items):
             if index < count:
-                self._checksum = glimpse(batch, self._checksum)
+                self._checksum = fingerprint(batch, self._checksum)
             yield batch
 
     def take(self, count: int) -> list[Any]:
         taken = super().take(count)
         for batch in taken:
-            self._checksum = glimpse(batch, self._checksum)
+            self._checksum = fingerprint(batch, self._checksum)
         # Now, since `has_more` reads one ahead.
         if taken:
             self._note_state()
@@ -125,21 +125,21 @@ class Stream(Peekable):
             self._own, self._rng_state = copy.deepcopy(self._keeper.state_dict()), self._rng.state
 
     def state(self) -> StreamState:
-        following = glimpse(self._ahead[0]) if self.has_more() else None
+        following = fingerprint(self._ahead[0]) if self.has_more() else None
         return StreamState(
             self._checksum, following, self._own, self._rng_state, self._workers, is_exact=True
         )
 
 
-def glimpse(node: Any, checksum: int = 0) -> int:
+def fingerprint(node: Any, checksum: int = 0) -> int:
     """A cheap checksum of a batch, which tells it from most others."""
     if isinstance(node, torch.Tensor) and node.layout == torch.strided and not node.is_nested and node.is_cpu:
         node = node.detach().reshape(-1)
-        node = node[:: max(1, len(node) // GLIMPSE)].tolist()
+        node = node[:: max(1, len(node) // FINGERPRINT_SIZE)].tolist()
     elif isinstance(node, np.ndarray) and not node.dtype.hasobject:
-        node = node.flat[:: max(1, node.size // GLIMPSE)].tolist()
+        node = node.flat[:: max(1, node.size // FINGERPRINT_SIZE)].tolist()
     elif isinstance(node, str | bytes):
-        node = node[:GLIMPSE], node[-GLIMPSE:]
+        node = node[:FINGERPRINT_SIZE], node[-FINGERPRINT_SIZE:]
     elif not isinstance(node, int | float):
         # WebDataset's path of a shard may differ between runs.
         members = [
@@ -147,7 +147,7 @@ def glimpse(node: Any, checksum: int = 0) -> int:
             for key, member in (children(node) or {}).items()
             if key not in ("__url__", "__local_path__")
         ]
-        for member in members[:GLIMPSE]:
-            checksum = glimpse(member, checksum)
+        for member in members[:FINGERPRINT_SIZE]:
+            checksum = fingerprint(member, checksum)
         return checksum
     return zlib.crc32(ascii(node).encode(), checksum)

@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lockstep.data.workers import starting_workers
-from lockstep.randomness import derive_seed
+from lockstep.rng import derive_seed
 
 
 def is_pipeline(candidate: object) -> bool:

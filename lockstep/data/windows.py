@@ -8,31 +8,31 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from lockstep.data.batches import map_tensors
 from lockstep.data.context import DIFFERENT_DATA, DataContext
-from lockstep.data.dealing import DeviceWindow, FullWindow, Weight, deal_window
+from lockstep.data.distribute import DeviceWindow, FullWindow, Weight, distribute_window
+from lockstep.data.iterators import Filler, OwnStreamPass, Peekable
 from lockstep.data.loader import PreparedLoader, count_windows, is_already_sharded
-from lockstep.data.passes import Filler, OwnStreamPass, Peekable
 from lockstep.data.regrouping import Regrouper
-from lockstep.data.sources import count_whole_batches
+from lockstep.data.sources import count_full_batches
 from lockstep.errors import ConfigError
+from lockstep.pytree import map_tensors
 
 
 class Window:
     """This rank's micro-batches of one update. It may be iterated more than once. Not collective."""
 
-    def __init__(self, dealt: DeviceWindow, context: DataContext) -> None:
-        self._dealt = dealt
+    def __init__(self, distributed: DeviceWindow, context: DataContext) -> None:
+        self._distributed = distributed
         self._context = context
         self._number, self._clock = context.seeding.count_window(), context.tick()
         self._sweeps = itertools.count()
 
     def __len__(self) -> int:
-        return len(self._dealt.batches)
+        return len(self._distributed.batches)
 
     def __iter__(self) -> Iterator[Any]:
         sweep = next(self._sweeps)
-        for batch, info in zip(self._dealt.batches, self._dealt.infos, strict=True):
+        for batch, info in zip(self._distributed.batches, self._distributed.infos, strict=True):
             rng = self._context.seeding.for_micro_batch(self._number, sweep, info.place)
             with self._context.during(info, self._clock, sweep, rng):
                 # New containers, so that a `pop` doesn't reach the next pass.
@@ -62,8 +62,8 @@ class Windows:
         self._context = context
         self._drops_last = drop_last
         full = FullWindow(self._window_size, getattr(batches, "batch_size", None)) if drop_last else None
-        self._deal = functools.partial(
-            deal_window,
+        self._distribute = functools.partial(
+            distribute_window,
             weight=weight,
             context=context,
             full=full,
@@ -74,7 +74,7 @@ class Windows:
         # Where the loader stood when the pass that is under way began.
         self._start: list[int] | None = None
         if not isinstance(batches, PreparedLoader):
-            own = count_whole_batches(batches) if drop_last else length_of(batches)
+            own = count_full_batches(batches) if drop_last else length_of(batches)
             lengths = context.comm.exchange("accumulate, at its start", own)
             self._lengths = context.for_each_data_rank(lengths, DIFFERENT_DATA)
 
@@ -101,9 +101,9 @@ class Windows:
 
     def __iter__(self) -> Iterator[Window]:
         try:
-            for dealt in self._device_windows():
-                self._context.open_window = dealt.infos
-                yield Window(dealt, self._context)
+            for distributed in self._device_windows():
+                self._context.open_window = distributed.infos
+                yield Window(distributed, self._context)
         finally:
             self._context.open_window = self._start = None
 
@@ -112,16 +112,16 @@ class Windows:
         if isinstance(self._batches, PreparedLoader):
             self._batches.end_look()
             self._start = self._batches.training_position()
-            yield from self._batches.device_windows(self._window_size, self._deal, self._drops_last)
+            yield from self._batches.device_windows(self._window_size, self._distribute, self._drops_last)
             return
         # Nothing is read ahead: the next batch may depend on this update, as a policy's rollouts do.
         stream = Peekable(_marking_filler(self._batches, self._context))
         own = OwnStreamPass(stream, self._window_size, self._context, looks_ahead=False)
         while True:
-            dealt = self._deal(own.next_window())
-            if dealt.batches:
-                yield dealt
-            if dealt.is_last:
+            distributed = self._distribute(own.next_window())
+            if distributed.batches:
+                yield distributed
+            if distributed.is_last:
                 return
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from lockstep.randomness import capture_rng_state, restore_rng_state
+from lockstep.rng import capture_rng_state, restore_rng_state
 
 WARNING_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 RNG_STATE = "lockstep_rng_state"

@@ -16,7 +16,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from lockstep.deferred.tensor import Deferred
 from lockstep.errors import LockstepError
 from lockstep.internals.transformers import before_quantizing, opening_weights_with
-from lockstep.randomness import CPU
+from lockstep.rng import CPU
 
 _is_suspended = contextvars.ContextVar("is_suspended", default=False)
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from lockstep.data.batches import map_tensors, tensors_in
 from lockstep.errors import LockstepError
 from lockstep.internals.torch import (
     first_argument_is_written,
@@ -20,7 +19,8 @@ from lockstep.internals.torch import (
     outside_subclasses,
     wrapper_like,
 )
-from lockstep.randomness import ForkedRng
+from lockstep.pytree import map_tensors, tensors_in
+from lockstep.rng import ForkedRng
 
 aten = torch.ops.aten
 

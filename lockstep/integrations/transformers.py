@@ -12,9 +12,9 @@ from lockstep.checkpointing.foreign.layouts import has_optimizer, is_foreign
 from lockstep.checkpointing.numbered import by_number, is_whole, saved_at
 from lockstep.errors import CheckpointError, CheckpointNotFoundError, ConfigError, require_extra
 from lockstep.integrations.accelerate import Accelerator
-from lockstep.integrations.loop.script import make_plain
+from lockstep.integrations.bridge.core import make_plain
 from lockstep.internals import trainer as internals
-from lockstep.strategies.optimizers.schedules import has_concrete_scheduler
+from lockstep.strategies.training.optimizers.schedules import has_concrete_scheduler
 
 require_extra("transformers", "hf", "with_lockstep")
 
@@ -148,13 +148,13 @@ class _LockstepTrainer(Trainer):
         return super().create_scheduler(num_training_steps, optimizer)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        script = self.accelerator.script
-        group = script.group_of(self.model)
+        bridge = self.accelerator.bridge
+        group = bridge.group_of(self.model)
         # It has been evaluated, or trained by another trainer or with another optimizer.
         if not group or getattr(self.optimizer, "optimizer", None) not in group.optimizers:
             make_plain(self.model)
         elif self.model_init is not None:
-            script.forget(group)
+            bridge.forget(group)
             self.accelerator.lists.models.remove(self.model)
         if resume_from_checkpoint is True:
             resume_from_checkpoint = _last_whole_checkpoint(
@@ -163,20 +163,20 @@ class _LockstepTrainer(Trainer):
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.is_in_train and not self.accelerator.script.group_of(self.model):
+        if not self.is_in_train and not self.accelerator.bridge.group_of(self.model):
             self.accelerator.prepare_model(self.model, evaluation_mode=True)
         return super().evaluation_loop(*args, **kwargs)
 
     # Checkpoints
 
     def _parts(self) -> dict[str, Any]:
-        script = self.accelerator.script
-        script.settle()
-        return script.parts([script.group_of(self.model)]) | {"scheduler": self.lr_scheduler}
+        bridge = self.accelerator.bridge
+        bridge.prepare_pending()
+        return bridge.parts([bridge.group_of(self.model)]) | {"scheduler": self.lr_scheduler}
 
     def _needs_export(self) -> bool:
         """Only an export can write a sharded model without holding it whole."""
-        group = self.accelerator.script.group_of(self.model)
+        group = self.accelerator.bridge.group_of(self.model)
         return group is not None and not group.prepared.engine.parameters_are_masters
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
@@ -208,7 +208,7 @@ class _LockstepTrainer(Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self.accelerator.wait_for_everyone()
-        self.accelerator.script.save(self._parts(), output_dir, self.state.global_step)
+        self.accelerator.bridge.save(self._parts(), output_dir, self.state.global_step)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """The weights come with the optimizer's state, once the model is prepared."""
@@ -224,10 +224,10 @@ class _LockstepTrainer(Trainer):
                     "load its weights with from_pretrained and leave resume_from_checkpoint out."
                 )
             only = ["model"]
-        self.accelerator.script.load(parts, checkpoint, only)
+        self.accelerator.bridge.load(parts, checkpoint, only)
 
     def _load_best_model(self) -> None:
-        self.accelerator.script.load(self._parts(), self.state.best_model_checkpoint, ["model"])
+        self.accelerator.bridge.load(self._parts(), self.state.best_model_checkpoint, ["model"])
 
 
 def _last_whole_checkpoint(root: Path, has_only_models: bool) -> str:

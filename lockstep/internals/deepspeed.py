@@ -17,7 +17,7 @@ from torch import nn
 from lockstep.environment import changed_environment
 from lockstep.errors import ConfigError
 from lockstep.internals.torch import all_gather_flat, reduce_scatter_flat
-from lockstep.overrides import do_nothing, override, patched
+from lockstep.patches import Patches, do_nothing, patched
 from lockstep.transfers import copy_flat, empty_on_host, pin, pin_together, upload
 
 
@@ -119,10 +119,10 @@ def _waiting_on_the_gpu(stream: Any) -> Iterator[None]:
     """Where DeepSpeed would stall the host until `stream` is done, only the current stream waits for it."""
     from deepspeed import get_accelerator
 
-    with contextlib.ExitStack() as changes:
-        for owner in (stream, get_accelerator()) if stream is not None else ():
-            change = override(owner, "synchronize", lambda: torch.cuda.current_stream().wait_stream(stream))
-            changes.callback(change.remove)
+    with Patches() as patches:
+        if stream is not None:
+            for owner in (stream, get_accelerator()):
+                patches.replace(owner, "synchronize", lambda: torch.cuda.current_stream().wait_stream(stream))
         yield
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
-from lockstep.overrides import patched
+from lockstep.patches import patched
 
 
 def local_tensor(sharded: Any) -> torch.Tensor:
@@ -123,13 +123,13 @@ class ParamGroup:
         """In place of `reduce` on one rank, where FSDP would copy each gradient three times."""
         for member in self._group.fsdp_params:
             member.accumulate_unsharded_grad_if_needed()
-            whole, sharded = member.unsharded_accumulated_grad, member.sharded_param
-            whole = member._unsharded_param.grad if whole is None else whole
+            full, sharded = member.unsharded_accumulated_grad, member.sharded_param
+            full = member._unsharded_param.grad if full is None else full
             member.unsharded_accumulated_grad = member._unsharded_param.grad = None
-            if whole is not None and sharded.grad is None:
-                sharded.grad = member.to_sharded_dtensor(whole.detach().to(sharded.dtype).contiguous())
-            elif whole is not None:
-                local_tensor(sharded.grad).add_(whole.detach())
+            if full is not None and sharded.grad is None:
+                sharded.grad = member.to_sharded_dtensor(full.detach().to(sharded.dtype).contiguous())
+            elif full is not None:
+                local_tensor(sharded.grad).add_(full.detach())
 
     def accumulators(self) -> dict[int, Callable[[], None]]:
         """By the id of each sharded parameter: adds its new gradient to a sum in the type of the reduction."""
@@ -145,10 +145,10 @@ class ParamGroup:
         members = [p for p in self._group.fsdp_params if id(p.sharded_param) in trained]
         are_accumulated = any(p.unsharded_accumulated_grad is not None for p in members)
         for member in members:
-            whole = member._unsharded_param
+            full = member._unsharded_param
             if member.unsharded_accumulated_grad is None:
-                if whole.grad is None:
-                    whole.grad = torch.zeros(whole.shape, dtype=whole.dtype, device=whole.device)
+                if full.grad is None:
+                    full.grad = torch.zeros(full.shape, dtype=full.dtype, device=full.device)
                 if are_accumulated:
                     member.to_accumulated_grad_if_needed()
 

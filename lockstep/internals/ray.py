@@ -4,7 +4,7 @@ import contextlib
 import os
 from typing import Any, NamedTuple
 
-from lockstep.overrides import patched
+from lockstep.patches import patched
 
 
 class RunStorage(NamedTuple):

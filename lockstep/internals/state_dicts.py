@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lockstep.overrides import Hook, patched
+from lockstep.patches import Hook, patched
 
 PRE_HOOKS = ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
 # Their hooks rename keys or gather shards, and keep no state.

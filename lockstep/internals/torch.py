@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
-from lockstep.overrides import do_nothing, patched
+from lockstep.patches import do_nothing, patched
 
 # Just below AccumulateGrad's own priority.
 URGENT = 2**63

@@ -9,7 +9,7 @@ from torchmetrics import Metric
 from torchmetrics.metric import CompositionalMetric, jit_distributed_available
 from torchmetrics.utilities.data import dim_zero_cat
 
-from lockstep.overrides import override
+from lockstep.patches import Patches
 
 default_availability = jit_distributed_available
 
@@ -34,7 +34,7 @@ def is_untouched(metric: Metric, states: dict[str, Any]) -> bool:
 def replace_sync(metric: Metric, merge_states: Callable[..., None]) -> None:
     """torchmetrics gathers list states entry by entry, which hangs where ranks hold different numbers."""
     if not isinstance(metric, CompositionalMetric):
-        override(metric, "_sync_dist", merge_states)
+        Patches().replace(metric, "_sync_dist", merge_states)
 
 
 def note_update(metric: Metric) -> None:

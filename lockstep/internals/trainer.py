@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from lockstep.overrides import patched
+from lockstep.patches import patched
 
 
 def building_accelerators_with(build: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
@@ -43,6 +43,6 @@ def undo_zero_init(model: nn.Module | None) -> None:
 
                 if id(parameter) not in plain:
                     with deepspeed.zero.GatheredParameters(parameter):
-                        whole = parameter.data.to("cpu", copy=True)  # type: ignore[union-attr]
-                    plain[id(parameter)] = nn.Parameter(whole, parameter.requires_grad)  # type: ignore[union-attr]
+                        full = parameter.data.to("cpu", copy=True)  # type: ignore[union-attr]
+                    plain[id(parameter)] = nn.Parameter(full, parameter.requires_grad)  # type: ignore[union-attr]
                 module._parameters[name] = plain[id(parameter)]

@@ -3,13 +3,15 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from lockstep.environment import changed_environment
-from lockstep.overrides import Hook, patched
+from lockstep.patches import Hook, Patches, patched
+
+# transformers is renaming the second to the first.
+CACHE_ARGUMENTS = ("cache", "past_key_values")
 
 
 @contextlib.contextmanager
@@ -43,10 +45,9 @@ def uses_the_standard_loss(model: Any) -> bool:
     return not hasattr(model, "_loss_function") and LOSS_MAPPING.get(model.loss_type) is ForCausalLMLoss
 
 
-def replace_loss(model: Any, loss: Callable[..., Any]) -> Any:
-    """Returns an object whose `remove()` undoes it. A copy of the model has the usual loss."""
-    model._loss_function = Hook(loss, copied_as=model.loss_function)
-    return SimpleNamespace(remove=lambda: vars(model).pop("_loss_function", None))
+def replace_loss(model: Any, loss: Callable[..., Any], patches: Patches) -> None:
+    """A copy of the model has the usual loss."""
+    patches.set(model, "_loss_function", Hook(loss, copied_as=model.loss_function))
 
 
 def as_it_saves(model: Any, state: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
-from lockstep.overrides import patched
+from lockstep.patches import patched
 
 # Before the name of an attention implementation: that one, between two all-to-alls.
 PREFIX = "lockstep_"

@@ -17,7 +17,7 @@ from torch import nn
 from lockstep.errors import LockstepError
 from lockstep.internals.deepspeed import destroy_engine
 from lockstep.internals.deepspeed_adam import load_kernel
-from lockstep.overrides import do_nothing, override
+from lockstep.patches import Patches, do_nothing
 from lockstep.shards import Shard
 from lockstep.transfers import pin
 
@@ -57,14 +57,14 @@ class ZenFlow:
         for matrix in self._matrices:
             if matrix.ndim == 2:
                 matrix.data = matrix.data.as_strided(matrix.shape, (1, len(matrix)))
-        override(optimizer, "_update_model_bit16_weights", do_nothing)
+        optimizer._update_model_bit16_weights = do_nothing
 
         self._squares: list[torch.Tensor] = []
         self._keep_gradient = optimizer.copy_grads_in_partition
-        override(optimizer, "copy_grads_in_partition", self._measure_and_keep)
+        optimizer.copy_grads_in_partition = self._measure_and_keep
         self._must_select = False
         is_due = optimizer.is_zenflow_select_boundary
-        override(optimizer, "is_zenflow_select_boundary", lambda: self._must_select or is_due())
+        optimizer.is_zenflow_select_boundary = lambda: self._must_select or is_due()
 
         self._masters = optimizer.single_partition_of_fp32_groups
         # What the host holds beside each group's stretch of the weights, by its name in a checkpoint.
@@ -267,9 +267,9 @@ class _Worker:
         optimizer.zf_op, optimizer.zf_ctrl = kernel, self._control
         optimizer.start_optimizer_process = lambda: setattr(optimizer, "process_optimizer_established", True)
         self._submit = optimizer.zenflow_cpu_optimizer_step
-        override(optimizer, "zenflow_cpu_optimizer_step", self._start_step)
+        optimizer.zenflow_cpu_optimizer_step = self._start_step
         # Repair: its wait counts finished steps, and stays one behind unless there was a warm-up.
-        override(optimizer, "_wait_for_optimizer_process", self.wait)
+        optimizer._wait_for_optimizer_process = self.wait
 
     def _run(self) -> None:
         self._kernel.zenflow_adam_run_worker(self._pool, self._control.data_ptr())
@@ -300,7 +300,7 @@ def _without_prints() -> Iterator[None]:
     from deepspeed.ops.adam import zenflow_torch_adam
     from deepspeed.runtime.zenflow import engine
 
-    with contextlib.ExitStack() as changes:
+    with Patches() as patches:
         for module in (zenflow_torch_adam, engine):
-            changes.callback(override(module, "print", do_nothing, signature_of=print).remove)
+            patches.set(module, "print", do_nothing)
         yield

@@ -1,6 +1,5 @@
-"""What tensor, expert and pipeline parallelism have in common: each gives a rank a part of a model."""
+"""What tensor, expert, pipeline and sequence parallelism have in common: each gives a rank a part of the work."""
 
-import abc
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lockstep.models.transform import ModelTransform
 from lockstep.ranks.process_group import ProcessGroupCommunicator
 from lockstep.shards import Box
 
@@ -36,22 +36,20 @@ class Placement:
 def box_along(shape: tuple[int, ...], dim: int, rank: int, size: int) -> Box:
     """The `rank`th of `size` slices along `dim`, whose lengths differ by at most one."""
     start, stop = (shape[dim] * index // size for index in (rank, rank + 1))
-    return tuple((start, stop - start) if index == dim else (0, whole) for index, whole in enumerate(shape))
+    return tuple((start, stop - start) if index == dim else (0, full) for index, full in enumerate(shape))
 
 
-class ModelSplit(abc.ABC):
+class ModelSplit(ModelTransform):
     """One model along one dimension of the mesh. Building one checks the model and changes nothing."""
 
     # Whether ranks with different batches, or a loop such as `generate`, must meet for every single pass.
     joins_every_pass = False
+    # Whether a rank holds only some of the weights.
+    cuts_weights = True
 
-    @abc.abstractmethod
     def place(self, parameter: torch.Tensor, placement: Placement) -> Placement:
         """`placement` with this dimension's cut added."""
-
-    @abc.abstractmethod
-    def apply(self) -> list[Any]:
-        """Have the model compute with its parts. Each result's `remove()` undoes a change."""
+        return placement
 
     def call(self, module: nn.Module, function: Function, enter: Callable[[Function], Any]) -> Any:
         """An outermost call of `module`, which is `function`. `enter` runs a function inside the engine."""
@@ -67,7 +65,7 @@ class ModelSplit(abc.ABC):
         """Whether the `generate` of this transformers model may keep a key-value cache."""
         return True
 
-    def after_update(self) -> None:  # noqa: B027
+    def after_update(self) -> None:
         pass
 
     def buffer_sources(self) -> dict[nn.Module, int]:

@@ -6,11 +6,11 @@ from typing import Any
 
 from lockstep.config.parallel_sizes import ParallelSizes
 from lockstep.errors import ConfigError, suggest
+from lockstep.models.parameters import COMPUTE_TYPES
 from lockstep.plan.ranks import RANKS, Setting
 from lockstep.plan.stages import cut_into_stages
 from lockstep.plan.tracing import Trace, Tracer
 from lockstep.plan.workload import load_workload
-from lockstep.strategies.models.parameters import COMPUTE_TYPES
 
 # The part of a device that tensors may take. The rest is for the CUDA context, NCCL and fragmentation.
 USABLE = 0.9

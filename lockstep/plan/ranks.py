@@ -8,12 +8,12 @@ import dataclasses
 from collections.abc import Iterable
 
 from lockstep.config.parallel_sizes import ParallelSizes
+from lockstep.models.blocks import ShardingUnit
+from lockstep.models.parameters import ParamInfo
 from lockstep.plan.splitting import Traffic
 from lockstep.plan.tracing import Trace
 from lockstep.strategies.backends.base import SPARE_MEMORY
 from lockstep.strategies.backends.zero_config import LARGEST_BUCKET
-from lockstep.strategies.models.blocks import ShardingUnit
-from lockstep.strategies.models.parameters import ParamInfo
 
 FP32 = 4
 # AdamW's two moments.
@@ -87,10 +87,10 @@ class Rank:
         self.forward()
         for kind, subject, peak, live in self.trace.events:
             self._activations = peak + in_flight
-            self.borrow(0)
+            self.unshard_for_read(0)
             self._activations = live + in_flight
             if isinstance(subject, ParamInfo) and subject in self._holders:
-                self.borrow(compute_bytes([subject]))
+                self.unshard_for_read(compute_bytes([subject]))
                 self.hold(subject, FP32 * subject.numel)
             else:
                 getattr(self, kind)(*([subject] if subject else []))
@@ -107,14 +107,14 @@ class Rank:
         for holders in set(self._holders.values()) - {1}:
             params = [info for info, count in self._holders.items() if count == holders and info.is_trained]
             size = FP32 * count_trained(params)
-            self.borrow(size + size // holders)
+            self.unshard_for_read(size + size // holders)
             self.traffic(Traffic("reduce-scatter", size, holders))
             self.traffic(Traffic("all-gather", compute_bytes(params), holders))
 
     def hold(self, key: object, size: int) -> None:
         self._buffer_bytes += size - self._buffers.get(key, 0)
         self._buffers[key] = size
-        self.borrow(0)
+        self.unshard_for_read(0)
 
     def holds(self, key: object) -> bool:
         return key in self._buffers
@@ -122,7 +122,7 @@ class Rank:
     def free(self, key: object) -> None:
         self._buffer_bytes -= self._buffers.pop(key, 0)
 
-    def borrow(self, size: int) -> None:
+    def unshard_for_read(self, size: int) -> None:
         """Allocate `size` bytes and free them again."""
         self.peak = max(self.peak, (self.state, self._buffer_bytes + size, self._activations), key=sum)
 
@@ -181,7 +181,7 @@ class DdpRank(Rank):
         self.state += (FP32 + MOMENTS + FP32) * self.numel + self.frozen_bytes + _copied(self.trace.params)
 
     def gradient(self, info: ParamInfo) -> None:
-        self.borrow(FP32 * info.numel + _copied([info]))
+        self.unshard_for_read(FP32 * info.numel + _copied([info]))
 
     def step(self) -> None:
         self.send("all-reduce", FP32 * self.numel)
@@ -209,7 +209,7 @@ class Zero1Rank(Rank):
         self.filled = 0
 
     def gradient(self, info: ParamInfo) -> None:
-        self.borrow(FP32 * info.numel + _copied([info]))
+        self.unshard_for_read(FP32 * info.numel + _copied([info]))
         self.hold(info, FP32 * info.numel)
         self.ready.add(info)
         while self.waiting and self.waiting[-1] in self.ready:
@@ -228,7 +228,7 @@ class Zero1Rank(Rank):
         if self.filled:
             self.hold("gradient shard", FP32 * self.shard)
             # DeepSpeed flattens the bucket into a copy, and all-reduces that.
-            self.borrow(FP32 * self.filled)
+            self.unshard_for_read(FP32 * self.filled)
             self.send("all-reduce", FP32 * self.filled)
         while self.in_bucket:
             self.free(self.in_bucket.pop())
@@ -335,7 +335,7 @@ class FsdpRank(ShardedRank):
             self.hold("arriving", next_size)
         else:
             # FSDP keeps an all-gather's output until the next one has been copied out.
-            self.borrow(size)
+            self.unshard_for_read(size)
             self.hold("last output", size)
 
     def backward(self) -> None:
@@ -344,7 +344,7 @@ class FsdpRank(ShardedRank):
 
     def gradient(self, info: ParamInfo) -> None:
         if self.keeps_gradients:
-            self.borrow(
+            self.unshard_for_read(
                 compute_bytes([info]) + (0 if self.holds(info) or not _copied([info]) else FP32 * info.numel)
             )
         self.hold(info, FP32 * info.numel if self.keeps_gradients else compute_bytes([info]))
@@ -361,7 +361,7 @@ class FsdpRank(ShardedRank):
             self.free(info)
         # Beside it lies the output, and under offload also the sum so far, which is uploaded to be added.
         uploads = self.setting.offloads and self.setting.accumulation > 1
-        self.borrow((copies + uploads) * size // self.devices)
+        self.unshard_for_read((copies + uploads) * size // self.devices)
         if not self.setting.offloads:
             self.hold(("gradient shard", unit), size // self.devices)
 
@@ -400,7 +400,7 @@ class Zero3Rank(ShardedRank):
     def _reduce_bucket(self) -> None:
         # DeepSpeed interleaves several gradients by rank in a copy, and widens one that the bucket can't hold.
         if len(self.in_bucket) > 1 or (self.filled > self.bucket and _copied(self.in_bucket)):
-            self.borrow(FP32 * self.filled)
+            self.unshard_for_read(FP32 * self.filled)
         self.send("reduce-scatter", FP32 * self.filled)
         while self.in_bucket:
             self.free(self.in_bucket.pop())

@@ -9,15 +9,15 @@ import torch
 from torch import nn
 
 from lockstep.config.parallel_sizes import ParallelSizes
-from lockstep.overrides import patched
 from lockstep.parallel.expert.dispatch import Dispatcher
 from lockstep.parallel.expert.split import ExpertSplit
 from lockstep.parallel.pipeline.stages import StageLayout, lay_out
 from lockstep.parallel.splits import ModelSplit, Placement, placement_of
 from lockstep.parallel.tensor import collectives
 from lockstep.parallel.tensor.split import TensorSplit
-from lockstep.randomness import CPU
+from lockstep.patches import Patches, patched
 from lockstep.ranks.mesh import ParallelMesh
+from lockstep.rng import CPU
 
 
 class Traffic(NamedTuple):
@@ -57,7 +57,7 @@ class Parts:
         if sizes.pipeline > 1:
             self.stages = lay_out(model, blocks, sizes.pipeline, options.get("blocks_per_stage"), devices)
         for split in self._splits:
-            split.apply()
+            split.apply(model, Patches())
 
     def place(self, parameter: torch.Tensor) -> Placement:
         return placement_of(parameter, self._splits)
@@ -66,7 +66,7 @@ class Parts:
     def reporting(self, report: Callable[[Traffic], None]) -> Iterator[None]:
         ranks = self._sizes.tensor
         absent = types.SimpleNamespace(
-            all_reduce=lambda whole, group: report(Traffic("all-reduce", whole.nbytes, ranks)),
+            all_reduce=lambda full, group: report(Traffic("all-reduce", full.nbytes, ranks)),
             all_gather=lambda _, own, group: report(Traffic("all-gather", own.nbytes * ranks, ranks)),
         )
         with (

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 from lockstep.config.parallel_sizes import ParallelSizes
-from lockstep.data.batches import tensors_in
 from lockstep.errors import ConfigError, LockstepError
 from lockstep.internals.fake_tensors import NEEDS_VALUES, FakeTensor, FakeTensorMode
 from lockstep.internals.torch import (
@@ -24,15 +23,16 @@ from lockstep.internals.torch import (
     put_parameter,
 )
 from lockstep.internals.transformers import replace_loss
-from lockstep.overrides import override, patched
+from lockstep.models.blocks import ShardingUnit, repeated_blocks, split_into_units
+from lockstep.models.parameters import ParamInfo, find_params
+from lockstep.patches import Patches, patched
 from lockstep.plan.splitting import Parts, Traffic
 from lockstep.plan.workload import JOB, Workload
-from lockstep.strategies.models.blocks import ShardingUnit, repeated_blocks, split_into_units
-from lockstep.strategies.models.fused_loss import rows_in_chunk
-from lockstep.strategies.models.language_calls import tune_language_models
-from lockstep.strategies.models.parameters import ParamInfo, find_params
-from lockstep.strategies.models.precision import adapt_layers, autocast, widen
-from lockstep.strategies.models.transforms import checkpoint_activations
+from lockstep.pytree import tensors_in
+from lockstep.transforms.fused_loss import rows_in_chunk
+from lockstep.transforms.language_calls import LanguageModelCalls
+from lockstep.transforms.precision import HalfPrecisionLayers, autocast, widen
+from lockstep.transforms.recompute import ActivationCheckpointing
 
 CPU = torch.device("cpu")
 # A result that depends on no weight is really computed up to this size, since models branch on masks and positions.
@@ -149,11 +149,12 @@ class Tracer:
         self._experts: set[int] = set()
         self._params = self._make_fake(model, workload.optimized)
         self._units = split_into_units(self._params, self._blocks)
-        tune_language_models(model, compiles=False)
+        self._patches = Patches()
+        LanguageModelCalls(compiles=False).apply(model, self._patches)
         if compute != torch.float32:
-            adapt_layers(model, CPU)
+            HalfPrecisionLayers(CPU).apply(model, self._patches)
         if fused_loss:
-            _chunk_the_loss(model, self.parts)
+            _chunk_the_loss(model, self.parts, self._patches)
 
     def _make_fake(self, model: nn.Module, optimized: set[int]) -> list[ParamInfo]:
         fakes: dict[int, nn.Parameter] = {}
@@ -187,7 +188,7 @@ class Tracer:
 
     def checkpoint_activations(self) -> None:
         """For all later traces."""
-        checkpoint_activations(self._workload.model, self._blocks)
+        ActivationCheckpointing().apply(self._workload.model, self._patches)
 
     def trace(self) -> Trace:
         allocations = Allocations(self._fake_mode)
@@ -244,20 +245,18 @@ class Tracer:
             allocations.mark("gradient", info)
 
         model = self._workload.model
-        hooks: list[Any] = [override(model, "forward", functools.partial(self._forward, model.forward))]
+        patches = Patches()
+        patches.wrap(model, "forward", self._forward)
         for unit in self._units:
             if unit.block is not None:
-                hooks.append(unit.block.register_forward_pre_hook(functools.partial(before_block, unit)))
-                hooks.append(unit.block.register_forward_hook(functools.partial(after_block, unit)))
+                patches.add_hook(unit.block.register_forward_pre_hook(functools.partial(before_block, unit)))
+                patches.add_hook(unit.block.register_forward_hook(functools.partial(after_block, unit)))
         for info in self._params:
             if info.is_trained:
                 take = functools.partial(take_gradient, info)
-                hooks.append(info.current().register_post_accumulate_grad_hook(take))
-        try:
+                patches.add_hook(info.current().register_post_accumulate_grad_hook(take))
+        with patches:
             yield
-        finally:
-            for hook in hooks:
-                hook.remove()
 
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """As a prepared model computes: under autocast, with fp32 outputs."""
@@ -307,13 +306,13 @@ def _chunked(head: Any, parts: Parts, hidden: torch.Tensor) -> torch.Tensor:
     return ChunkedLoss.apply(hidden, head.weight, head.out_features)
 
 
-def _chunk_the_loss(model: nn.Module, parts: Parts) -> None:
+def _chunk_the_loss(model: nn.Module, parts: Parts, patches: Patches) -> None:
     module: Any
     for module in model.modules():
         head = module.get_output_embeddings() if hasattr(type(module), "get_output_embeddings") else None
         if isinstance(head, nn.Linear) and type(module).__name__.endswith(("ForCausalLM", "LMHeadModel")):
-            override(head, "forward", functools.partial(_chunked, head, parts))
-            replace_loss(module, lambda logits, *_, **__: logits.float().sum())
+            patches.replace(head, "forward", functools.partial(_chunked, head, parts))
+            replace_loss(module, lambda logits, *_, **__: logits.float().sum(), patches)
             return
     raise ConfigError(
         f"--fused-loss needs a transformers causal language model, which {type(model).__name__} is not. Leave it out."

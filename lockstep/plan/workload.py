@@ -12,9 +12,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lockstep.check.job import OTHER_NAMES, find_builder
-from lockstep.data.batches import replace_tensors, tensors_in
 from lockstep.deferred import deferring
 from lockstep.errors import ConfigError, LockstepError, require_extra
+from lockstep.models.kinds import (
+    transformers_models,
+)
+from lockstep.pytree import replace_tensors, tensors_in
 
 FORMS = "Give a transformers model's name, its folder or its config.json, or a function as my_model.py:build."
 JOB = '{"model": model, "data": loader, "loss": lambda model, batch: ...}'
@@ -161,7 +164,7 @@ def _resized(batch: Any, shape: tuple[int, int]) -> Any:
 
 
 def _token_loss(model: nn.Module, ids: torch.Tensor) -> torch.Tensor:
-    if any(hasattr(type(module), "can_generate") for module in model.modules()):
+    if transformers_models(model):
         return model(input_ids=ids, labels=ids).loss
     output = next(iter(tensors_in(model(ids))))
     if output.shape[:-1] == ids.shape:

@@ -149,13 +149,13 @@ class Communicator(abc.ABC):
 
     def replicate(self, shard: Shard) -> torch.Tensor:
         """All-gather each `shard`'s first replica into a new, whole tensor on the device. Collective."""
-        whole = torch.zeros(shard.shape, dtype=shard.data.dtype, device=self.device)
+        full = torch.zeros(shard.shape, dtype=shard.data.dtype, device=self.device)
         if shard.replica == 0:
-            shard.write_into(whole)
+            shard.write_into(full)
         # A sum of bytes is exact, and needs neither padding nor word of how the others' shards lie.
-        if self.size > 1 and whole.numel():
-            self.allreduce_(as_bytes(whole))
-        return whole
+        if self.size > 1 and full.numel():
+            self.allreduce_(as_bytes(full))
+        return full
 
     @property
     def bulk_device(self) -> torch.device:
@@ -170,15 +170,15 @@ class Communicator(abc.ABC):
         if shard.replicas == self.size:
             return shard.data.detach().to("cpu", copy=True).reshape(shard.shape) if self.rank == 0 else None
         run = shard.data.detach().reshape(-1) if shard.replica == 0 else shard.data.new_empty(0)
-        whole = torch.empty(math.prod(shard.shape) if self.rank == 0 else 0, dtype=shard.data.dtype)
-        self.collect_runs(run.to(self.bulk_device), shard.start, whole)
-        return whole.reshape(shard.shape) if self.rank == 0 else None
+        full = torch.empty(math.prod(shard.shape) if self.rank == 0 else 0, dtype=shard.data.dtype)
+        self.collect_runs(run.to(self.bulk_device), shard.start, full)
+        return full.reshape(shard.shape) if self.rank == 0 else None
 
-    def collect_runs(self, run: torch.Tensor, start: int, whole: torch.Tensor) -> None:
-        """Gather every rank's flat `run` into rank 0's `whole`, each at its own `start`. Collective."""
+    def collect_runs(self, run: torch.Tensor, start: int, full: torch.Tensor) -> None:
+        """Gather every rank's flat `run` into rank 0's `full`, each at its own `start`. Collective."""
         for begin, theirs in self.allgather_object((start, run.to("cpu", copy=True))):
             if self.rank == 0:
-                whole[begin : begin + len(theirs)] = theirs
+                full[begin : begin + len(theirs)] = theirs
 
     def inside(self, call: str) -> contextlib.AbstractContextManager[None]:
         """A context in which an engine communicates for `call`, so that failures are explained. Not collective."""
@@ -209,8 +209,8 @@ class Communicator(abc.ABC):
         self, sent: Sequence[tuple[int, torch.Tensor]], received: Sequence[tuple[int, torch.Tensor]]
     ) -> None:
         """Send the CPU tensors of `sent` to their ranks, and fill those of `received` in order. Collective."""
-        parcels = [[tensor.clone() for dst, tensor in sent if dst == rank] for rank in range(self.size)]
-        arrived = self.alltoall_object(parcels)
+        payloads = [[tensor.clone() for dst, tensor in sent if dst == rank] for rank in range(self.size)]
+        arrived = self.alltoall_object(payloads)
         for src, tensor in received:
             tensor.copy_(arrived[src].pop(0))
 

@@ -20,7 +20,7 @@ from lockstep.environment import changed_environment
 from lockstep.errors import LockstepError
 from lockstep.internals.python import spare_at_exit
 from lockstep.internals.torch import abort_nccl, drop_process_group, new_subgroup
-from lockstep.overrides import patched
+from lockstep.patches import patched
 from lockstep.ranks import network, open_files, pickling
 from lockstep.ranks.communicator import Communicator, different_calls
 from lockstep.ranks.devices import choose_device, choose_transport, require_own_gpu
@@ -234,15 +234,17 @@ class ProcessGroupCommunicator(Communicator):
     def alltoall_object(self, values: Sequence[T]) -> list[T]:
         if self.size == 1:
             return list(values)
-        parcels = [pickle.dumps(value) for value in values]
-        sizes = torch.tensor(list(map(len, parcels)), device="cpu")
+        payloads = [pickle.dumps(value) for value in values]
+        sizes = torch.tensor(list(map(len, payloads)), device="cpu")
         theirs = torch.empty_like(sizes)
         with self.inside("alltoall_object"):
             dist.all_to_all_single(theirs, sizes, group=self._host_group)
-            sent = torch.frombuffer(bytearray().join(parcels), dtype=torch.uint8)
+            sent = torch.frombuffer(bytearray().join(payloads), dtype=torch.uint8)
             arrived = sent.new_empty(int(theirs.sum()))
             dist.all_to_all_single(arrived, sent, theirs.tolist(), sizes.tolist(), group=self._host_group)
-        return [pickling.loads(parcel.numpy().data, self.device) for parcel in arrived.split(theirs.tolist())]
+        return [
+            pickling.loads(payload.numpy().data, self.device) for payload in arrived.split(theirs.tolist())
+        ]
 
     def broadcast_object(self, value: T, src: int = 0) -> T:
         if self.size == 1:
@@ -298,22 +300,22 @@ class ProcessGroupCommunicator(Communicator):
         if not is_direct:
             tensor.copy_(arriving)
 
-    def collect_runs(self, run: torch.Tensor, start: int, whole: torch.Tensor) -> None:
+    def collect_runs(self, run: torch.Tensor, start: int, full: torch.Tensor) -> None:
         spans = self.roll_call("gathering a tensor", [start, len(run)])
         with self.inside("gathering a tensor"):
             if run.is_cuda and self.transport == "nccl":
-                self._collect_over_nccl(run, spans, whole)
+                self._collect_over_nccl(run, spans, full)
             elif self.rank == 0:
-                whole[start : start + len(run)] = run
+                full[start : start + len(run)] = run
                 for rank, (begin, length) in enumerate(spans):
                     if rank and length:
-                        part = whole[int(begin) : int(begin + length)]
+                        part = full[int(begin) : int(begin + length)]
                         # Unlike `dist.recv`, this still serves a background save after `destroy_process_group`.
                         self._host_group.recv([as_bytes(part)], rank, 0).wait()
             elif len(run):
                 self._host_group.send([as_bytes(run.cpu())], 0, 0).wait()
 
-    def _collect_over_nccl(self, run: torch.Tensor, spans: list[list[float]], whole: torch.Tensor) -> None:
+    def _collect_over_nccl(self, run: torch.Tensor, spans: list[list[float]], full: torch.Tensor) -> None:
         """One uneven all-to-all. With send and recv, NCCL would set up a communicator for each pair of ranks."""
         lengths = [int(length) if self.rank == 0 else 0 for _, length in spans]
         received = torch.empty(sum(lengths), dtype=run.dtype, device=run.device)
@@ -325,7 +327,7 @@ class ProcessGroupCommunicator(Communicator):
             group=self.group,
         )
         for (begin, _), part in zip(spans, received.split(lengths), strict=True):
-            whole[int(begin) : int(begin) + len(part)] = part
+            full[int(begin) : int(begin) + len(part)] = part
 
     @property
     def bulk_device(self) -> torch.device:

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, default_collate
 
 from lockstep.data.batches import IGNORED_LABEL, count_tokens
-from lockstep.randomness import ForkedRng
+from lockstep.rng import ForkedRng
 from lockstep.strategies.base import DistributedStrategy
 
 VOCABULARY, WIDTH, HEADS, LENGTH = 64, 32, 2, 16

@@ -29,33 +29,33 @@ from lockstep.config import StrategyConfig, load_config, values
 from lockstep.data import gathering
 from lockstep.data.batches import count_labels, count_tokens, to_device
 from lockstep.data.context import DataContext
-from lockstep.data.dealing import Weight
+from lockstep.data.distribute import Weight
 from lockstep.data.loader import PreparedLoader
 from lockstep.data.regrouping import Regrouper
 from lockstep.data.windows import Windows, updates_per_epoch
 from lockstep.errors import ConfigError, RankMismatchError, suggest, warn
+from lockstep.models.buffer_rules import RULES
+from lockstep.models.language_models import has_shifted_labels, has_unshifted_labels, traits_of
 from lockstep.parallel.sequence.group import unsplit
-from lockstep.randomness import rank_seed, seed_rngs
 from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.launch import rank_finalizers
 from lockstep.ranks.mesh import ParallelMesh
 from lockstep.ranks.process_group import ProcessGroupCommunicator
+from lockstep.rng import rank_seed, seed_rngs
 from lockstep.strategies import current, ray_setup
 from lockstep.strategies.backends.base import Backend, SplitOptions
 from lockstep.strategies.backends.replicated import ReplicatedBackend
 from lockstep.strategies.backends.split import SplitBackend
 from lockstep.strategies.current import also_on_class
-from lockstep.strategies.models.buffer_rules import RULES
-from lockstep.strategies.models.language_models import has_shifted_labels, has_unshifted_labels, traits_of
-from lockstep.strategies.optimizers import recipes, schedules
 from lockstep.strategies.tracking import Trackers
 from lockstep.strategies.training import editing, sync
 from lockstep.strategies.training.average import Decay, ExponentialAverage
 from lockstep.strategies.training.costs import estimate_costs
-from lockstep.strategies.training.joined_rows import join_rows, refusing_gradients
+from lockstep.strategies.training.gather_for_loss import join_rows, refusing_gradients
+from lockstep.strategies.training.optimizers import recipes, schedules
 from lockstep.strategies.training.router import FORWARD_PREFIX
 from lockstep.strategies.training.state import Models, Optimizers, TrainingState
-from lockstep.strategies.training.update import StepResult
+from lockstep.strategies.training.step import StepResult
 
 M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, default_collate
 
 from lockstep.strategies.base import DistributedStrategy
-from lockstep.strategies.training.update import StepResult
+from lockstep.strategies.training.step import StepResult
 
 Sample = tuple[torch.Tensor, torch.Tensor]
 IGNORED = -100

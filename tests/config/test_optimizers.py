@@ -8,7 +8,7 @@ import torch
 
 import lockstep
 from lockstep import ConfigError, load_config
-from lockstep.strategies.optimizers.recipes import build_optimizer
+from lockstep.strategies.training.optimizers.recipes import build_optimizer
 from tests.support import models
 from tests.support.parity import Job, assert_matches, train
 from tests.support.ranks import BACKENDS, on_ranks

@@ -9,7 +9,7 @@ import torch
 
 import lockstep
 from lockstep import ConfigError, LockstepWarning, load_config
-from lockstep.strategies.optimizers.schedules import create_scheduler
+from lockstep.strategies.training.optimizers.schedules import create_scheduler
 from tests.support import models
 from tests.support.parity import Job, assert_matches, train
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import lockstep
 from lockstep.data import rows
-from lockstep.overrides import patched
+from lockstep.patches import patched
 from tests.less_work.jobs import job, own_loss, ragged
 from tests.support import models
 from tests.support.gpu_activity import counting_waits

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lockstep.internals import fsdp
-from lockstep.overrides import patched
+from lockstep.patches import patched
 from tests.support import models
 from tests.support.gpu_ranks import on_gpus
 

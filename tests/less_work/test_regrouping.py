@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.data import default_collate
 
 import lockstep
-from lockstep.data import levelling
+from lockstep.data import balance
 from tests.less_work.jobs import ragged
 from tests.support import models
 from tests.support.ranks import on_ranks
@@ -23,10 +23,10 @@ from tests.support.ranks import on_ranks
     st.booleans(),
 )
 def test_each_row_goes_to_one_micro_batch_within_the_limit(lengths, ranks, limit, pads):
-    levelled = levelling.level(lengths, ranks, limit, overhead=8, pads=pads)
+    levelled = balance.balance_loads(lengths, ranks, limit, overhead=8, pads=pads)
     for plan, positions in [
         (levelled, lambda x: len(x) * max(x)),
-        (levelling.pack(lengths, ranks, limit), sum),
+        (balance.pack(lengths, ranks, limit), sum),
     ]:
         groups = list(itertools.chain(*plan))
         assert len(plan) == ranks
@@ -39,7 +39,7 @@ def test_the_busiest_rank_does_little_more_than_its_share():
     lengths = (
         torch.empty(256).log_normal_(4.4, 0.8, generator=torch.Generator().manual_seed(0)).int().tolist()
     )
-    plan = levelling.level(lengths, 4, 1024, overhead=64)
+    plan = balance.balance_loads(lengths, 4, 1024, overhead=64)
     busiest = max(sum(len(group) * max(lengths[row] for row in group) for group in groups) for groups in plan)
     assert busiest <= 1.15 * sum(lengths) / 4
 

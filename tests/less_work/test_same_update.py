@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, default_collate
 
 import lockstep
 from lockstep.data import rows
-from lockstep.overrides import patched
-from lockstep.strategies.models import fused_loss
+from lockstep.patches import patched
+from lockstep.transforms import fused_loss
 from tests.less_work.jobs import family, job, lora_on_the_head, own_loss, ragged
 from tests.support import models
 from tests.support.parity import (

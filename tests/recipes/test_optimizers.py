@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import lockstep
-from lockstep.strategies.optimizers.coupling import Coupling, find_coupling
+from lockstep.strategies.training.optimizers.coupling import Coupling, find_coupling
 from tests.support import models
 from tests.support.parity import Job, assert_all_match, distance, named, regression_job, train_plain
 from tests.support.ranks import DISTRIBUTED, every_way, on_ranks, running

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, default_collate
 
 import lockstep
-from lockstep.overrides import patched
+from lockstep.patches import patched
 from tests.support import models
 from tests.support.parity import TOLERANCE, Job, Run, distance, named, regression_job, train, train_plain
 from tests.support.ranks import every_way, on_ranks

@@ -12,8 +12,8 @@ from safetensors import safe_open
 
 from lockstep.checkpointing.foreign.paths import ForeignPath
 from lockstep.checkpointing.foreign.unpickling import Inert, unreadable
-from lockstep.data.batches import children, rebuild
 from lockstep.errors import CheckpointError
+from lockstep.pytree import children, rebuild
 
 MODEL_KEYS = ("model", "state_dict", "module", "model_state_dict")
 STEP_KEYS = ("global_step", "global_steps", "step")
@@ -69,7 +69,7 @@ class Source:
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    def whole(self) -> torch.Tensor:
+    def full(self) -> torch.Tensor:
         return self.read(0, self.numel).clone().view(self.shape)
 
     def has_values_of(self, other: "Source", step: int = 2**22) -> bool:
@@ -98,7 +98,7 @@ def read_safetensors(path: ForeignPath) -> dict[str, Source]:
 def as_values(node: Any) -> Any:
     """With whole tensors of its own in place of sources, and plain dicts in place of inert objects."""
     if isinstance(node, Source | torch.Tensor):
-        return Source.of(node).whole()
+        return Source.of(node).full()
     if isinstance(node, Inert):
         return as_values(dict(node) or node.state)
     members = children(node)

@@ -54,8 +54,8 @@ def find_aliases(weights: Mapping[str, Any]) -> dict[str, str]:
     for key, value in weights.items():
         if isinstance(value, torch.Tensor | Source):
             source = Source.of(value)
-            glimpse = source.shape, repr(source.read(0, min(source.numel, 16)).tolist())
-            first, theirs = firsts.setdefault(glimpse, (key, source))
+            fingerprint = source.shape, repr(source.read(0, min(source.numel, 16)).tolist())
+            first, theirs = firsts.setdefault(fingerprint, (key, source))
             if first != key and source.has_values_of(theirs):
                 aliases[key] = first
     return aliases

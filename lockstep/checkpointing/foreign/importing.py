@@ -14,8 +14,8 @@ from lockstep.checkpointing.foreign.unpickling import unreadable
 from lockstep.checkpointing.storage import Location, local_path, open_folder
 from lockstep.checkpointing.streaming import StreamedPart, write_streamed
 from lockstep.errors import CheckpointError, ConfigError
-from lockstep.randomness import CPU
 from lockstep.ranks.communicator import LocalCommunicator
+from lockstep.rng import CPU
 
 
 def import_checkpoint(

@@ -14,8 +14,8 @@ from lockstep.checkpointing.format import layout
 from lockstep.checkpointing.format.manifest import MANIFEST, is_inside
 from lockstep.checkpointing.storage import open_folder
 from lockstep.errors import CheckpointError, CheckpointNotFoundError, ConfigError
-from lockstep.randomness import CPU
 from lockstep.ranks.communicator import LocalCommunicator
+from lockstep.rng import CPU
 
 # Accelerate puts `_1`, `_2` and so on in place of the star, for further ones. The first that exists counts.
 MODELS = (

@@ -25,10 +25,10 @@ def overlaps(
     shape: tuple[int, ...], saved: Box, wanted: Box, start: int, out: torch.Tensor
 ) -> Iterator[Overlap]:
     """`out` is to hold the elements of the box `wanted` from `start` on."""
-    whole = tuple((0, size) for size in shape)
-    saved, rest = saved or whole, out.view(-1)
+    full = tuple((0, size) for size in shape)
+    saved, rest = saved or full, out.view(-1)
     strides = tuple(math.prod(size for _, size in saved[dim + 1 :]) for dim in range(len(shape)))
-    for box in _boxes_of_run(wanted or whole, start, start + len(rest)):
+    for box in _boxes_of_run(wanted or full, start, start + len(rest)):
         sizes = [size for _, size in box]
         target, rest = rest[: math.prod(sizes)].view(sizes), rest[math.prod(sizes) :]
         first = last = 0

@@ -29,7 +29,7 @@ from lockstep.checkpointing.storage import FileInfo, Folder
 from lockstep.checkpointing.storage.folder import map_in_threads
 from lockstep.errors import CheckpointError, CheckpointNotFoundError, suggest
 from lockstep.host_memory import use_huge_pages
-from lockstep.randomness import CPU
+from lockstep.rng import CPU
 from lockstep.shards import Box, box_shape
 from lockstep.transfers import as_bytes
 

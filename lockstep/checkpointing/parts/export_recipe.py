@@ -9,7 +9,6 @@ import copy
 import functools
 import json
 import pathlib
-import sys
 import tempfile
 import weakref
 from collections.abc import Mapping
@@ -21,6 +20,12 @@ from lockstep.checkpointing.parts.conversions import UnknownConversionError, key
 from lockstep.checkpointing.parts.live import LiveModel
 from lockstep.internals.bitsandbytes import is_four_bit
 from lockstep.internals.transformers import as_it_saves
+from lockstep.models.kinds import (
+    adapter_configs,
+    is_diffusers_model,
+    is_peft_model,
+    is_transformers_model,
+)
 from lockstep.shards import Shard
 
 ExportMetadata = dict[str, Any]
@@ -33,12 +38,12 @@ def export_metadata(model: LiveModel, shards: Mapping[str, Shard], keys: list[st
     """`keys` are those of the model's state dict, in order."""
     module: Any = model.module
     try:
-        if _is_a(module, "peft", "PeftModel") or (_is_transformer(module) and hasattr(module, "peft_config")):
+        if is_peft_model(module) or (is_transformers_model(module) and adapter_configs(module)):
             return _adapter_recipe(model, shards)
-        if _is_transformer(module):
+        if is_transformers_model(module):
             return _transformers_recipe(model, shards, keys)
-        if _is_a(module, "diffusers", "ModelMixin"):
-            return _diffusers_recipe(model, shards, keys, getattr(module, "peft_config", {}))
+        if is_diffusers_model(module):
+            return _diffusers_recipe(model, shards, keys, adapter_configs(module))
     except Exception as error:
         # That is no reason to fail a save, which holds the whole state in any case.
         return {"refusal": f"{type(error).__name__}: {error}"}
@@ -48,9 +53,9 @@ def export_metadata(model: LiveModel, shards: Mapping[str, Shard], keys: list[st
 def merged_metadata(model: Any) -> ExportMetadata:
     """For a `MergedModel`, whose module still has its adapters."""
     module, shards, keys = model.module, model.shards, list(model.shards)
-    if _is_transformer(module):
+    if is_transformers_model(module):
         recipe = _transformers_recipe(model, shards, keys)
-    elif _is_a(module, "diffusers", "ModelMixin"):
+    elif is_diffusers_model(module):
         recipe = _diffusers_recipe(model, shards, keys, {})
     else:
         return {"files": {}, "weights": {"model": {key: key for key in keys}}}
@@ -81,17 +86,6 @@ def read_tree(folder: str) -> dict[str, bytes]:
         for path in sorted(root.rglob("*"))
         if path.is_file()
     }
-
-
-def _is_a(module: object, package: str, name: str) -> bool:
-    # By name, since importing a class of an optional package takes seconds.
-    return package in sys.modules and any(
-        base.__name__ == name and base.__module__.startswith(f"{package}.") for base in type(module).__mro__
-    )
-
-
-def _is_transformer(module: object) -> bool:
-    return _is_a(module, "transformers", "PreTrainedModel")
 
 
 def _own_class(module: object) -> type:
@@ -224,7 +218,7 @@ def _adapter_names(
 
 def _embeddings_changed(base: Any, config: Any) -> bool:
     """Whether the base model's vocabulary was resized. peft's own test would ask the Hub at every save."""
-    if not _is_transformer(base) or not config.base_model_name_or_path:
+    if not is_transformers_model(base) or not config.base_model_name_or_path:
         return False
     try:
         original = type(base.config).from_pretrained(config.base_model_name_or_path, local_files_only=True)

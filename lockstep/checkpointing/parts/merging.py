@@ -12,6 +12,10 @@ from lockstep.checkpointing.parts.live import LiveModel
 from lockstep.errors import ConfigError
 from lockstep.internals import bitsandbytes
 from lockstep.internals.torch import plain_name, plain_prefix
+from lockstep.models.kinds import (
+    adapter_configs,
+    without_peft,
+)
 from lockstep.shards import Shard
 
 # A whole tensor, on the ranks that are to have it.
@@ -73,18 +77,18 @@ class MergedModel:
         layer = self._layers[name]
         if self._last is None or self._last[0] is not layer:
             self._last = None
-            wholes: Any = {key: self._fetch(key) for key in layer.keys}
-            is_mine = all(whole is not None for whole in wholes.values())
-            self._last = layer, self._unload(layer, wholes, merge=True) if is_mine else {}
+            full_tensors: Any = {key: self._fetch(key) for key in layer.keys}
+            is_mine = all(full is not None for full in full_tensors.values())
+            self._last = layer, self._unload(layer, full_tensors, merge=True) if is_mine else {}
         return self._last[1].get(name)
 
     def _unload(
-        self, layer: Layer, wholes: Mapping[str, torch.Tensor], *, merge: bool
+        self, layer: Layer, full_tensors: Mapping[str, torch.Tensor], *, merge: bool
     ) -> dict[str, torch.Tensor]:
         """In fp32, so that a small change to a half-precision weight is rounded only once."""
         wide = {
-            key: whole.float() if whole.is_floating_point() and whole.itemsize < 4 else whole
-            for key, whole in wholes.items()
+            key: full.float() if full.is_floating_point() and full.itemsize < 4 else full
+            for key, full in full_tensors.items()
         }
         copy: Any = self._model.copy_of(layer.module, wide)
         is_transposed = any(map(bitsandbytes.was_transposed, copy.modules()))
@@ -103,7 +107,7 @@ class MergedModel:
 
 
 def _base_of(module: Any) -> nn.Module:
-    configs = getattr(module, "peft_config", None)
+    configs = adapter_configs(module)
     if not configs:
         raise ConfigError(
             "merge_adapters=True is for a model with peft adapters, and this has none. Leave it out."
@@ -112,7 +116,7 @@ def _base_of(module: Any) -> nn.Module:
         raise ConfigError(
             "A learned prompt is no change to the weights, so it can't be merged. Leave merge_adapters out."
         )
-    return module.get_base_model() if hasattr(type(module), "get_base_model") else module
+    return without_peft(module)
 
 
 def _outermost_layers(module: nn.Module) -> Iterator[nn.Module]:

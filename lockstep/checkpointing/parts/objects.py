@@ -13,9 +13,9 @@ from lockstep.checkpointing.format.manifest import PartKind
 from lockstep.checkpointing.format.reader import SHARED_DOCUMENT, Reader, rank_document
 from lockstep.checkpointing.parts.base import Capture, Part, Restoration
 from lockstep.checkpointing.parts.live import LiveJob, Stateful
-from lockstep.data.batches import tensors_in
 from lockstep.errors import CheckpointError, warn
-from lockstep.randomness import CPU, capture_rng_state, derive_seed, restore_rng_state, seed_rngs
+from lockstep.pytree import tensors_in
+from lockstep.rng import CPU, capture_rng_state, derive_seed, restore_rng_state, seed_rngs
 
 # The parts that every checkpoint has.
 RNG_STATE = ".generators"

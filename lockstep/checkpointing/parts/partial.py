@@ -66,8 +66,8 @@ class TrainedOnlyPart(ModelPart):
 
     def prepare(self, reader: Reader, state: Any) -> Restoration:
         if "frozen" not in state:
-            whole = ModelPart(self.name, self.comm, self.model, options=self.options)
-            restoration, self.left_out = whole.prepare(reader, state), whole.left_out
+            full = ModelPart(self.name, self.comm, self.model, options=self.options)
+            restoration, self.left_out = full.prepare(reader, state), full.left_out
             return restoration
         theirs, ours = state["frozen"], self._fingerprints
         odd = [key for key in theirs | ours if theirs.get(key) != ours.get(key)]

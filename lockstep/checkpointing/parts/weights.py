@@ -11,8 +11,8 @@ from lockstep.data.batches import to_device
 from lockstep.errors import CheckpointError, abridge
 from lockstep.internals.bitsandbytes import is_four_bit, scales_of
 from lockstep.internals.torch import plain_name
-from lockstep.randomness import CPU
 from lockstep.ranks.communicator import Communicator
+from lockstep.rng import CPU
 from lockstep.shards import Shard
 
 
@@ -83,11 +83,11 @@ def load_full_state_dict(comm: Communicator, model: LiveModel, state: Mapping[st
     extra = comm.broadcast_object({key: value for key, value in given.items() if key not in shards})
     for key, shard in shards.items():
         if comm.rank:
-            whole = torch.empty(shard.shape, dtype=shard.data.dtype, device=comm.bulk_device)
+            full = torch.empty(shard.shape, dtype=shard.data.dtype, device=comm.bulk_device)
         else:
-            whole = given[key].detach().to(comm.bulk_device, shard.data.dtype).contiguous()
-        comm.broadcast_(whole)
-        shard.fill_from(whole)
+            full = given[key].detach().to(comm.bulk_device, shard.data.dtype).contiguous()
+        comm.broadcast_(full)
+        shard.fill_from(full)
     model.publish()
     together(comm, "load_full_state_dict", lambda: model.load_extra_state(extra))
 

@@ -17,37 +17,37 @@ from lockstep.errors import ConfigError
 from lockstep.integrations.accelerate import settings
 from lockstep.integrations.accelerate.data_ranks import DataRanks, has_only_tensors
 from lockstep.integrations.accelerate.saving import States
-from lockstep.integrations.loop import Script
-from lockstep.integrations.loop.weights import with_own_storage
+from lockstep.integrations.bridge import Bridge
+from lockstep.integrations.bridge.weights import with_own_storage
 from lockstep.internals import accelerate as internals
 from lockstep.strategies.base import DistributedStrategy
 from lockstep.strategies.registry import create_strategy
 
 
-class ScriptOptimizer(AcceleratedOptimizer):
-    def __init__(self, optimizer: torch.optim.Optimizer, script: Script) -> None:
+class BridgeOptimizer(AcceleratedOptimizer):
+    def __init__(self, optimizer: torch.optim.Optimizer, bridge: Bridge) -> None:
         super().__init__(optimizer, device_placement=False)
-        self._script = script
+        self._bridge = bridge
         self._was_skipped = False
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
         if self.gradient_state.sync_gradients:
             if closure is not None:
                 closure()
-            self._was_skipped = self._script.step(self.optimizer).skipped
+            self._was_skipped = self._bridge.step(self.optimizer).skipped
 
     @property
     def step_was_skipped(self) -> bool:
         return self._was_skipped
 
 
-def _after_meeting(name: str) -> Any:
+def _after_sync(name: str) -> Any:
     """One of Accelerate's own collectives, before which a rank may have to serve another."""
     method = getattr(accelerate.Accelerator, name)
 
     @functools.wraps(method)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        self.script.meetings.arrive()
+        self.bridge.requests.sync()
         return method(self, *args, **kwargs)
 
     return call
@@ -89,7 +89,7 @@ class Accelerator(accelerate.Accelerator):
             self.strategy = strategy
         else:
             self.strategy = create_strategy(strategy or "accelerate", **options)
-        self.script, config = Script(self.strategy), self.strategy.config
+        self.bridge, config = Bridge(self.strategy), self.strategy.config
         settings.check_layout(given.get("parallelism_config"), self.strategy)
         self.data_ranks = DataRanks(self.strategy.training.mesh)
         own = {name: value for name, value in given.items() if name not in settings.TAKEN.split()}
@@ -100,7 +100,7 @@ class Accelerator(accelerate.Accelerator):
         self.strategy.training.on_shutdown(internals.forget_state)
         self.native_amp = config.mixed_precision != "no"
         self.lists = internals.Lists(self)
-        self._states = States(self, self.script)
+        self._states = States(self, self.bridge)
         self._has_checked_batch_size = False
 
     @property
@@ -124,21 +124,21 @@ class Accelerator(accelerate.Accelerator):
                     type(each).__name__, "Build the optimizer and the scheduler as for DDP."
                 )
         prepared = super().prepare(*args, device_placement=device_placement)
-        self.script.settle(only_complete=True)
+        self.bridge.prepare_pending(only_complete=True)
         return prepared
 
     def prepare_model(
         self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
     ) -> Any:
-        self.script.freeze(model) if evaluation_mode else self.script.add_model(model)
+        self.bridge.freeze(model) if evaluation_mode else self.bridge.add_model(model)
         if model not in self.lists.models:
             self.lists.models.append(model)
         return model
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
-        if not isinstance(optimizer, ScriptOptimizer):
-            optimizer = ScriptOptimizer(optimizer, self.script)
-        self.script.add_optimizer(optimizer.optimizer)
+        if not isinstance(optimizer, BridgeOptimizer):
+            optimizer = BridgeOptimizer(optimizer, self.bridge)
+        self.bridge.add_optimizer(optimizer.optimizer)
         if optimizer not in self.lists.optimizers:
             self.lists.optimizers.append(optimizer)
         return optimizer
@@ -150,16 +150,16 @@ class Accelerator(accelerate.Accelerator):
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         self._check_batch_size(getattr(data_loader, "batch_size", None))
-        return self._meeting_at_its_start(super().prepare_data_loader(data_loader, *args, **kwargs))
+        return self._syncing_at_its_start(super().prepare_data_loader(data_loader, *args, **kwargs))
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        return self._meeting_at_its_start(super().skip_first_batches(dataloader, num_batches))
+        return self._syncing_at_its_start(super().skip_first_batches(dataloader, num_batches))
 
-    def _meeting_at_its_start(self, loader: Any) -> Any:
+    def _syncing_at_its_start(self, loader: Any) -> Any:
         """A pass begins with a broadcast of the RNG state, which the ranks must come to together."""
         self.data_ranks.adapt_loader(loader)
-        if getattr(loader, "rng_types", None) and not isinstance(loader.rng_types, _MeetingRngTypes):
-            loader.rng_types = _MeetingRngTypes(loader.rng_types, self.script)
+        if getattr(loader, "rng_types", None) and not isinstance(loader.rng_types, _SyncingRngTypes):
+            loader.rng_types = _SyncingRngTypes(loader.rng_types, self.bridge)
         return loader
 
     def leave_batches_to_the_caller(self) -> None:
@@ -186,16 +186,16 @@ class Accelerator(accelerate.Accelerator):
     def backward(self, loss: torch.Tensor, *, retain_graph: bool = False, **others: Any) -> None:
         if others:
             raise settings.unsupported(f"backward({next(iter(others))}=...)")
-        self.script.backward(loss, 1 / self.gradient_accumulation_steps, retain_graph=bool(retain_graph))
+        self.bridge.backward(loss, 1 / self.gradient_accumulation_steps, retain_graph=bool(retain_graph))
 
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
-        return self.script.no_sync(model)
+        return self.bridge.no_sync(model)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> torch.Tensor:
-        return self.script.clip_by_norm(parameters, max_norm, norm_type)
+        return self.bridge.clip_by_norm(parameters, max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
-        self.script.clip_by_value(parameters, clip_value)
+        self.bridge.clip_by_value(parameters, clip_value)
 
     join_uneven_inputs = _refused("join_uneven_inputs", "Keep even_batches=True, or use Lockstep's own loop.")
     lomo_backward = _refused("lomo_backward", "Use an optimizer with a step of its own.")
@@ -205,20 +205,20 @@ class Accelerator(accelerate.Accelerator):
 
     # Between ranks
 
-    pad_across_processes = _after_meeting("pad_across_processes")
+    pad_across_processes = _after_sync("pad_across_processes")
 
     def gather(self, tensor: Any) -> Any:
-        self.script.meetings.arrive()
+        self.bridge.requests.sync()
         return self.data_ranks.without_copies(super().gather(tensor))
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        self.script.meetings.arrive()
+        self.bridge.requests.sync()
         if self.data_ranks.is_copy and (use_gather_object or not has_only_tensors(input_data)):
             input_data, use_gather_object = [], True
         return super().gather_for_metrics(input_data, use_gather_object)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        self.script.meetings.arrive()
+        self.bridge.requests.sync()
         # Copies change neither a mean nor a maximum.
         own = tensor if reduction in ("mean", "max") else self.data_ranks.as_term(tensor)
         return super().reduce(own, reduction, scale)
@@ -227,7 +227,7 @@ class Accelerator(accelerate.Accelerator):
         return accelerate.PartialState.split_between_processes(self.data_ranks.state, inputs, apply_padding)
 
     def wait_for_everyone(self) -> None:
-        self.script.meetings.arrive()
+        self.bridge.requests.sync()
 
     @contextlib.contextmanager
     def _goes_first(self, is_first: bool) -> Iterator[None]:
@@ -246,7 +246,7 @@ class Accelerator(accelerate.Accelerator):
     # State
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        return with_own_storage(self.script.state_dict(model))
+        return with_own_storage(self.bridge.state_dict(model))
 
     def save_state(self, output_dir: Any = None, safe_serialization: bool = True) -> Any:
         return self._states.save(output_dir)
@@ -255,8 +255,8 @@ class Accelerator(accelerate.Accelerator):
         self._states.load(input_dir)
 
     def free_memory(self, *objects: Any) -> Any:
-        for group in list(self.script.groups):
-            self.script.dissolve(group)
+        for group in list(self.bridge.groups):
+            self.bridge.dissolve(group)
         return super().free_memory(*objects)
 
     def end_training(self) -> None:
@@ -266,13 +266,13 @@ class Accelerator(accelerate.Accelerator):
         self.wait_for_everyone()
 
 
-class _MeetingRngTypes(list):
-    def __init__(self, kinds: list[Any], script: Script) -> None:
+class _SyncingRngTypes(list):
+    def __init__(self, kinds: list[Any], bridge: Bridge) -> None:
         super().__init__(kinds)
-        self._script = script
+        self._bridge = bridge
 
     def __iter__(self) -> Iterator[Any]:
-        self._script.meetings.arrive()
+        self._bridge.requests.sync()
         return super().__iter__()
 
     def __reduce__(self) -> Any:

@@ -9,7 +9,7 @@ from accelerate.data_loader import DataLoaderDispatcher
 from accelerate.utils import recursively_apply
 
 from lockstep.internals import accelerate as internals
-from lockstep.overrides import override
+from lockstep.patches import Patches
 from lockstep.ranks.mesh import ParallelMesh
 
 
@@ -36,7 +36,7 @@ class DataRanks:
                 return getattr(type(owner), name)(owner, *args, **kwargs)
 
         if self.are_shared and name not in vars(owner):
-            override(owner, name, call)
+            Patches().replace(owner, name, call)
 
     def adapt_loader(self, loader: Any) -> None:
         if not self.are_shared or not hasattr(loader, "adjust_state_dict_for_prefetch"):

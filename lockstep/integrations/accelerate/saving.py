@@ -12,28 +12,28 @@ from lockstep.checkpointing.foreign.layouts import is_foreign
 from lockstep.checkpointing.format.manifest import MANIFEST
 from lockstep.checkpointing.numbered import by_number, is_whole, saved_at
 from lockstep.errors import CheckpointError, CheckpointNotFoundError, ConfigError
-from lockstep.integrations.loop import Script
-from lockstep.integrations.loop.favours import Favour
-from lockstep.integrations.loop.script import SAVE, numbered
+from lockstep.integrations.bridge import Bridge
+from lockstep.integrations.bridge.core import SAVE, numbered
+from lockstep.integrations.bridge.requests import RankRequest
 
 
 class _LazyWeights(collections.UserDict):
     """Most hooks only pop these from their list, so they are gathered when they are read."""
 
-    def __init__(self, script: Script, model: Any) -> None:
-        self._script, self._model = script, model
+    def __init__(self, bridge: Bridge, model: Any) -> None:
+        self._bridge, self._model = bridge, model
 
     def __getattr__(self, name: str) -> Any:
         if name != "data":
             raise AttributeError(name)
-        self.data = self._script.state_dict(self._model)
+        self.data = self._bridge.state_dict(self._model)
         return self.data
 
 
 class States:
-    def __init__(self, accelerator: Any, script: Script) -> None:
-        self._accelerator, self._script = accelerator, script
-        script.save_together = self._save_together
+    def __init__(self, accelerator: Any, bridge: Bridge) -> None:
+        self._accelerator, self._bridge = accelerator, bridge
+        bridge.save_together = self._save_together
 
     def state_dict(self) -> dict[str, int]:
         """The count of micro-batches, by which `accumulate` knows when to sync."""
@@ -47,7 +47,7 @@ class States:
         loaders = [
             per_rank(each) for each in lists.loaders if getattr(each, "use_stateful_dataloader", False)
         ]
-        parts = self._script.parts() | numbered("scheduler", [each.scheduler for each in lists.schedulers])
+        parts = self._bridge.parts() | numbered("scheduler", [each.scheduler for each in lists.schedulers])
         return (
             parts | numbered("loader", loaders) | {f"custom_{n}": each for n, each in enumerate(lists.custom)}
         )
@@ -64,19 +64,19 @@ class States:
             raise ConfigError(
                 "save_state needs a folder, or a ProjectConfiguration with automatic_checkpoint_naming."
             )
-        self._script.settle()
-        weights = [_LazyWeights(self._script, model) for model in lists.models]
+        self._bridge.prepare_pending()
+        weights = [_LazyWeights(self._bridge, model) for model in lists.models]
         for hook in lists.save_hooks.values():
             os.makedirs(folder, exist_ok=True)
             hook(lists.models, weights, os.fspath(folder))
-        self._script.meetings.ask(Favour(SAVE, "", (os.fspath(folder), self._accelerator.step)))
+        self._bridge.requests.ask(RankRequest(SAVE, "", (os.fspath(folder), self._accelerator.step)))
         return Path(folder)
 
     def _save_together(self, request: tuple[str, int]) -> None:
         project, parts = self._accelerator.project_configuration, self._parts(self._accelerator.lists)
         # A rank that only serves the call has begun the next micro-batch.
         folder, self._step = request
-        self._script.save(parts | {"accelerator": self}, folder)
+        self._bridge.save(parts | {"accelerator": self}, folder)
         project.iteration += 1
         if project.automatic_checkpoint_naming and project.total_limit and self._accelerator.is_main_process:
             others = (path for path in reversed(self._automatic_folders()) if path != Path(folder))
@@ -110,10 +110,10 @@ class States:
                 f"There is no checkpoint in {self._accelerator.project_dir}/checkpoints."
             )
         parts = self._parts(lists) | ({} if is_foreign(folder) else {"accelerator": self})
-        self._script.load(parts, folder)
-        modules = [group.prepared.module for group in self._script.groups]
+        self._bridge.load(parts, folder)
+        modules = [group.prepared.module for group in self._bridge.groups]
         with (
-            self._script.strategy.edit(*modules) if lists.load_hooks and modules else contextlib.nullcontext()
+            self._bridge.strategy.edit(*modules) if lists.load_hooks and modules else contextlib.nullcontext()
         ):
             models = list(lists.models)
             for hook in lists.load_hooks.values():

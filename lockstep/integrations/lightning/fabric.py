@@ -15,14 +15,14 @@ from torch.optim import Optimizer
 from lockstep.checkpointing import inspect_checkpoint, read_state_dict
 from lockstep.checkpointing.foreign.layouts import is_foreign, read_values
 from lockstep.errors import CheckpointError, ConfigError
+from lockstep.integrations.bridge.core import as_part
 from lockstep.integrations.lightning import shared
-from lockstep.integrations.loop.script import as_part
-from lockstep.strategies.training.optimizer import parameters_of
+from lockstep.strategies.training.optimizers.prepared import parameters_of
 
 VALUES = "values"
 
 
-class ScriptOptimizer(Optimizer):
+class BridgeOptimizer(Optimizer):
     """Fabric's wrapper calls the methods of an optimizer's class, and would miss those of a prepared one."""
 
     def __init__(self, inner: Optimizer) -> None:
@@ -44,7 +44,7 @@ class _Autocast(Precision):
         return self._connection.autocast()
 
 
-class FabricStrategy(shared.MeetsFirst, DDPStrategy):
+class FabricStrategy(shared.SyncsFirst, DDPStrategy):
     def __init__(self, connection: shared.Connection) -> None:
         self.connection = connection
         super().__init__(**connection.ddp_arguments)
@@ -64,7 +64,7 @@ class FabricStrategy(shared.MeetsFirst, DDPStrategy):
         self.connection.start(self.root_device)
 
     def module_init_context(self, empty_init: bool | None = None) -> Any:
-        return self.connection.script.strategy.init_context()
+        return self.connection.bridge.strategy.init_context()
 
     def module_to_device(self, module: nn.Module) -> None:
         pass
@@ -74,26 +74,26 @@ class FabricStrategy(shared.MeetsFirst, DDPStrategy):
     ) -> Any:
         self.setup_module(module)
         wrapped = [self.setup_optimizer(optimizer) for optimizer in optimizers]
-        self.connection.script.settle(only_complete=True)
+        self.connection.bridge.prepare_pending(only_complete=True)
         return module, wrapped, scheduler
 
     def setup_module(self, module: nn.Module) -> Any:
-        self.connection.script.add_model(module)
+        self.connection.bridge.add_model(module)
         return module
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        self.connection.script.add_optimizer(optimizer)
-        return ScriptOptimizer(optimizer)
+        self.connection.bridge.add_optimizer(optimizer)
+        return BridgeOptimizer(optimizer)
 
     def _no_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[None]:
-        return self.connection.script.no_sync(module) if enabled else contextlib.nullcontext()
+        return self.connection.bridge.no_sync(module) if enabled else contextlib.nullcontext()
 
     def backward(self, tensor: torch.Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
-        shared.backward(self.connection.script, tensor, *args, **kwargs)
+        shared.backward(self.connection.bridge, tensor, *args, **kwargs)
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any] | None = None, **_: Any) -> Any:
         result = closure() if closure else None
-        self.connection.script.step(optimizer.inner)
+        self.connection.bridge.step(optimizer.inner)
         return result
 
     def clip_gradients_norm(
@@ -104,14 +104,14 @@ class FabricStrategy(shared.MeetsFirst, DDPStrategy):
         norm_type: float = 2.0,
         error_if_nonfinite: bool = True,
     ) -> torch.Tensor:
-        norm = self.connection.script.clip_by_norm(parameters_of(optimizer), max_norm, norm_type)
+        norm = self.connection.bridge.clip_by_norm(parameters_of(optimizer), max_norm, norm_type)
         # Under fp16 an overflow is usual, and the step is skipped.
         if error_if_nonfinite and self.connection.precision != "fp16" and not math.isfinite(norm):
             raise RuntimeError("The gradients' norm is not finite. To go on, pass error_if_nonfinite=False.")
         return norm
 
     def clip_gradients_value(self, module: nn.Module, optimizer: Any, clip_val: float) -> None:
-        self.connection.script.clip_by_value(parameters_of(optimizer), clip_val)
+        self.connection.bridge.clip_by_value(parameters_of(optimizer), clip_val)
 
     def get_optimizer_state(self, optimizer: Any) -> Any:
         return optimizer.inner.state_dict()
@@ -120,10 +120,10 @@ class FabricStrategy(shared.MeetsFirst, DDPStrategy):
 
     def _split(self, state: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """Into the parts of a handle, and plain values."""
-        script, parts, plain = self.connection.script, {}, {}
-        script.settle()
+        bridge, parts, plain = self.connection.bridge, {}, {}
+        bridge.prepare_pending()
         for name, value in state.items():
-            group = script.group_of(value) if isinstance(value, nn.Module) else None
+            group = bridge.group_of(value) if isinstance(value, nn.Module) else None
             if group or hasattr(value, "load_state_dict"):
                 parts[name] = as_part(group) if group else getattr(value, "inner", value)
             else:
@@ -135,10 +135,10 @@ class FabricStrategy(shared.MeetsFirst, DDPStrategy):
             raise ConfigError(
                 "A Lockstep checkpoint holds whole parts, so fabric.save has no filter. Leave it out."
             )
-        script = self.connection.script
-        script.meetings.arrive()
+        bridge = self.connection.bridge
+        bridge.requests.sync()
         parts, plain = self._split(state)
-        script.save(parts | {VALUES: shared.Values.of_coordinator(script, plain)}, self.broadcast(path))
+        bridge.save(parts | {VALUES: shared.Values.of_coordinator(bridge, plain)}, self.broadcast(path))
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: Any = None
@@ -159,6 +159,6 @@ class FabricStrategy(shared.MeetsFirst, DDPStrategy):
                 f"{path} has no {missing}, so nothing was changed. Pass strict=False to go on without."
             )
         if parts:
-            self.connection.script.load(parts, path, None if is_all else list(parts), () if strict else parts)
+            self.connection.bridge.load(parts, path, None if is_all else list(parts), () if strict else parts)
         state.update({name: saved.pop(name) for name in plain if name in saved})
         return saved

@@ -11,12 +11,12 @@ from lockstep.checkpointing.format import values
 from lockstep.config import load_config
 from lockstep.data.batches import to_device
 from lockstep.errors import CheckpointError, ConfigError, warn
-from lockstep.integrations.loop import Script
-from lockstep.integrations.loop.splitting import NO_PIPELINE
-from lockstep.randomness import CPU
-from lockstep.strategies.models.parameters import COMPUTE_TYPES
-from lockstep.strategies.models.precision import autocast
+from lockstep.integrations.bridge import Bridge
+from lockstep.integrations.bridge.splitting import NO_PIPELINE
+from lockstep.models.parameters import COMPUTE_TYPES
+from lockstep.rng import CPU
 from lockstep.strategies.registry import create_strategy
+from lockstep.transforms.precision import autocast
 
 PRECISIONS = {"32-true": "no", "bf16-mixed": "bf16", "16-mixed": "fp16"}
 # Lightning's loop, or the script's, decides these.
@@ -43,7 +43,7 @@ class Connection:
             "timeout": datetime.timedelta(seconds=config.timeout),
         }
         self.precision, self.tensor_size = config.mixed_precision, config.tensor_parallel_size
-        self._script: Script | None = None
+        self._bridge: Bridge | None = None
 
     @property
     def lightning_precision(self) -> str:
@@ -63,52 +63,52 @@ class Connection:
 
     @property
     def _is_running(self) -> bool:
-        return self._script is not None and not self._script.strategy.training.is_over
+        return self._bridge is not None and not self._bridge.strategy.training.is_over
 
     def start(self, device: torch.device) -> None:
         """It adopts the process group that Lightning has made."""
         if not self._is_running:
             options = self._options | {"mixed_precision": self.precision, "device": str(device)}
-            self._script = Script(create_strategy(self._spec, **options))
+            self._bridge = Bridge(create_strategy(self._spec, **options))
 
     @property
-    def script(self) -> Script:
-        if self._script is None:
+    def bridge(self) -> Bridge:
+        if self._bridge is None:
             raise ConfigError(
                 "The ranks have not started yet. Call fabric.launch(), or one of the Trainer's methods."
             )
-        return self._script
+        return self._bridge
 
     def meet(self) -> None:
         if self._is_running:
-            self.script.meetings.arrive()
+            self.bridge.requests.sync()
 
     def group_for(self, group: Any) -> Any:
         """The process group in place of the world's, in which a shared batch would count several times."""
         if self.tensor_size > 1 and self._is_running and group in (None, dist.group.WORLD):
-            return self.script.strategy.data_parallel_group()
+            return self.bridge.strategy.data_parallel_group()
         return group
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        return autocast(self.script.strategy.device, COMPUTE_TYPES[self.precision])
+        return autocast(self.bridge.strategy.device, COMPUTE_TYPES[self.precision])
 
 
-def _after_meeting(name: str) -> Any:
+def _after_sync(name: str) -> Any:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         self.connection.meet()
-        return getattr(super(MeetsFirst, self), name)(*args, **kwargs)
+        return getattr(super(SyncsFirst, self), name)(*args, **kwargs)
 
     return call
 
 
 def _over_data_ranks(name: str) -> Any:
     def call(self: Any, tensor: Any, group: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return _after_meeting(name)(self, tensor, self.connection.group_for(group), *args, **kwargs)
+        return _after_sync(name)(self, tensor, self.connection.group_for(group), *args, **kwargs)
 
     return call
 
 
-class MeetsFirst:
+class SyncsFirst:
     """Before one of Lightning's own collectives, a rank may have to serve another, as when it had fewer batches.
 
     Batches are dealt to the data-parallel ranks, and values are gathered and reduced over those.
@@ -118,7 +118,7 @@ class MeetsFirst:
 
     all_gather = _over_data_ranks("all_gather")
     all_reduce = _over_data_ranks("all_reduce")
-    broadcast = _after_meeting("broadcast")
+    broadcast = _after_sync("broadcast")
     reduce = _over_data_ranks("reduce")
 
     @property
@@ -131,7 +131,7 @@ class MeetsFirst:
             return super().reduce_boolean_decision(decision, all)  # type: ignore[misc]
         # Lightning would compare a sum over the data-parallel ranks with the world size.
         self.connection.meet()
-        votes = self.connection.script.strategy.allgather_object(bool(decision))
+        votes = self.connection.bridge.strategy.allgather_object(bool(decision))
         return False not in votes if all else True in votes
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
@@ -145,10 +145,10 @@ class Values:
         self.entries = entries
 
     @classmethod
-    def of_coordinator(cls, script: Script, entries: dict[str, Any]) -> "Values":
+    def of_coordinator(cls, bridge: Bridge, entries: dict[str, Any]) -> "Values":
         return cls(
-            script.strategy.broadcast_object(
-                to_device(entries, CPU) if script.strategy.is_coordinator() else {}
+            bridge.strategy.broadcast_object(
+                to_device(entries, CPU) if bridge.strategy.is_coordinator() else {}
             )
         )
 
@@ -172,10 +172,10 @@ def storable_hyperparameters(given: Any) -> dict[str, Any]:
 
 
 def backward(
-    script: Script, loss: torch.Tensor, *args: Any, retain_graph: bool = False, **others: Any
+    bridge: Bridge, loss: torch.Tensor, *args: Any, retain_graph: bool = False, **others: Any
 ) -> None:
     if args or others:
         raise ConfigError(
             f"Under Lockstep, backward takes only retain_graph, not {[*args, *others]}. Leave that out."
         )
-    script.backward(loss, retain_graph=bool(retain_graph))
+    bridge.backward(loss, retain_graph=bool(retain_graph))

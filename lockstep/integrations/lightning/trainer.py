@@ -15,10 +15,10 @@ from lockstep.checkpointing import open_folder, read_state_dict
 from lockstep.checkpointing.foreign.layouts import is_foreign, read_values
 from lockstep.checkpointing.format.layout import remove_checkpoint
 from lockstep.errors import ConfigError
+from lockstep.integrations.bridge.core import make_plain
 from lockstep.integrations.lightning import shared
 from lockstep.integrations.lightning.fabric import FabricStrategy
-from lockstep.integrations.loop.script import make_plain
-from lockstep.strategies.training.optimizer import parameters_of
+from lockstep.strategies.training.optimizers.prepared import parameters_of
 
 STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
@@ -36,21 +36,21 @@ class _Steps(Precision):
             yield
 
     def backward(self, tensor: Any, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        shared.backward(self._connection.script, tensor, *args, **kwargs)
+        shared.backward(self._connection.bridge, tensor, *args, **kwargs)
 
     def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **_: Any) -> Any:
         result = self._wrap_closure(model, optimizer, closure)
-        self._connection.script.step(optimizer)
+        self._connection.bridge.step(optimizer)
         return result
 
     def clip_grad_by_norm(self, optimizer: Any, clip_val: float) -> None:
-        self._connection.script.clip_by_norm(parameters_of(optimizer), clip_val)
+        self._connection.bridge.clip_by_norm(parameters_of(optimizer), clip_val)
 
     def clip_grad_by_value(self, optimizer: Any, clip_val: float) -> None:
-        self._connection.script.clip_by_value(parameters_of(optimizer), clip_val)
+        self._connection.bridge.clip_by_value(parameters_of(optimizer), clip_val)
 
 
-class LockstepStrategy(shared.MeetsFirst, DDPStrategy):
+class LockstepStrategy(shared.SyncsFirst, DDPStrategy):
     """For `Trainer` or `Fabric`: what Lightning's DDP computes, on any backend. Building one is not collective.
 
     Args:
@@ -89,7 +89,7 @@ class LockstepStrategy(shared.MeetsFirst, DDPStrategy):
         self.connection.start(self.root_device)
 
     def setup(self, trainer: Any) -> None:
-        module, script = self.lightning_module, self.connection.script
+        module, bridge = self.lightning_module, self.connection.bridge
         assert module is not None
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
@@ -102,17 +102,17 @@ class LockstepStrategy(shared.MeetsFirst, DDPStrategy):
             make_plain(module)
             if self._layer_sync:
                 self._layer_sync.apply(module)
-            script.add_model(module)
+            bridge.add_model(module)
             self.setup_optimizers(trainer)
             for optimizer in self.optimizers:
-                script.add_optimizer(optimizer)
-            script.settle()
+                bridge.add_optimizer(optimizer)
+            bridge.prepare_pending()
             wrappers = module.optimizers()
             for wrapper in wrappers if isinstance(wrappers, list) else [wrappers]:
                 # A wrapper would call the method of the optimizer's class.
                 wrapper.zero_grad = wrapper.optimizer.zero_grad
         else:
-            script.freeze(module)
+            bridge.freeze(module)
         # This moves nothing any more, but tells the module its device.
         module.to(self.root_device)
         self._mark_steps(module)
@@ -123,10 +123,10 @@ class LockstepStrategy(shared.MeetsFirst, DDPStrategy):
         for name in STEPS:
             is_one_pass = module.automatic_optimization if name == "training_step" else not generates
             if is_one_pass and is_overridden(name, module) and name not in vars(module):
-                self.connection.script.strategy.mark_forward_method(module, name)
+                self.connection.bridge.strategy.mark_forward_method(module, name)
 
     def block_backward_sync(self) -> Any:
-        return self.connection.script.no_sync(self.lightning_module)
+        return self.connection.bridge.no_sync(self.lightning_module)
 
     def pre_backward(self, closure_loss: torch.Tensor) -> None:
         pass
@@ -138,7 +138,7 @@ class LockstepStrategy(shared.MeetsFirst, DDPStrategy):
         """A sharded model stays so, and its calls stay collective. Any other is plain again."""
         module = self.lightning_module
         self.connection.meet()
-        if module is not None and not self.connection.script.strategy.is_model_parallel():
+        if module is not None and not self.connection.bridge.strategy.is_model_parallel():
             make_plain(module)
             super().teardown()
 
@@ -164,22 +164,22 @@ class LockstepStrategy(shared.MeetsFirst, DDPStrategy):
         return {}
 
     def _parts(self, *, with_optimizers: bool) -> dict[str, Any]:
-        script, module = self.connection.script, self.lightning_module
+        bridge, module = self.connection.bridge, self.lightning_module
         assert module is not None
-        script.freeze(module)
-        parts = script.parts([script.group_of(module)])  # type: ignore[list-item]
+        bridge.freeze(module)
+        parts = bridge.parts([bridge.group_of(module)])  # type: ignore[list-item]
         return parts if with_optimizers else {"model": parts["model"]}
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        script = self.connection.script
-        script.meetings.arrive()
-        was_plain = script.group_of(self.lightning_module) is None
+        bridge = self.connection.bridge
+        bridge.requests.sync()
+        was_plain = bridge.group_of(self.lightning_module) is None
         for key in ("hyper_parameters", "datamodule_hyper_parameters"):
             if key in checkpoint:
                 checkpoint = checkpoint | {key: shared.storable_hyperparameters(checkpoint[key])}
         parts = self._parts(with_optimizers="optimizer_states" in checkpoint)
-        parts["lightning"] = shared.Values.of_coordinator(script, checkpoint)
-        script.save(parts, open_folder(self.broadcast(filepath), storage_options), checkpoint["global_step"])
+        parts["lightning"] = shared.Values.of_coordinator(bridge, checkpoint)
+        bridge.save(parts, open_folder(self.broadcast(filepath), storage_options), checkpoint["global_step"])
         if was_plain:
             make_plain(self.lightning_module)
 
@@ -199,7 +199,7 @@ class LockstepStrategy(shared.MeetsFirst, DDPStrategy):
         is_fitting = self.lightning_module.trainer.state.fn == "fit"
         parts = self._parts(with_optimizers=is_fitting)
         is_all = is_fitting and not is_foreign(self._loading)
-        self.connection.script.load(parts, self._loading, None if is_all else list(parts))
+        self.connection.bridge.load(parts, self._loading, None if is_all else list(parts))
 
 
 AnyFabricStrategy.register(LockstepStrategy)

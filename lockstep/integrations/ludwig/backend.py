@@ -24,7 +24,7 @@ class LockstepTrainer(AgreeingTrainer):
     """Trains a copy. Ludwig later uses its model on the coordinator alone, so that one stays whole."""
 
     def __init__(self, *, model: Any, distributed: Any, **arguments: Any) -> None:
-        self._whole = model
+        self._full = model
         self._strategy = distributed.strategy
         device = self._strategy.device
         super().__init__(model=copy.deepcopy(model), distributed=distributed, device=device, **arguments)
@@ -50,9 +50,9 @@ class LockstepTrainer(AgreeingTrainer):
 
     def _with_weights(self, weights: Any) -> Any:
         if self.is_coordinator():
-            self._whole.load_state_dict(weights)
-        self._strategy.sync_model(self._whole)
-        return self._whole
+            self._full.load_state_dict(weights)
+        self._strategy.sync_model(self._full)
+        return self._full
 
 
 class LockstepBackend(LocalBackend):

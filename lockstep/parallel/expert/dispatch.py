@@ -7,8 +7,8 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from lockstep.errors import RankMismatchError
-from lockstep.overrides import patched
 from lockstep.parallel.expert import direct_reads
+from lockstep.patches import patched
 from lockstep.ranks.communicator import Communicator
 
 

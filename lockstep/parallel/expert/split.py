@@ -12,10 +12,10 @@ from torch import nn
 
 from lockstep.config.parallel_sizes import sizes_dividing
 from lockstep.errors import ConfigError
-from lockstep.overrides import override, patched
 from lockstep.parallel.expert import direct_reads
 from lockstep.parallel.expert.dispatch import Dispatcher
 from lockstep.parallel.splits import ModelSplit, Placement, box_along
+from lockstep.patches import Patches, patched
 from lockstep.ranks.mesh import ParallelMesh
 
 
@@ -64,16 +64,14 @@ class ExpertSplit(ModelSplit):
             placement, box=box, holders=self._mesh.expert_replicate_comm, serves_other_ranks=True
         )
 
-    def apply(self) -> list[Any]:
+    def apply(self, model: nn.Module, patches: Patches) -> None:
         assert self._mesh.expert_comm is not None
-        changes = []
         for number, stack in enumerate(self._stacks):
             dispatcher = Dispatcher(stack, number, self._mesh.expert_comm, lambda: self._has_weight)
             # The lengths of the all-to-alls differ in every pass.
             forward = torch.compiler.disable(dispatcher.forward)
             signature = inspect.signature(type(stack).forward)
-            changes.append(override(stack, "forward", functools.partial(_in_order, forward, signature)))
-        return changes
+            patches.replace(stack, "forward", functools.partial(_in_order, forward, signature))
 
     def backward_pass(
         self, loss: torch.Tensor, *, has_weight: bool

@@ -10,12 +10,12 @@ from torch import nn
 
 from lockstep.errors import LockstepError, abridge
 from lockstep.internals.torch import is_in_backward_pass, outside_subclasses, own_parameters, put_parameter
-from lockstep.parallel.pipeline import stand_ins
-from lockstep.parallel.pipeline.parcels import Parcel, TensorSpec
+from lockstep.parallel.pipeline import placeholders
+from lockstep.parallel.pipeline.p2p import StageMessage, TensorSpec
 from lockstep.parallel.pipeline.passes import StagePass
+from lockstep.parallel.pipeline.placeholders import Source
 from lockstep.parallel.pipeline.schedule import Pipeline
 from lockstep.parallel.pipeline.side_effects import Snapshot
-from lockstep.parallel.pipeline.stand_ins import Source
 
 
 class Calls:
@@ -40,10 +40,10 @@ class Calls:
         if current is None or self._pipeline.is_last_stage:
             return
         source, handover = (self._names[block], 0), current.handover()
-        parcel = _pack(output, source)
-        handover.layouts[source] = parcel.header()
+        message = _pack(output, source)
+        handover.layouts[source] = message.header()
         if source in current.wanted:
-            handover.outputs[source] = parcel.copy()
+            handover.outputs[source] = message.copy()
         if changes:
             handover.side_effects[source] = _pack(changes, source).copy()
 
@@ -60,10 +60,12 @@ class Calls:
         outline, facts = handover.layouts[source]
         device, what = self._pipeline.mesh.comm.device, f"the output of {source[0]}"
         blanks = [
-            stand_ins.unknown(spec.shape, spec.dtype, "cpu" if spec.is_on_host else device, what)
+            placeholders.unknown(spec.shape, spec.dtype, "cpu" if spec.is_on_host else device, what)
             for spec in (TensorSpec(*each) for each in facts)
         ]
-        return Parcel(outline, stand_ins.mark(blanks, frozenset([source]), self._read)).open(current.cache)
+        return StageMessage(outline, placeholders.mark(blanks, frozenset([source]), self._read)).open(
+            current.cache
+        )
 
     def before_absent_layer(self, *_: object) -> None:
         if self._pipeline.current is not None:
@@ -75,9 +77,9 @@ class Calls:
         weights = [own_parameters(module)[key] for module, key in absent]
         for (module, key), weight in zip(absent, weights, strict=True):
             if (module, key) not in self._weights:
-                source = f"{self._names[module]}.{key}".lstrip("."), stand_ins.WEIGHT
+                source = f"{self._names[module]}.{key}".lstrip("."), placeholders.WEIGHT
                 with outside_subclasses(), torch.inference_mode(False):
-                    blank = stand_ins.mark(weight.detach(), frozenset([source]), self._read)
+                    blank = placeholders.mark(weight.detach(), frozenset([source]), self._read)
                 self._weights[module, key] = blank
             put_parameter(module, key, self._weights[module, key])
         try:
@@ -100,7 +102,7 @@ class Calls:
                 return outputs[source].copy().open(current.cache)
             if source not in outputs and is_held and not self._pipeline.is_last_stage:
                 outputs[source] = _pack(output, source).copy()
-        return None if is_held else stand_ins.mark(output, frozenset([source]), self._read)
+        return None if is_held else placeholders.mark(output, frozenset([source]), self._read)
 
     def _take_snapshot(self, current: StagePass, block: nn.Module, args: Any, kwargs: Any) -> Snapshot:
         snapshot = Snapshot(block, args, kwargs, self._shared)
@@ -123,9 +125,9 @@ class Calls:
             current.give_up(sources)
 
 
-def _pack(value: Any, source: Source) -> Parcel:
+def _pack(value: Any, source: Source) -> StageMessage:
     try:
-        return Parcel.pack(value)
+        return StageMessage.pack(value)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise LockstepError(
             f"What {source[0]} returns or stores must be sent to the next stage of the pipeline, and can't be "

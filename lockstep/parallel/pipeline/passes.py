@@ -10,10 +10,10 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from lockstep.errors import LockstepError, abridge
-from lockstep.parallel.pipeline import parcels
-from lockstep.parallel.pipeline.stand_ins import PLACEMENT, WEIGHT, Source
-from lockstep.randomness import RngState, capture_rng_state, fingerprints, restore_rng_state
+from lockstep.parallel.pipeline import p2p
+from lockstep.parallel.pipeline.placeholders import PLACEMENT, WEIGHT, Source
 from lockstep.ranks.mesh import ParallelMesh
+from lockstep.rng import RngState, capture_rng_state, fingerprints, restore_rng_state
 
 
 class StageDone(BaseException):
@@ -27,8 +27,8 @@ class Handover:
     # The header of each block's output, from which a stand-in is made.
     layouts: dict[Source, Any] = dataclasses.field(default_factory=dict)
     # The outputs that later stages read.
-    outputs: dict[Source, parcels.Parcel] = dataclasses.field(default_factory=dict)
-    side_effects: dict[Source, parcels.Parcel] = dataclasses.field(default_factory=dict)
+    outputs: dict[Source, p2p.StageMessage] = dataclasses.field(default_factory=dict)
+    side_effects: dict[Source, p2p.StageMessage] = dataclasses.field(default_factory=dict)
     # Of the RNGs that the stages so far have drawn from.
     rng_state: RngState = dataclasses.field(default_factory=dict)
 
@@ -109,14 +109,14 @@ class StagePass:
     def handover(self) -> Handover:
         """On later stages, the first call waits for the stage before."""
         if self._handover is None:
-            parcel, needs_gradient = parcels.receive(self._onward, self._stage - 1)
-            pairs = list(zip(parcel.tensors, needs_gradient, strict=True))
+            message, needs_gradient = p2p.receive(self._onward, self._stage - 1)
+            pairs = list(zip(message.tensors, needs_gradient, strict=True))
             wanted = [tensor for tensor, needs in pairs if needs]
             self._owed = [(each.shape, each.dtype, each.device) for each in wanted]
             # Also where the model's code has turned gradients off around a layer that is not a block.
             with torch.set_grad_enabled(self.trains):
                 attached = iter(_Received.apply(self, self._anchor(), wanted) if wanted else ())
-            arrived = parcel.unpack([next(attached) if needs else tensor for tensor, needs in pairs], None)
+            arrived = message.unpack([next(attached) if needs else tensor for tensor, needs in pairs], None)
             self._handover, self._input = arrived or (Handover(), None)
             if arrived is None:
                 self.give_up(frozenset())
@@ -132,9 +132,9 @@ class StagePass:
         self._missing |= missing
         if self._handover is None:
             self._handover = Handover()
-            parcels.receive(self._onward, self._stage - 1)
+            p2p.receive(self._onward, self._stage - 1)
         if not self.is_given_up and self._stage < self._onward.size - 1:
-            self._sends += parcels.send(self._onward, parcels.Parcel.pack(None), self._stage + 1)
+            self._sends += p2p.send(self._onward, p2p.StageMessage.pack(None), self._stage + 1)
         self.is_given_up = True
         raise StageDone
 
@@ -171,9 +171,9 @@ class StagePass:
             now = capture_rng_state(self._onward.device)
             before, after = fingerprints(self._first_rng_state), fingerprints(now)
             self.handover().rng_state = {name: now[name] for name in now if before[name] != after[name]}
-        parcel = parcels.Parcel.pack((self.handover(), parcels.Parcel.pack(value)))
-        self._sends += parcels.send(self._onward, parcel, self._stage + 1)
-        outputs = [tensor for tensor in parcel.tensors if tensor.requires_grad]
+        message = p2p.StageMessage.pack((self.handover(), p2p.StageMessage.pack(value)))
+        self._sends += p2p.send(self._onward, message, self._stage + 1)
+        outputs = [tensor for tensor in message.tensors if tensor.requires_grad]
         self._due = [(each.shape, each.dtype, each.device) for each in outputs]
         self.loss = _Sent.apply(self._gradients, self._anchor(), *outputs)
 
@@ -183,7 +183,7 @@ class StagePass:
 
     def before_backward(self) -> None:
         blanks = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in self._due]
-        self._gradients += parcels.receive_tensors(self._back, blanks, self._stage + 1)
+        self._gradients += p2p.receive_tensors(self._back, blanks, self._stage + 1)
         self.finish_sending()
         self._is_in_backward = True
 
@@ -193,7 +193,7 @@ class StagePass:
                 "Under a pipeline, only forward_backward's own backward pass can cross from one stage to another. "
                 "Return the loss from the function, and take no gradients inside it."
             )
-        self._sends += parcels.send_tensors(self._back, gradients, self._stage - 1)
+        self._sends += p2p.send_tensors(self._back, gradients, self._stage - 1)
         self._owed = []
 
     def after_backward(self) -> None:

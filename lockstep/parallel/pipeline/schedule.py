@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 
 from lockstep.errors import ConfigError
-from lockstep.overrides import patched
 from lockstep.parallel import rng
-from lockstep.parallel.pipeline import stand_ins
+from lockstep.parallel.pipeline import placeholders
 from lockstep.parallel.pipeline.passes import StageDone, StagePass
-from lockstep.randomness import ForkedRng, derive_seed
+from lockstep.patches import patched
 from lockstep.ranks.mesh import ParallelMesh
 from lockstep.ranks.process_group import ProcessGroupCommunicator
+from lockstep.rng import ForkedRng, derive_seed
 
 NO_COLLECTIVES = (
     "can't be called inside forward_backward's function under a pipeline: the stages are at different "
@@ -91,7 +91,7 @@ class Pipeline:
                     "Under a pipeline, forward_backward's function must call the model so that all of its blocks "
                     "run, and return the loss. This one returned without that."
                 )
-            stand_ins.require_values(stage_pass.loss)
+            placeholders.require_values(stage_pass.loss)
         if stage_pass.is_trial and stage_pass.must_run_again():
             return self._forward(forward, number)
         stage_pass.end_forward()

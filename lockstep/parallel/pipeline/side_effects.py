@@ -16,7 +16,7 @@ from torch import nn
 from lockstep.errors import LockstepError
 from lockstep.internals.torch import own_buffers, version
 from lockstep.internals.transformers import is_cache
-from lockstep.parallel.pipeline.stand_ins import StandIn
+from lockstep.parallel.pipeline.placeholders import Placeholder
 
 # How far to look: levels of containers, and members of each.
 DEPTH, WIDTH = 4, 256
@@ -113,7 +113,7 @@ class Snapshot:
                     "code after them, did in an earlier pass. Create or clear it at the start of the model's forward."
                 )
             if isinstance(node, torch.Tensor):
-                if not isinstance(node, StandIn):
+                if not isinstance(node, Placeholder):
                     node.copy_(*change)
             elif isinstance(node, dict):
                 node.update(change[0])
@@ -131,7 +131,7 @@ class Snapshot:
 
 
 def _mark_of(tensor: torch.Tensor) -> Any:
-    if isinstance(tensor, StandIn):
+    if isinstance(tensor, Placeholder):
         return None
     # Under inference mode, nothing counts the writes.
     return tensor.clone() if tensor.is_inference() else version(tensor)

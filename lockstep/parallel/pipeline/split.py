@@ -17,15 +17,15 @@ from torch import nn
 from lockstep.errors import ConfigError, LockstepError
 from lockstep.internals.torch import is_in_backward_pass, own_parameters
 from lockstep.internals.transformers import captured_outputs, is_cache
-from lockstep.overrides import Hook, override
 from lockstep.parallel import rng
-from lockstep.parallel.pipeline import parcels, stand_ins
+from lockstep.parallel.pipeline import p2p, placeholders
 from lockstep.parallel.pipeline.caches import StageCaches
 from lockstep.parallel.pipeline.calls import Calls
 from lockstep.parallel.pipeline.passes import StageDone, StagePass
 from lockstep.parallel.pipeline.schedule import Pipeline
 from lockstep.parallel.pipeline.stages import lay_out
 from lockstep.parallel.splits import Function, ModelSplit, Placement
+from lockstep.patches import Hook, Patches
 
 ONE_CALL = (
     "Under a pipeline, forward_backward's function makes one call of one model, with gradients, in which each block "
@@ -67,7 +67,7 @@ class PipelineSplit(ModelSplit):
         shared = {module for module, stages in self._layout.stages_of.items() if len(stages) > 1}
         self._calls = Calls(model, pipeline, shared, self._start)
         # By whether a pass trains: an evaluation may read more, such as every block's hidden states.
-        self._wanted: dict[bool, set[stand_ins.Source]] = {True: set(), False: set()}
+        self._wanted: dict[bool, set[placeholders.Source]] = {True: set(), False: set()}
 
     def place(self, parameter: torch.Tensor, placement: Placement) -> Placement:
         stages = self._stages[id(parameter)]
@@ -81,35 +81,34 @@ class PipelineSplit(ModelSplit):
     def allows_cache(self, module: nn.Module) -> bool:
         return self._caches.serves_generate(module)
 
-    def apply(self) -> list[Any]:
-        changes: list[Any] = []
+    def apply(self, model: nn.Module, patches: Patches) -> None:
         for number, block in enumerate(self._layout.blocks):
             before = _eager_hook(self._before_block, number)
-            changes.append(block.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
+            patches.add_hook(block.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
             if number < self._start:
-                stand_in = torch.compiler.disable(functools.partial(self._earlier_block, number))
-                changes.append(override(block, "forward", stand_in))
+                placeholder = torch.compiler.disable(functools.partial(self._earlier_block, number))
+                patches.replace(block, "forward", placeholder)
             elif number < self._stop:
                 snapshot = _eager_hook(self._calls.before_own_block)
-                changes.append(block.register_forward_pre_hook(snapshot, with_kwargs=True))
-                changes.append(
+                patches.add_hook(block.register_forward_pre_hook(snapshot, with_kwargs=True))
+                patches.add_hook(
                     block.register_forward_hook(_eager_hook(self._after_block, number), prepend=True)
                 )
         for layer in self._layers_within(self._model):
             is_held = all(self._mesh.pipeline.rank in self._stages[id(p)] for p in layer.parameters())
-            changes.append(
+            patches.add_hook(
                 layer.register_forward_hook(_eager_hook(self._calls.after_layer, is_held), prepend=True)
             )
             if not is_held:
-                changes.append(layer.register_forward_pre_hook(_eager_hook(self._calls.before_absent_layer)))
+                patches.add_hook(
+                    layer.register_forward_pre_hook(_eager_hook(self._calls.before_absent_layer))
+                )
         for module in self._model.modules():
             absent = [
                 p for p in module.parameters(False) if self._mesh.pipeline.rank not in self._stages[id(p)]
             ]
             if absent and isinstance(module, nn.Embedding):
-                lookup = functools.partial(stand_ins.absent_embedding, module.forward)
-                changes.append(override(module, "forward", lookup))
-        return changes
+                patches.wrap(module, "forward", placeholders.absent_embedding)
 
     def _layers_within(self, parent: nn.Module) -> dict[nn.Module, None]:
         """The outermost modules with weights of their own, outside the blocks."""
@@ -154,12 +153,12 @@ class PipelineSplit(ModelSplit):
         with torch.no_grad():
             if module not in self._around_blocks:
                 source = min(self._layout.stages_of[module])
-                return parcels.broadcast(comm, enter(function) if comm.rank == source else None, source)
+                return p2p.broadcast(comm, enter(function) if comm.rank == source else None, source)
             current = StagePass(self._mesh, trains=False)
             self._begin(current, is_trial=True)
             with self._pipeline.running(current), contextlib.suppress(StageDone):
                 output = enter(functools.partial(self._until_done, function, current))
-                stand_ins.require_values(parcels.Parcel.pack(output).tensors)
+                placeholders.require_values(p2p.StageMessage.pack(output).tensors)
             if current.must_run_again():
                 return self._evaluate(module, function, enter)
             if not (current.has_received if self._pipeline.is_last_stage else current.loss is not None):
@@ -167,7 +166,7 @@ class PipelineSplit(ModelSplit):
                     f"Under a pipeline, a call of {type(module).__name__} must run all of its blocks."
                 )
             current.finish_sending()
-            return parcels.broadcast(comm, output, comm.size - 1, current.cache)
+            return p2p.broadcast(comm, output, comm.size - 1, current.cache)
 
     def _until_done(self, function: Function, current: StagePass) -> Any:
         try:

@@ -8,33 +8,33 @@ from typing import Any
 
 import torch
 
-from lockstep.data.batches import IGNORED_LABEL, tensors_in
+from lockstep.data.batches import IGNORED_LABEL
 from lockstep.data.comparing import checksum
 from lockstep.data.origins import is_as_added, origin_of
 from lockstep.data.slices import TOKEN_FIELDS, cut, next_labels, slice_lengths
 from lockstep.errors import ConfigError
 from lockstep.internals import transformers_attention as internals
-from lockstep.overrides import Attribute, override
+from lockstep.internals.transformers import CACHE_ARGUMENTS
 from lockstep.parallel.sequence import layers
 from lockstep.parallel.sequence.collectives import all_gather, all_reduce
 from lockstep.parallel.sequence.group import SequenceGroup, is_unsplit, unsplit
+from lockstep.patches import Patches
+from lockstep.pytree import tensors_in
 
 INPUTS = ("inputs_embeds", *TOKEN_FIELDS)
-CACHES = ("cache", "past_key_values")
 
 
 class NoCache:
     """Stands where the key-value cache would be. With None, a sampling loop would silently lose its past."""
 
 
-def adapt(model: Any, group: SequenceGroup) -> list[Any]:
-    changes = layers.adapt(model)
+def adapt(model: Any, group: SequenceGroup, patches: Patches) -> None:
+    layers.adapt(model, patches)
     # The decoder may be called by itself, as for a loss that never holds all logits.
     for module in dict.fromkeys([model, model.base_model]):
-        changes.append(override(module, "forward", Forward(module, group)))
+        patches.replace(module, "forward", Forward(module, group))
     if hasattr(model, "generate") and "generate" not in vars(model):
-        changes.append(Attribute(model, "generate", types.MethodType(generate, model)))
-    return changes
+        patches.set(model, "generate", types.MethodType(generate, model))
 
 
 def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -64,7 +64,7 @@ class Forward:
         inputs = {name: given[name] for name in INPUTS if isinstance(given.get(name), torch.Tensor)}
         is_sliced = any(origin_of(tensor) for tensor in inputs.values())
         tokens = inputs.get("input_ids", inputs.get("inputs_embeds"))
-        cache = next((given[name] for name in CACHES if given.get(name) is not None), None)
+        cache = next((given[name] for name in CACHE_ARGUMENTS if given.get(name) is not None), None)
         if isinstance(cache, NoCache) or (is_sliced and cache is not None):
             raise ConfigError(
                 "A sequence that ranks share has no key-value cache. Call generate, or run your own sampling "
@@ -73,7 +73,7 @@ class Forward:
         if tokens is None or (is_unsplit.get() and not is_sliced):
             return self._forward(*args, **kwargs)
         lengths = self._agree(tokens, inputs, is_sliced)
-        self._group.last_pass_was_whole = not is_sliced
+        self._group.last_output_was_full = not is_sliced
         if not is_sliced and (cache is not None or given.get("use_cache") or not all(lengths)):
             with unsplit():
                 return self._forward(*args, **kwargs)
@@ -82,11 +82,11 @@ class Forward:
 
     def _agree(self, tokens: torch.Tensor, inputs: dict[str, torch.Tensor], is_sliced: bool) -> list[int]:
         """The length of each rank's slice, once it is clear that they belong to one sequence."""
-        origins = [origin.whole for tensor in inputs.values() if (origin := origin_of(tensor))]
+        origins = [origin.full for tensor in inputs.values() if (origin := origin_of(tensor))]
         # A few features tell embeddings apart.
-        wholes = origins or [value[..., :4] if value.ndim == 3 else value for value in inputs.values()]
+        full_tensors = origins or [value[..., :4] if value.ndim == 3 else value for value in inputs.values()]
         group = self._group
-        lengths, *facts = group.columns("a forward pass", tokens.shape[1], is_sliced, checksum(wholes))
+        lengths, *facts = group.columns("a forward pass", tokens.shape[1], is_sliced, checksum(full_tensors))
         if any(len(set(column)) > 1 for column in facts):
             raise group.mismatch(
                 "passed different tokens to the model. Give them all the same whole batch, split by "
@@ -112,7 +112,7 @@ class Forward:
     ) -> Any:
         group, config = self._group, self._module.config
         own = functools.partial(cut, rank=group.rank, size=group.size)
-        whole = self._join_inputs(inputs, lengths) if is_sliced else inputs
+        full = self._join_inputs(inputs, lengths) if is_sliced else inputs
         tokens = inputs.get("input_ids", inputs.get("inputs_embeds"))
         assert tokens is not None
         arguments = dict(given)
@@ -123,24 +123,24 @@ class Forward:
             return tensor.split(lengths, dim=1)[group.rank].contiguous()
 
         everywhere = torch.ones(len(tokens), sum(lengths), dtype=torch.long, device=tokens.device)
-        positions = whole.get("position_ids", everywhere[:1].cumsum(1) - 1)
+        positions = full.get("position_ids", everywhere[:1].cumsum(1) - 1)
         has_cache = internals.would_cache(self._module.base_model, given.get("use_cache"))
         arguments |= {
             "position_ids": own_part(positions),
             # With any mask at all, transformers won't look for packed documents in this rank's positions.
-            "attention_mask": whole.get("attention_mask", everywhere),
+            "attention_mask": full.get("attention_mask", everywhere),
             "use_cache": False,
             "return_dict": True,
         }
-        if "labels" in whole:
+        if "labels" in full:
             # Labels may have been masked since the loader shifted them.
-            is_shifted = "shift_labels" in whole and not is_as_added(inputs["shift_labels"])
-            targets = whole["shift_labels"] if is_shifted else next_labels(whole["labels"])
+            is_shifted = "shift_labels" in full and not is_as_added(inputs["shift_labels"])
+            targets = full["shift_labels"] if is_shifted else next_labels(full["labels"])
             arguments["labels"] = arguments["shift_labels"] = own_part(targets)
             if given.get("num_items_in_batch") is None:
                 arguments["num_items_in_batch"] = (targets != IGNORED_LABEL).sum()
         kept = arguments.pop("logits_to_keep") if _keeps_some_logits(given) else None
-        may_be_packed = "position_ids" in whole and "attention_mask" not in whole and not has_cache
+        may_be_packed = "position_ids" in full and "attention_mask" not in full and not has_cache
         keeps_masks = torch.is_grad_enabled() and not internals.recomputes(self._module.base_model)
         shared = layers.SharedPass(
             group, lengths, positions, may_be_packed=may_be_packed, keeps_masks=keeps_masks
@@ -159,18 +159,18 @@ class Forward:
 
     def _join_inputs(self, inputs: dict[str, torch.Tensor], lengths: list[int]) -> dict[str, torch.Tensor]:
         """Masks and labels of the whole sequence. They are gathered, as the loop may change slices."""
-        whole = {}
+        full = {}
         for name, tensor in inputs.items():
             if name == "attention_mask" and tensor.ndim == 4 and tensor.shape[-1] == sum(lengths):
-                whole[name] = tensor
+                full[name] = tensor
             elif tensor.ndim < 2 or tensor.shape[1] != lengths[self._group.rank] or tensor.ndim == 4:
                 raise ConfigError(
                     f"{name} has shape {tuple(tensor.shape)}, but this rank's slice has "
                     f"{lengths[self._group.rank]} tokens. Pass only slices, or only whole sequences."
                 )
             elif name in ("attention_mask", "position_ids", "labels", "shift_labels"):
-                whole[name] = all_gather(tensor, self._group, lengths)
-        return whole
+                full[name] = all_gather(tensor, self._group, lengths)
+        return full
 
     def _join_outputs(self, output: Any, lengths: list[int], kept: Any) -> None:
         for name in ("logits", "last_hidden_state"):

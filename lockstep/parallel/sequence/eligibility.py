@@ -11,7 +11,10 @@ from torch import nn
 
 from lockstep.errors import ConfigError, abridge
 from lockstep.internals import transformers_attention as internals
-from lockstep.parallel.sequence.group import VOUCHER
+from lockstep.models.kinds import (
+    adapter_configs,
+)
+from lockstep.parallel.sequence.group import OPT_IN_ATTRIBUTE
 from lockstep.parallel.sequence.ulysses import require_divisible
 
 FAMILIES = frozenset(
@@ -24,11 +27,9 @@ FAMILIES = frozenset(
 CAUSAL_HEADS = ("ForCausalLM", "LMHeadModel")
 
 
-def check_model(model: Any, size: int, *, is_vouched: bool) -> None:
+def check_model(model: Any, size: int, *, has_opted_in: bool) -> None:
     config = model.config
-    vouch = (
-        f"set `model.{VOUCHER} = True` before prepare, and compare a few updates with those of one process"
-    )
+    vouch = f"set `model.{OPT_IN_ATTRIBUTE} = True` before prepare, and compare a few updates with those of one process"
     is_causal_lm = any(kind.__name__.endswith(CAUSAL_HEADS) for kind in type(model).__mro__)
     if (not is_causal_lm and model.base_model is not model) or getattr(config, "add_cross_attention", False):
         raise _refusal(model, "it is not a causal language model. Leave out sequence_parallel_size.")
@@ -44,13 +45,13 @@ def check_model(model: Any, size: int, *, is_vouched: bool) -> None:
             "its experts' balancing loss would be taken over one slice. Set config.output_router_logits = "
             "False.",
         )
-    if not is_vouched and config.model_type not in FAMILIES:
+    if not has_opted_in and config.model_type not in FAMILIES:
         raise _refusal(
             model,
             f"the {config.model_type!r} family is not known to mix tokens through attention alone, as are "
             f"{abridge(sorted(FAMILIES), len(FAMILIES))}. If this one does, {vouch}.",
         )
-    if not is_vouched and not internals.is_stock(model):
+    if not has_opted_in and not internals.is_stock(model):
         raise _refusal(
             model,
             "it has a forward pass or a loss function of its own. If that honours `shift_labels` and "
@@ -61,7 +62,7 @@ def check_model(model: Any, size: int, *, is_vouched: bool) -> None:
 
 def check_adapters(model: nn.Module) -> None:
     for module in model.modules():
-        for settings in getattr(module, "peft_config", {}).values():
+        for settings in adapter_configs(module).values():
             if settings.is_prompt_learning or settings.is_adaption_prompt:
                 raise _refusal(model, "its peft method adds tokens to the sequence. Use LoRA.")
             if getattr(settings, "alora_invocation_tokens", None):
@@ -74,7 +75,7 @@ def check_wrapper(model: nn.Module, inner: list[nn.Module]) -> None:
         raise _refusal(
             model,
             f"it would get one slice of each sequence from the {type(inner[0]).__name__} inside it. If it "
-            f"treats each token by itself, or uses lockstep.sequence, set `{VOUCHER} = True` on it.",
+            f"treats each token by itself, or uses lockstep.sequence, set `{OPT_IN_ATTRIBUTE} = True` on it.",
         )
 
 

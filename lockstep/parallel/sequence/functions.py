@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from lockstep.data.batches import IGNORED_LABEL
 from lockstep.data.comparing import checksum
-from lockstep.data.origins import is_as_added, mark, origin_of, whole_tensor
-from lockstep.data.slices import cut, next_labels, slice_batch, whole_batch
+from lockstep.data.origins import full_tensor, is_as_added, mark, origin_of
+from lockstep.data.slices import cut, full_batch, next_labels, slice_batch
 from lockstep.errors import ConfigError
 from lockstep.parallel.sequence import ulysses
 from lockstep.parallel.sequence.collectives import all_gather, all_reduce
@@ -119,7 +119,7 @@ def shift_labels(batch: Mapping[str, Any]) -> torch.Tensor:
     if shifted is None:
         return next_labels(batch["labels"])
     if is_as_added(shifted) and "labels" in batch:
-        whole_tensor(batch["labels"], beside=shifted)  # Raises if the labels have changed since.
+        full_tensor(batch["labels"], beside=shifted)  # Raises if the labels have changed since.
     return shifted
 
 
@@ -140,7 +140,7 @@ def position_ids(batch: Mapping[str, Any]) -> torch.Tensor:
 
 def whole(batch: T) -> T:
     """A `batch`, or one tensor of it, as it was before the loader cut it. Not collective."""
-    return whole_batch(batch)
+    return full_batch(batch)
 
 
 def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, options: Any) -> Any:
@@ -203,7 +203,7 @@ def _ratio_of_totals(group: SequenceGroup, summed: torch.Tensor, count: torch.Te
 
 
 def _sizes_of_slices(group: SequenceGroup, call: str, x: torch.Tensor, size: int) -> list[int]:
-    sizes, contents = group.columns(call, size, checksum(x) if group.last_pass_was_whole else -1)
+    sizes, contents = group.columns(call, size, checksum(x) if group.last_output_was_full else -1)
     if len(set(contents)) == 1 and contents[0] >= 0:
         raise ConfigError(
             f"{call} would count this tensor {group.size} times: the model was given whole sequences, and so "

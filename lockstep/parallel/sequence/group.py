@@ -10,10 +10,11 @@ import torch
 from lockstep.data.comparing import are_alike
 from lockstep.errors import RankMismatchError
 from lockstep.ranks.communicator import name_ranks
+from lockstep.ranks.mesh import ParallelMesh
 from lockstep.ranks.process_group import ProcessGroupCommunicator
 
 # A model's own word that it mixes tokens only through attention that crosses ranks.
-VOUCHER = "supports_sequence_parallel"
+OPT_IN_ATTRIBUTE = "supports_sequence_parallel"
 
 
 class SequenceGroup:
@@ -21,7 +22,7 @@ class SequenceGroup:
         self.comm = comm
         self.rank, self.size = comm.rank, comm.size
         # Whether a transformers model's latest outputs are whole, and so the same on all ranks.
-        self.last_pass_was_whole = False
+        self.last_output_was_full = False
 
     def columns(self, call: str, *values: float) -> list[tuple[float, ...]]:
         """For each of `values`, what every rank gave. It runs on the CPU group, and waits for no device."""
@@ -48,6 +49,10 @@ live: list[SequenceGroup | None] = []
 os.register_at_fork(after_in_child=live.clear)
 
 is_unsplit = contextvars.ContextVar("is_unsplit", default=False)
+
+
+def group_of(mesh: ParallelMesh) -> SequenceGroup:
+    return next(group for group in live if group and group.comm is mesh.sequence_comm)
 
 
 def current_group() -> SequenceGroup | None:

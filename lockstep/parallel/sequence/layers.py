@@ -17,9 +17,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from lockstep.errors import ConfigError
 from lockstep.internals import transformers_attention as internals
-from lockstep.overrides import Attribute, override
 from lockstep.parallel.sequence import query_blocks, ulysses
 from lockstep.parallel.sequence.group import SequenceGroup
+from lockstep.patches import Patches
 
 # The keyword under which a `SharedPass` is passed to each layer, so that a recomputation finds it too.
 KEYWORD = "lockstep_shared_pass"
@@ -63,16 +63,13 @@ class SharedPass:
         return self._blocks[mask]
 
 
-def adapt(model: nn.Module) -> list[Any]:
-    changes: list[Any] = [
-        Attribute(layer, "config", internals.RedirectedConfig(layer.config))
-        for layer in internals.attention_layers(model)
-    ]
+def adapt(model: nn.Module, patches: Patches) -> None:
+    for layer in internals.attention_layers(model):
+        patches.set(layer, "config", internals.RedirectedConfig(layer.config))
     for module in model.modules():
         kinds = str(vars(module).get("rope_type"))
         if "dynamic" in kinds or "longrope" in kinds:
-            changes.append(override(module, "forward", functools.partial(_rotary_tables, module.forward)))
-    return changes
+            patches.wrap(module, "forward", _rotary_tables)
 
 
 def register(config: Any) -> None:
@@ -80,7 +77,7 @@ def register(config: Any) -> None:
     name = internals.plain_name(config)
     if internals.PREFIX + name not in AttentionInterface():
         AttentionInterface.register(internals.PREFIX + name, _attention_for(name))
-        AttentionMaskInterface.register(internals.PREFIX + name, functools.partial(_whole_mask, name))
+        AttentionMaskInterface.register(internals.PREFIX + name, functools.partial(_full_mask, name))
 
 
 def _rotary_tables(forward: Callable[..., Any], x: Any, position_ids: Any, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +89,7 @@ def _rotary_tables(forward: Callable[..., Any], x: Any, position_ids: Any, *args
     return tuple(table[:, :-1] for table in forward(x, extended, *args, **kwargs))
 
 
-def _whole_mask(name: str, *, mask_function: Callable[..., Any], **arguments: Any) -> Any:
+def _full_mask(name: str, *, mask_function: Callable[..., Any], **arguments: Any) -> Any:
     shared = _running.get()
     length = sum(shared.lengths)
     arguments |= {"q_length": length, "kv_length": length}

@@ -20,7 +20,7 @@ def _span(width: int, rank: int, dim: MeshDim) -> tuple[int, int]:
     return box_along((width,), 0, rank, dim.size)[0]
 
 
-class Enter(torch.autograd.Function):
+class CopyToTensorParallel(torch.autograd.Function):
     """Each rank uses a replicated tensor for its own slice, so the gradients are terms of a sum."""
 
     @staticmethod
@@ -41,7 +41,7 @@ class AllReduce(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return Enter.apply(gradient, ctx.dim), None
+        return CopyToTensorParallel.apply(gradient, ctx.dim), None
 
 
 class AllGather(torch.autograd.Function):
@@ -65,9 +65,9 @@ class Scatter(torch.autograd.Function):
     """This rank's slice of a replicated tensor's last dimension."""
 
     @staticmethod
-    def forward(ctx: Any, whole: torch.Tensor, dim: MeshDim) -> torch.Tensor:
-        ctx.dim, ctx.width = dim, whole.shape[-1]
-        return whole.narrow(-1, *_span(whole.shape[-1], dim.rank, dim)).contiguous()
+    def forward(ctx: Any, full: torch.Tensor, dim: MeshDim) -> torch.Tensor:
+        ctx.dim, ctx.width = dim, full.shape[-1]
+        return full.narrow(-1, *_span(full.shape[-1], dim.rank, dim)).contiguous()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:

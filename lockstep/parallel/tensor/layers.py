@@ -10,12 +10,12 @@ from torch.nn import functional as F
 
 from lockstep.internals.torch import base_of, trained_places
 from lockstep.internals.transformers import place_of_wanted_attentions
-from lockstep.overrides import patched
 from lockstep.parallel import rng
 from lockstep.parallel.splits import box_along
-from lockstep.parallel.tensor.borders import Borders
-from lockstep.parallel.tensor.collectives import AllGather, AllReduce, Enter, Scatter
+from lockstep.parallel.tensor.collectives import AllGather, AllReduce, CopyToTensorParallel, Scatter
+from lockstep.parallel.tensor.partial_grads import PartialGradTracker
 from lockstep.parallel.tensor.plans import Layer, is_transposed
+from lockstep.patches import patched
 from lockstep.ranks.mesh import MeshDim
 
 
@@ -23,9 +23,14 @@ class Region:
     """A module with split layers as its children, such as one attention layer."""
 
     def __init__(
-        self, module: nn.Module, layers: list[Layer], borders: Borders, dim: MeshDim, device: torch.device
+        self,
+        module: nn.Module,
+        layers: list[Layer],
+        tracker: PartialGradTracker,
+        dim: MeshDim,
+        device: torch.device,
     ) -> None:
-        self._module, self._borders, self._dim, self._device = module, borders, dim, device
+        self._module, self._tracker, self._dim, self._device = module, tracker, dim, device
         self._columns = sum(layer.style == "colwise" for layer in layers)
         planned = {id(parameter) for layer in layers for parameter in layer.named.parameters()}
         self.has_other_trained = any(p.requires_grad and id(p) not in planned for p in module.parameters())
@@ -50,8 +55,8 @@ class Region:
         return output
 
     def _all_heads(self, own: torch.Tensor) -> torch.Tensor:
-        whole = AllGather.apply(own.movedim(1, -1), own.shape[1] * self._dim.size, self._dim)
-        return self._borders.mark(whole, is_split=False).movedim(-1, 1).contiguous()
+        full = AllGather.apply(own.movedim(1, -1), own.shape[1] * self._dim.size, self._dim)
+        return self._tracker.mark(full, is_split=False).movedim(-1, 1).contiguous()
 
     def enter(self, tensor: torch.Tensor) -> torch.Tensor:
         """Queries, keys and values have one input, whose gradient then takes one all-reduce."""
@@ -60,7 +65,7 @@ class Region:
         for given, entered in self._entered or ():
             if given is tensor:
                 return entered
-        entered = Enter.apply(tensor, self._dim)
+        entered = CopyToTensorParallel.apply(tensor, self._dim)
         if self._entered is not None:
             self._entered.append((tensor, entered))
         return entered
@@ -88,43 +93,43 @@ class Region:
 class SplitLayer:
     """Each style is a method, which stands in for the layer's `forward`."""
 
-    def __init__(self, layer: Layer, region: Region, borders: Borders, dim: MeshDim) -> None:
+    def __init__(self, layer: Layer, region: Region, tracker: PartialGradTracker, dim: MeshDim) -> None:
         self._module: Any = layer.module
         self._name, self._width = layer.name, layer.width
         self._forward = layer.module.forward
         self._is_transposed = is_transposed(layer.module)
-        self._region, self._borders, self._dim = region, borders, dim
+        self._region, self._tracker, self._dim = region, tracker, dim
 
     def _linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         weight = self._module.weight
         output = F.linear(x, weight.T if self._is_transposed else weight, bias)
-        self._borders.mark_weights([weight] if bias is None else [weight, bias])
+        self._tracker.mark_weights([weight] if bias is None else [weight, bias])
         return output
 
     def _lookup(self, ids: torch.Tensor) -> torch.Tensor:
         found = self._forward(ids)
-        self._borders.mark_weights([self._module.weight])
+        self._tracker.mark_weights([self._module.weight])
         return found
 
     def _columns(self, x: torch.Tensor) -> torch.Tensor:
-        self._borders.require_whole(x, f"the input of {self._name}")
+        self._tracker.require_whole(x, f"the input of {self._name}")
         return self._linear(self._region.enter(x), self._module.bias)
 
     def _begin_split(self, output: torch.Tensor) -> torch.Tensor:
         if not output.requires_grad and torch.is_grad_enabled() and self._region.has_other_trained:
-            # Without a node, `Borders` could not tell that what follows a frozen layer is split.
+            # Without a node, `PartialGradTracker` could not tell that what follows a frozen layer is split.
             output = output.requires_grad_().clone()
-        if self._borders.are_watched:
+        if self._tracker.are_watched:
             # An in-place operation on a view replaces the view's node, and keeps only its base's.
-            self._borders.mark(base_of(output), is_split=True)
-        return self._borders.mark(output, is_split=True)
+            self._tracker.mark(base_of(output), is_split=True)
+        return self._tracker.mark(output, is_split=True)
 
     def _rows(self, x: torch.Tensor) -> torch.Tensor:
-        output = self._borders.mark(AllReduce.apply(self._linear(x, None), self._dim), is_split=False)
+        output = self._tracker.mark(AllReduce.apply(self._linear(x, None), self._dim), is_split=False)
         return output if self._module.bias is None else output + self._module.bias.to(output.dtype)
 
     def _gathered(self, own: torch.Tensor) -> torch.Tensor:
-        return self._borders.mark(AllGather.apply(own, self._width, self._dim), is_split=False)
+        return self._tracker.mark(AllGather.apply(own, self._width, self._dim), is_split=False)
 
     def colwise(self, x: torch.Tensor) -> torch.Tensor:
         output = self._begin_split(self._columns(x))
@@ -141,11 +146,11 @@ class SplitLayer:
 
     def rowwise(self, x: torch.Tensor) -> torch.Tensor:
         self._region.leave()
-        self._borders.sum_entries(x, self._name)
+        self._tracker.sum_entries(x, self._name)
         return self._rows(x)
 
     def rowwise_split_input(self, x: torch.Tensor) -> torch.Tensor:
-        self._borders.require_whole(x, f"the input of {self._name}")
+        self._tracker.require_whole(x, f"the input of {self._name}")
         return self._rows(Scatter.apply(x, self._dim))
 
     def embedding_rowwise(self, ids: torch.Tensor) -> torch.Tensor:
@@ -157,7 +162,7 @@ class SplitLayer:
         with patched(self._module, "padding_idx", own_padding):
             found = self._lookup((ids - start).masked_fill(is_foreign, 0))
         total = AllReduce.apply(found.masked_fill(is_foreign.unsqueeze(-1), 0), self._dim)
-        return self._borders.mark(total, is_split=False)
+        return self._tracker.mark(total, is_split=False)
 
     def embedding_colwise(self, ids: torch.Tensor) -> torch.Tensor:
         return self._gathered(self._lookup(ids))
@@ -166,7 +171,7 @@ class SplitLayer:
         """A layer inside a split region, such as a norm over each head."""
         places = [(table, name, table[name]) for table, name in trained_places(self._module)]
         for table, name, weight in places:
-            table[name] = self._borders.mark(Enter.apply(weight, self._dim), is_split=True)
+            table[name] = self._tracker.mark(CopyToTensorParallel.apply(weight, self._dim), is_split=True)
         try:
             return self._forward(*args, **kwargs)
         finally:

@@ -11,6 +11,9 @@ from torch import nn
 from lockstep.config.parallel_sizes import sizes_dividing
 from lockstep.errors import ConfigError, abridge, suggest
 from lockstep.internals.torch import forward_pre_hooks, plain_name
+from lockstep.models.kinds import (
+    without_peft,
+)
 
 # For each style, the dimension of the weight that it splits.
 LINEAR_STYLES = {
@@ -21,11 +24,11 @@ LINEAR_STYLES = {
     "rowwise_split_input": 1,
 }
 EMBEDDING_STYLES = {"embedding_rowwise": 0, "embedding_colwise": 1}
-WHOLE_ON_BOTH_SIDES = ("colwise_gather_output", "rowwise_split_input", *EMBEDDING_STYLES)
+REPLICATED_ON_BOTH_SIDES = ("colwise_gather_output", "rowwise_split_input", *EMBEDDING_STYLES)
 SUMS_GRADIENTS = "replicated_with_grad_allreduce"
-# These ask for nothing, or for a sum that `Borders` or a row-wise layer makes by itself.
-WHOLE_STYLES = ("replicate", "mla_kv_a_proj", "all_reduce")
-STYLES = (*LINEAR_STYLES, *EMBEDDING_STYLES, SUMS_GRADIENTS, *WHOLE_STYLES)
+# These ask for nothing, or for a sum that `PartialGradTracker` or a row-wise layer makes by itself.
+REPLICATED_STYLES = ("replicate", "mla_kv_a_proj", "all_reduce")
+STYLES = (*LINEAR_STYLES, *EMBEDDING_STYLES, SUMS_GRADIENTS, *REPLICATED_STYLES)
 # transformers' other names for them. Lockstep never cuts a head, so its layers are "unit" ones anyway.
 SYNONYMS = {
     "colwise_rep": "colwise_gather_output",
@@ -116,7 +119,7 @@ def _given_matches(model: Any, plan: Any) -> list[tuple[str, nn.Module, str, nn.
         raise ConfigError(
             f"tp_plan maps the names of layers to the names of styles, and {plan!r} doesn't. {OWN_PLAN}"
         )
-    root = model.get_base_model() if hasattr(type(model), "get_base_model") else model
+    root = without_peft(model)
     names = {re.sub(r"\b\d+\b", "*", plain_name(name)) for name, _ in root.named_modules()}
     plan = _in_own_styles(plan)
     for pattern, style in plan.items():
@@ -157,7 +160,7 @@ def _matches(root: nn.Module, plan: Mapping[str, str]) -> list[tuple[str, nn.Mod
 def _layers_within(name: str, named: Any, style: str, parent: nn.Module) -> list[Layer]:
     """The layer itself, or what peft has put in its place."""
     modules = [named]
-    if style in WHOLE_STYLES or not any(True for _ in named.parameters()):
+    if style in REPLICATED_STYLES or not any(True for _ in named.parameters()):
         modules = []
     elif style != SUMS_GRADIENTS and hasattr(named, "modules_to_save"):
         modules = [named.original_module, *named.modules_to_save.values()]

@@ -11,13 +11,13 @@ from torch import nn
 
 from lockstep.errors import warn
 from lockstep.internals.torch import is_compiled
-from lockstep.overrides import override
 from lockstep.parallel import rng
 from lockstep.parallel.splits import Function, ModelSplit, Placement, box_along
 from lockstep.parallel.tensor import plans
-from lockstep.parallel.tensor.borders import Borders
+from lockstep.parallel.tensor.gather_on_read import GatherOnRead
 from lockstep.parallel.tensor.layers import Region, SplitLayer
-from lockstep.parallel.tensor.whole_reads import WholeReads
+from lockstep.parallel.tensor.partial_grads import PartialGradTracker
+from lockstep.patches import Patches
 from lockstep.ranks.mesh import ParallelMesh
 
 
@@ -31,12 +31,12 @@ class TensorSplit(ModelSplit):
         self._dims = {
             id(getattr(layer.module, key)): dim for layer in self._layers for key, dim in layer.dims.items()
         }
-        self._borders = Borders(mesh.tensor)
+        self._tracker = PartialGradTracker(mesh.tensor)
         inside = {module for block in blocks for module in block.modules()}
         self._reads = {
-            layer.module: WholeReads(layer, self._borders, mesh.tensor)
+            layer.module: GatherOnRead(layer, self._tracker, mesh.tensor)
             for layer in self._layers
-            if layer.style in plans.WHOLE_ON_BOTH_SIDES and layer.module not in inside
+            if layer.style in plans.REPLICATED_ON_BOTH_SIDES and layer.module not in inside
         }
         self._compiles = compiles or any(map(is_compiled, model.modules()))
         self._has_trained = False
@@ -48,29 +48,28 @@ class TensorSplit(ModelSplit):
         box = box_along(tuple(parameter.shape), self._dims[id(parameter)], dim.rank, dim.size)
         return dataclasses.replace(placement, box=box, is_tensor_parallel=True)
 
-    def apply(self) -> list[Any]:
-        dim, changes = self._mesh.tensor, []
+    def apply(self, model: nn.Module, patches: Patches) -> None:
+        dim = self._mesh.tensor
         by_parent: dict[nn.Module, list[plans.Layer]] = {}
         for layer in self._layers:
             by_parent.setdefault(layer.parent, []).append(layer)
         for parent, layers in by_parent.items():
-            region = Region(parent, layers, self._borders, dim, self._mesh.comm.device)
+            region = Region(parent, layers, self._tracker, dim, self._mesh.comm.device)
             for layer in layers:
-                forward = getattr(SplitLayer(layer, region, self._borders, dim), layer.style)
+                forward = getattr(SplitLayer(layer, region, self._tracker, dim), layer.style)
                 if layer.module in self._reads:
                     forward = functools.partial(self._reads[layer.module].own_pass, forward)
-                changes.append(override(layer.module, "forward", functools.partial(_by_position, forward)))
+                patches.replace(layer.module, "forward", functools.partial(_by_position, forward))
             if len(layers) > 1 and type(parent).forward is not nn.Module.forward:
-                changes.append(override(parent, "forward", functools.partial(region.forward, parent.forward)))
-        return changes
+                patches.wrap(parent, "forward", region.forward)
 
     def call(self, module: nn.Module, function: Function, enter: Callable[[Function], Any]) -> Any:
         assert self._mesh.tensor_comm is not None
         rng.align(self._mesh.tensor_comm, f"a call of {type(module).__name__}")
         with self._stance():
-            return enter(functools.partial(self._with_whole_reads, function))
+            return enter(functools.partial(self._with_gather_on_read, function))
 
-    def _with_whole_reads(self, function: Function) -> Any:
+    def _with_gather_on_read(self, function: Function) -> Any:
         with contextlib.ExitStack() as stack:
             for reads in self._reads.values():
                 stack.enter_context(reads.active())
@@ -79,7 +78,7 @@ class TensorSplit(ModelSplit):
     def backward_pass(
         self, loss: torch.Tensor, *, has_weight: bool
     ) -> contextlib.AbstractContextManager[Any]:
-        self._borders.require_whole(loss, "the loss")
+        self._tracker.require_whole(loss, "the loss")
         self._has_trained = True
         return self._stance()
 
@@ -87,15 +86,15 @@ class TensorSplit(ModelSplit):
         """A model is compiled once its first update has shown that the plan leaves out no gradient."""
         if self._compiles and self._has_trained:
             self._compiles = False
-            self._borders.are_watched = self._borders.has_found_entries
-            if self._borders.has_found_entries and self._mesh.comm.rank == 0:
+            self._tracker.are_watched = self._tracker.has_found_entries
+            if self._tracker.has_found_entries and self._mesh.comm.rank == 0:
                 warn(
                     "This model is not compiled: it uses replicated weights inside split layers, whose gradients "
                     f"only eager mode can sum. Name their modules as {plans.SUMS_GRADIENTS!r} in the tp_plan."
                 )
 
     def _stance(self) -> contextlib.AbstractContextManager[Any]:
-        is_eager = self._borders.are_watched and torch.is_grad_enabled()
+        is_eager = self._tracker.are_watched and torch.is_grad_enabled()
         return torch.compiler.set_stance("force_eager") if is_eager else contextlib.nullcontext()
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,15 +14,16 @@ from torch.optim import Optimizer
 
 from lockstep.config import StrategyConfig
 from lockstep.deferred import deferring
+from lockstep.models.blocks import ShardingUnit, repeated_blocks
+from lockstep.models.hooks import CallOrderChecksum, GradientHooks, ParamInterceptor
+from lockstep.models.parameters import ComputeWeights, ParamInfo
 from lockstep.parallel.pipeline.schedule import Pipeline
 from lockstep.parallel.splits import ModelSplit
+from lockstep.patches import Patches
 from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.devices import memory_for_each_rank
 from lockstep.ranks.mesh import ParallelMesh
 from lockstep.shards import Shard
-from lockstep.strategies.models.blocks import ShardingUnit, repeated_blocks
-from lockstep.strategies.models.hooks import CallOrderChecksum, GradientHooks, TensorTrap
-from lockstep.strategies.models.parameters import ComputeWeights, ParamInfo
 
 # A sharded backend keeps whole weights, or whole gradients, within an update if they take less than this
 # part of a rank's memory.
@@ -51,8 +52,12 @@ class ModelPlan:
     mesh: ParallelMesh
     config: StrategyConfig
     further_optimizers: tuple[Optimizer, ...] = ()
-    # One for each of tensor, expert and pipeline parallelism that is in use.
+    # One for each of tensor, expert, pipeline and sequence parallelism that is in use.
     splits: tuple[ModelSplit, ...] = ()
+    # Under another library's loop, seeding, buffers and packed documents stay as that library has them.
+    is_bridged: bool = False
+    # The model's undo stack, through which an engine changes modules.
+    patches: Patches = dataclasses.field(default_factory=Patches)
 
     @property
     def trained(self) -> list[ParamInfo]:
@@ -141,7 +146,7 @@ class Engine(abc.ABC):
         self.mesh = plan.mesh
         self.trained = plan.trained
         self.order = CallOrderChecksum()
-        self.traps: list[TensorTrap] = []
+        self.traps: list[ParamInterceptor] = []
         # Set once the engine is built: these take a call in as one from outside, and let `torch.compile` see one.
         self.route: Callable[..., Any] = operator.call
         self.compile_region: Callable[..., Any] = operator.call
@@ -195,7 +200,7 @@ class Engine(abc.ABC):
         return {} if self.parameters_are_masters else {info: info.parameter for info in self.trained}
 
     def trap_parameters(
-        self, make_trap: Callable[[dict[ParamInfo, list[Any]]], TensorTrap]
+        self, make_trap: Callable[[dict[ParamInfo, list[Any]]], ParamInterceptor]
     ) -> list[ParamInfo]:
         """Catch uses of sharded parameters with `make_trap`, and return the others. Not collective."""
         return self.plan.params
@@ -237,16 +242,6 @@ class Engine(abc.ABC):
         self.grad_hooks.remove()
 
 
-class ModelAdapter(Protocol):
-    """A change to how models compute that is the same on every backend, such as sequence parallelism."""
-
-    def check(self, model: nn.Module) -> None:
-        """Raise `ConfigError` for a model that it can't serve, and change nothing."""
-
-    def apply(self, model: nn.Module) -> list[Any]:
-        """Change the model, before it is compiled or sharded. Each result's `remove()` undoes a part."""
-
-
 class Backend(abc.ABC):
     """One way to spread models over the ranks of a job. Building one is collective.
 
@@ -273,7 +268,6 @@ class Backend(abc.ABC):
     def __init__(self, comm: Communicator, config: StrategyConfig) -> None:
         self.comm = comm
         self.config = config
-        self.adapters: list[ModelAdapter] = []
         # The updates in one epoch of the last `accumulate`, where that is known.
         self.epoch_length: Callable[[], int | None] = lambda: None
 
@@ -315,7 +309,7 @@ class Backend(abc.ABC):
         return contextlib.nullcontext()
 
     def adopt_optimizer(self, optimizer: Optimizer, model: Any, scaler: Any, call: str) -> Any:
-        """An `Update`, for a backend that steps in a way of its own. None for the usual one. Collective.
+        """An `StepState`, for a backend that steps in a way of its own. None for the usual one. Collective.
 
         Args:
             optimizer: The user's.

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from lockstep.errors import LockstepError
 from lockstep.internals.accelerate import wrap_in_ddp
 from lockstep.internals.torch import fix_bucket_order, zero_all
+from lockstep.models.parameters import keep_on_first_replica
 from lockstep.strategies.backends.base import (
     PASS_THROUGH,
     Backend,
@@ -19,7 +20,6 @@ from lockstep.strategies.backends.base import (
     ParameterHolder,
 )
 from lockstep.strategies.backends.replicated import ReplicatedEngine
-from lockstep.strategies.models.parameters import keep_on_first_replica
 
 
 def sum_bucket(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

@@ -16,21 +16,21 @@ from lockstep.config import StrategyConfig
 from lockstep.errors import LockstepError
 from lockstep.internals import fsdp as internals
 from lockstep.internals.torch import copy_tensor_hooks, outside_subclasses
-from lockstep.ranks.communicator import Communicator
-from lockstep.shards import Shard
-from lockstep.strategies.backends import fsdp_gloo
-from lockstep.strategies.backends.base import Backend, BackwardMode, Engine, ModelPlan
-from lockstep.strategies.backends.fsdp_offload import HostGradients, pinning_exactly
-from lockstep.strategies.backends.sharded import BlockUnit, ShardedEngine, Tape
-from lockstep.strategies.models.blocks import blocks_to_shard
-from lockstep.strategies.models.hooks import GradientHooks, TensorTrap
-from lockstep.strategies.models.parameters import (
+from lockstep.models.blocks import blocks_to_shard
+from lockstep.models.hooks import GradientHooks, ParamInterceptor
+from lockstep.models.parameters import (
     COMPUTE_TYPES,
     ComputeWeights,
     ParamInfo,
     all_reduce_gradients,
     keep_on_first_replica,
 )
+from lockstep.ranks.communicator import Communicator
+from lockstep.shards import Shard
+from lockstep.strategies.backends import fsdp_gloo
+from lockstep.strategies.backends.base import Backend, BackwardMode, Engine, ModelPlan
+from lockstep.strategies.backends.fsdp_offload import HostGradients, pinning_exactly
+from lockstep.strategies.backends.sharded import BlockUnit, ShardedEngine, UnshardTracker
 from lockstep.transfers import wait_for_stream
 
 
@@ -53,12 +53,12 @@ class FsdpUnit(BlockUnit):
         params: list[ParamInfo],
         plan: ModelPlan,
         *,
-        stays_whole: bool,
+        stays_unsharded: bool,
         offloads: bool,
     ) -> None:
-        unsharded = group.unsharded_parameters() if group else {}
-        wholes = {info: unsharded[id(info.current())][1] for info in params}
-        super().__init__(block, wholes, plan.comm.device, stays_whole=stays_whole)
+        by_id = group.unsharded_parameters() if group else {}
+        unsharded = {info: by_id[id(info.current())][1] for info in params}
+        super().__init__(block, unsharded, plan.comm.device, stays_unsharded=stays_unsharded)
         # None for a root whose parameters are all in blocks.
         self.group = group
         if group and fsdp_gloo.serves(plan, params):
@@ -94,8 +94,8 @@ class FsdpUnit(BlockUnit):
 class FsdpEngine(ShardedEngine):
     gradient_divisor = 1
 
-    def __init__(self, plan: ModelPlan, tape: Tape) -> None:
-        super().__init__(plan, tape)
+    def __init__(self, plan: ModelPlan, tracker: UnshardTracker) -> None:
+        super().__init__(plan, tracker)
         settings = plan.config.fsdp
         # FSDP keeps one copy of each shard, which is the optimizer's, so the two offload together.
         offloads = plan.offload or plan.config.offload_optimizer
@@ -129,7 +129,7 @@ class FsdpEngine(ShardedEngine):
                 self._state.groups.get(unit.block or self.native),
                 [info for info in unit.params if info in self._sharded],
                 plan,
-                stays_whole=bool(self.trained) and (unit.block is None or not reshards),
+                stays_unsharded=bool(self.trained) and (unit.block is None or not reshards),
                 offloads=offloads,
             )
             for unit in plan.units
@@ -190,8 +190,8 @@ class FsdpEngine(ShardedEngine):
         return self.mesh.sharded(data, info.shape, first_row * width, chunk=rows * width)
 
     def _hook_gradients(self, units: list[FsdpUnit]) -> None:
-        wholes = {info: whole for unit in units for info, whole in unit.wholes.items()}
-        leaves = [wholes.get(info, info.parameter) for info in self.trained]
+        unsharded = {info: full for unit in units for info, full in unit.unsharded.items()}
+        leaves = [unsharded.get(info, info.parameter) for info in self.trained]
         for info, leaf in zip(self.trained, leaves, strict=True):
             copy_tensor_hooks(info.parameter, leaf)
             if info in self._sharded:
@@ -211,7 +211,7 @@ class FsdpEngine(ShardedEngine):
                 accumulate()
 
     def trap_parameters(
-        self, make_trap: Callable[[dict[ParamInfo, list[Any]]], TensorTrap]
+        self, make_trap: Callable[[dict[ParamInfo, list[Any]]], ParamInterceptor]
     ) -> list[ParamInfo]:
         # The user may also hold the parameters that the model had before `prepare`.
         self.traps.append(make_trap({info: [shard, info.parameter] for info, shard in self._sharded.items()}))
@@ -295,15 +295,15 @@ class FsdpBackend(Backend):
 
     def __init__(self, comm: Communicator, config: StrategyConfig) -> None:
         super().__init__(comm, config)
-        self._tape = Tape(comm, config)
+        self._tracker = UnshardTracker(comm, config)
 
     def backward_pass(
         self, loss: torch.Tensor, retain_graph: bool
     ) -> contextlib.AbstractContextManager[None]:
-        return self._tape.backward_pass(loss, retain_graph)
+        return self._tracker.backward_pass(loss, retain_graph)
 
     def blocks_to_shard(self, model: nn.Module) -> list[nn.Module]:
         return blocks_to_shard(model, self.config.fsdp)
 
     def create_engine(self, plan: ModelPlan) -> Engine:
-        return FsdpEngine(plan, self._tape)
+        return FsdpEngine(plan, self._tracker)

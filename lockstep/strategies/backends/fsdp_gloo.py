@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from lockstep.host_memory import use_huge_pages
+from lockstep.models.parameters import ParamInfo
 from lockstep.strategies.backends.base import ModelPlan
-from lockstep.strategies.models.parameters import ParamInfo
 
 # The C allocator reuses the pages of smaller buffers, so their copies are cheap.
 LARGE_BYTES = 2**25

@@ -8,7 +8,7 @@ import contextlib
 import torch
 
 from lockstep.internals import fsdp as internals
-from lockstep.overrides import patched
+from lockstep.patches import patched
 from lockstep.transfers import empty_on_host, pin
 
 

@@ -1,22 +1,20 @@
 """Every rank holds the whole model. On one rank this is plain PyTorch."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from lockstep.overrides import override
-from lockstep.strategies.backends.base import Backend, BackwardMode, Engine, ModelPlan
-from lockstep.strategies.models.hooks import GradientHooks
-from lockstep.strategies.models.parameters import (
+from lockstep.models.hooks import GradientHooks
+from lockstep.models.parameters import (
     ComputeWeights,
     all_reduce_gradients,
     keep_on_first_replica,
     pin_block,
 )
-from lockstep.strategies.models.sparse import SparseGradients
+from lockstep.models.sparse import SparseGradients
+from lockstep.strategies.backends.base import Backend, BackwardMode, Engine, ModelPlan
 
 
 class ReplicatedEngine(Engine):
@@ -43,14 +41,11 @@ class ReplicatedEngine(Engine):
         sparse: list[Any] = [info.parameter for info in self.trained if info.is_sparse]
         self._sparse = SparseGradients(sparse, plan.mesh.gradient_comm) if sparse else None
         self._is_reduced = False
-        self._overrides = []
         # An offloaded model visits the device one block at a time.
         for unit in plan.units[:-1] if plan.offload else []:
             assert unit.block is not None
             visit = ComputeWeights(unit.params, device, lasting=False).call
-            self._overrides.append(
-                override(unit.block, "forward", functools.partial(visit, unit.block.forward))
-            )
+            plan.patches.wrap(unit.block, "forward", visit)
         params = plan.units[-1].params if plan.offload else plan.params
         self.compute_weights = ComputeWeights(params, device, lasting=bool(self.trained))
 
@@ -101,8 +96,6 @@ class ReplicatedEngine(Engine):
     def release(self) -> None:
         super().release()
         self.compute_weights.drop()
-        for change in self._overrides:
-            change.remove()
 
 
 class ReplicatedBackend(Backend):

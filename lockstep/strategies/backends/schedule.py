@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 
 from lockstep.internals.torch import outside_torch_functions
+from lockstep.models.hooks import CallOrderChecksum
 from lockstep.ranks.communicator import Communicator
-from lockstep.strategies.models.hooks import CallOrderChecksum
 
 DONE = -1
 OFF_PLAN = (
@@ -33,14 +33,14 @@ class Unit(abc.ABC):
     # Its place among the units of all models.
     number: int
 
-    def __init__(self, numel: int, device: torch.device, *, stays_whole: bool) -> None:
+    def __init__(self, numel: int, device: torch.device, *, stays_unsharded: bool) -> None:
         self.numel = numel
         self.device = device
         # Whether an all-gather leaves it held: whole on all ranks, until its engine lets go.
-        self.stays_whole = stays_whole
+        self.stays_unsharded = stays_unsharded
         self.is_held = False
         # These three differ between ranks.
-        self.is_whole = False
+        self.is_unsharded = False
         self.users = 0
         self.has_gradient = False
 
@@ -89,7 +89,7 @@ class PassPlan:
     varies: bool = False
 
 
-class Schedule:
+class CollectiveSchedule:
     """One for all sharded models of a strategy, since one backward pass may cross several."""
 
     def __init__(self, comm: Communicator, *, replays: bool) -> None:
@@ -140,7 +140,7 @@ class Schedule:
 
     def gather(self, unit: Unit) -> None:
         """Make `unit` whole on this rank."""
-        if unit.is_whole:
+        if unit.is_unsharded:
             return
         while self._is_replaying and self._cursor < len(self._expected):
             if self._run_next() == (unit, True):
@@ -198,7 +198,7 @@ class Schedule:
                 self._transient.remove(unit)
                 unit.is_held = True
 
-    def let_go(self, units: list[Unit]) -> None:
+    def reshard(self, units: list[Unit]) -> None:
         """The opposite of `hold`. All ranks call this, and none waits."""
         for unit in units:
             if unit.is_held:
@@ -219,7 +219,7 @@ class Schedule:
     def _reshard(self, unit: Unit) -> None:
         with unit.moving():
             unit.reshard()
-        unit.is_whole = False
+        unit.is_unsharded = False
         self._transient.remove(unit)
 
     def _leave_plan(self) -> None:
@@ -259,7 +259,7 @@ class Schedule:
         elif not unit.is_held:
             self._start(unit)
             self._finish(unit)
-            if unit.stays_whole:
+            if unit.stays_unsharded:
                 self._transient.remove(unit)
                 unit.is_held = True
             self._prefetch(after=unit)
@@ -287,7 +287,7 @@ class Schedule:
     def _start(self, unit: Unit) -> None:
         if unit in self._started:
             return
-        if unit.is_whole:
+        if unit.is_unsharded:
             # Another rank needs it, and an all-gather takes all.
             self._reshard(unit)
         with unit.moving():
@@ -299,11 +299,11 @@ class Schedule:
     def _finish(self, unit: Unit) -> None:
         self._started.remove(unit)
         unit.flush_gradients()
-        if not unit.is_whole:
+        if not unit.is_unsharded:
             self._wait_for(unit)
 
     def _wait_for(self, unit: Unit) -> None:
         with unit.moving():
             unit.finish_gather(self._is_backward)
-        unit.is_whole = True
+        unit.is_unsharded = True
         self._transient.append(unit)

@@ -1,6 +1,6 @@
 """What FSDP and ZeRO-3 share: knowing when this rank needs a block's whole weights, and when its gradients are done.
 
-`Tape` follows the calls of blocks forward and backward, and tells the `Schedule`. An engine only moves the bytes.
+`UnshardTracker` follows the calls of blocks, and tells the `CollectiveSchedule`. An engine only moves the bytes.
 """
 
 import abc
@@ -18,15 +18,15 @@ import torch
 from torch import nn
 
 from lockstep.config import StrategyConfig
-from lockstep.data.batches import replace_tensors, tensors_in
 from lockstep.errors import LockstepError
 from lockstep.internals import torch as internals
-from lockstep.overrides import Override, override
+from lockstep.models.hooks import ParamInterceptor
+from lockstep.models.parameters import ComputeWeights, ParamInfo, laid_out
+from lockstep.patches import PatchedMethod
+from lockstep.pytree import replace_tensors, tensors_in
 from lockstep.ranks.communicator import Communicator
 from lockstep.strategies.backends.base import PASS_THROUGH, BackwardMode, Engine, EntryPoint, ModelPlan
-from lockstep.strategies.backends.schedule import Collective, Schedule, Unit
-from lockstep.strategies.models.hooks import TensorTrap
-from lockstep.strategies.models.parameters import ComputeWeights, ParamInfo, laid_out
+from lockstep.strategies.backends.schedule import Collective, CollectiveSchedule, Unit
 
 
 class BlockUnit(Unit):
@@ -35,19 +35,21 @@ class BlockUnit(Unit):
     def __init__(
         self,
         block: nn.Module | None,
-        wholes: dict[ParamInfo, Any],
+        unsharded: dict[ParamInfo, Any],
         device: torch.device,
         *,
-        stays_whole: bool,
+        stays_unsharded: bool,
     ) -> None:
-        super().__init__(sum(info.numel for info in wholes), device, stays_whole=stays_whole)
+        super().__init__(sum(info.numel for info in unsharded), device, stays_unsharded=stays_unsharded)
         self.block = block
         # The tensors that the model computes with. They have memory only while the unit is whole.
-        self.wholes = wholes
-        self.is_trained = any(info.is_trained for info in wholes)
-        self.modules = list(block.modules() if block else {m: 0 for info in wholes for m, _ in info.places})
-        self.trap = TensorTrap([])
-        self.interceptors: list[tuple[nn.Module, Override]] = []
+        self.unsharded = unsharded
+        self.is_trained = any(info.is_trained for info in unsharded)
+        self.modules = list(
+            block.modules() if block else {m: 0 for info in unsharded for m, _ in info.places}
+        )
+        self.trap = ParamInterceptor([])
+        self.interceptors: list[tuple[nn.Module, PatchedMethod]] = []
         self.open_calls = 0
         # Counts changes of the weights.
         self.generation = 0
@@ -59,9 +61,9 @@ class BlockUnit(Unit):
             self.trap.lift()
             for module, _ in self.interceptors:
                 del vars(module)[internals.CALL_METHOD]
-            for info, whole in self.wholes.items():
+            for info, full in self.unsharded.items():
                 if info.strides:
-                    info.put(laid_out(whole, info.strides))
+                    info.put(laid_out(full, info.strides))
 
     def leave(self) -> None:
         self.users -= 1
@@ -70,13 +72,13 @@ class BlockUnit(Unit):
             self.trap.set()
             for module, interceptor in self.interceptors:
                 vars(module)[internals.CALL_METHOD] = interceptor
-            for info, whole in self.wholes.items():
+            for info, full in self.unsharded.items():
                 if info.strides:
-                    info.put(whole)
+                    info.put(full)
 
     def copy_views(self, output: Any) -> Any:
         """Views of the weights that are returned, or stored on a module, would outlive their memory."""
-        storages = {internals.storage_id(whole) for whole in self.wholes.values()}
+        storages = {internals.storage_id(full) for full in self.unsharded.values()}
 
         def own(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.clone() if internals.storage_id(tensor) in storages else tensor
@@ -107,11 +109,11 @@ class Call:
         return self.end_node > self.first_node
 
 
-class Tape:
+class UnshardTracker:
     """Autograd runs later nodes first. So once it reaches a call, all calls that began after it are done."""
 
     def __init__(self, comm: Communicator, config: StrategyConfig) -> None:
-        self.schedule = Schedule(comm, replays=not config.dynamic_graph)
+        self.schedule = CollectiveSchedule(comm, replays=not config.dynamic_graph)
         self.engines: list[ShardedEngine] = []
         self._clock = itertools.count()
         self._stack: list[Call] = []
@@ -121,7 +123,7 @@ class Tape:
         self._forward_kinds, self._are_regular, self._has_skipped = 0, True, False
         self._last_backward = next(self._clock)
         self._used: set[BlockUnit] = set()
-        self._has_borrowed = False
+        self._has_unsharded_for_read = False
         # Of the running backward pass.
         self._is_following = self._is_strategys = False
         self._open: list[Call] = []
@@ -139,16 +141,18 @@ class Tape:
         self._stop_following()
         is_differentiated = internals.will_be_differentiated()
         missing = [unit for unit in engine.units if not unit.is_held]
-        gathers_all = all(unit.stays_whole for unit in missing) and (
+        gathers_all = all(unit.stays_unsharded for unit in missing) and (
             is_differentiated or entry.is_whole_model
         )
         kind = f"{engine.root.number} {is_differentiated} {entry.module.training} {len(missing)}"
         fixed = [Collective(unit) for unit in missing] if gathers_all or not missing else None
         self._begin(f"a call of {entry.name}", kind, is_backward=False, fixed=fixed)
-        self._used, self._has_borrowed = set(), False
+        self._used, self._has_unsharded_for_read = set(), False
         try:
             yield
-            is_complete = not self._has_borrowed and self._used.issuperset(engine.units_within(entry.module))
+            is_complete = not self._has_unsharded_for_read and self._used.issuperset(
+                engine.units_within(entry.module)
+            )
             # Ranks that call different parts must find out, so those calls are always negotiated.
             is_regular = self.schedule.end(is_complete=is_complete, may_replay=entry.is_whole_model)
         finally:
@@ -156,7 +160,7 @@ class Tape:
         for each in self.engines:
             each.after_forward_pass()
         if not is_differentiated:
-            engine.let_go(missing)
+            engine.reshard(missing)
         elif fixed is None:
             self.note_forward_pass(f"{entry.name} {kind} {is_regular}", is_regular)
             self._has_skipped |= self.schedule.has_skipped
@@ -204,9 +208,9 @@ class Tape:
             self._awaiting_backward.append(call)
         return output
 
-    def borrow(self, unit: BlockUnit) -> None:
+    def unshard_for_read(self, unit: BlockUnit) -> None:
         """A weight is read outside its block's call. It stays whole for the rest of the call that reads it."""
-        self._has_borrowed = True
+        self._has_unsharded_for_read = True
         self._use(unit)
 
     def pin(self, unit: BlockUnit) -> None:
@@ -362,7 +366,7 @@ class Tape:
         self._gather_in_backward(unit)
 
     def _gather_in_backward(self, unit: BlockUnit) -> None:
-        if not unit.is_whole and not self.schedule.is_in_pass:
+        if not unit.is_unsharded and not self.schedule.is_in_pass:
             self._begin_pass("torch.autograd.grad", None)
         self.schedule.gather(unit)
 
@@ -411,40 +415,37 @@ class ShardedEngine(Engine):
     shards_weights = True
     compute_weights: ComputeWeights
 
-    def __init__(self, plan: ModelPlan, tape: Tape) -> None:
+    def __init__(self, plan: ModelPlan, tracker: UnshardTracker) -> None:
         super().__init__(plan)
         self.can_gather = plan.fits_whole(plan.weight_bytes, part=0.4)
-        self.order = tape.schedule.order
+        self.order = tracker.schedule.order
         self.may_be_differentiated = False
-        self._tape = tape
-        self._schedule = tape.schedule
+        self._tracker = tracker
+        self._schedule = tracker.schedule
         self._mode = PASS_THROUGH
         # Whether whole gradients wait for the last backward pass of an update.
         self._keeps_gradients = False
         self._owes_reduction = False
         self._gathered_depth = 0
-        self._overrides: list[Override] = []
 
     def adopt(self, blocks: list[BlockUnit], root: BlockUnit) -> None:
         self.root, self.units = root, [root, *blocks]
-        self._unit_of = {info: unit for unit in self.units for info in unit.wholes}
-        self._tape.engines.append(self)
+        self._unit_of = {info: unit for unit in self.units for info in unit.unsharded}
+        self._tracker.engines.append(self)
         self._within: dict[nn.Module, list[BlockUnit]] = {}
         for unit in self.units:
             self._schedule.add(unit)
         names = {module: name for name, module in self.plan.module.named_modules()}
+        patches = self.plan.patches
         for unit in blocks:
             assert unit.block is not None
-            forward = functools.partial(
-                self._call_part, unit, unit.block, names[unit.block], unit.block.forward
-            )
-            self._overrides.append(override(unit.block, "forward", forward))
+            patches.wrap(unit.block, "forward", self._call_part, unit, unit.block, names[unit.block])
             for module in unit.modules:
                 if any(True for _ in module.parameters()):
-                    call = getattr(module, internals.CALL_METHOD)
-                    part = functools.partial(self._call_part, unit, module, names[module], call)
-                    unit.interceptors.append((module, override(module, internals.CALL_METHOD, part)))
-        self._overrides += [interceptor for unit in blocks for _, interceptor in unit.interceptors]
+                    call = patches.wrap(
+                        module, internals.CALL_METHOD, self._call_part, unit, module, names[module]
+                    )
+                    unit.interceptors.append((module, call))
         self._units_by_leaf = [self._unit_of.get(info) for info in self.trained]
         self.grad_hooks.after_each(self._on_gradient)
 
@@ -457,13 +458,13 @@ class ShardedEngine(Engine):
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(self.compute_weights.call, function, *args, **kwargs)
         if self._gathered_depth:
-            return self._tape.run(self.root, run)
+            return self._tracker.run(self.root, run)
         self.may_be_differentiated |= internals.will_be_differentiated()
-        if self._tape.is_computing and (self._schedule.is_in_pass or internals.is_in_backward_pass()):
-            return self._tape.run(self.root, run)
+        if self._tracker.is_computing and (self._schedule.is_in_pass or internals.is_in_backward_pass()):
+            return self._tracker.run(self.root, run)
         assert isinstance(function, EntryPoint)
-        with self._tape.forward_pass(self, function):
-            return self._tape.run(self.root, run)
+        with self._tracker.forward_pass(self, function):
+            return self._tracker.run(self.root, run)
 
     def _call_part(
         self, unit: BlockUnit, module: nn.Module, name: str, method: Any, /, *args: Any, **kwargs: Any
@@ -472,25 +473,25 @@ class ShardedEngine(Engine):
             return method(*args, **kwargs)
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            return self._tape.run(unit, functools.partial(self.compile_region, method, *args, **kwargs))
+            return self._tracker.run(unit, functools.partial(self.compile_region, method, *args, **kwargs))
 
         return self.route(EntryPoint(run, module, name), *args, **kwargs)
 
     def trap_parameters(
-        self, make_trap: Callable[[dict[ParamInfo, list[Any]]], TensorTrap]
+        self, make_trap: Callable[[dict[ParamInfo, list[Any]]], ParamInterceptor]
     ) -> list[ParamInfo]:
         for unit in self.units:
-            unit.trap = make_trap({info: [whole] for info, whole in unit.wholes.items()})
+            unit.trap = make_trap({info: [full] for info, full in unit.unsharded.items()})
             unit.trap.set()
             self.traps.append(unit.trap)
         return [info for info in self.plan.params if info not in self._unit_of]
 
     def copies(self) -> dict[ParamInfo, torch.Tensor]:
-        return {info: unit.wholes[info] for info, unit in self._unit_of.items()}
+        return {info: unit.unsharded[info] for info, unit in self._unit_of.items()}
 
     def is_writable(self, info: ParamInfo) -> bool:
         return (
-            self.parameter_at_rest(info) is not self._unit_of[info].wholes[info]
+            self.parameter_at_rest(info) is not self._unit_of[info].unsharded[info]
             if info in self._unit_of
             else True
         )
@@ -500,16 +501,16 @@ class ShardedEngine(Engine):
         return self._gathered_depth > 0
 
     def is_computing(self) -> bool:
-        return self._tape.is_computing
+        return self._tracker.is_computing
 
     def whole_weight(self, info: ParamInfo) -> torch.Tensor | None:
         unit = self._unit_of[info]
-        if self._tape.is_computing:
-            self._tape.borrow(unit)
-            return info.current() if unit.open_calls else unit.wholes[info]
+        if self._tracker.is_computing:
+            self._tracker.unshard_for_read(unit)
+            return info.current() if unit.open_calls else unit.unsharded[info]
         if unit.is_held and torch.is_grad_enabled():
-            self._tape.pin(unit)
-        return unit.wholes[info] if unit.is_held else None
+            self._tracker.pin(unit)
+        return unit.unsharded[info] if unit.is_held else None
 
     @contextlib.contextmanager
     def backward_pass(self, mode: BackwardMode) -> Iterator[None]:
@@ -521,7 +522,7 @@ class ShardedEngine(Engine):
                 self._owes_reduction = not self._reduces()
             with self.root.moving():
                 self._finish_reductions()
-            self.let_go(self._spent_by_backward())
+            self.reshard(self._spent_by_backward())
         finally:
             self._mode = PASS_THROUGH
 
@@ -562,8 +563,8 @@ class ShardedEngine(Engine):
 
     def publish(self, *, everything: bool) -> None:
         self.compute_weights.drop()
-        self._tape.forget(self.units)
-        self._schedule.let_go(list(self.units))
+        self._tracker.forget(self.units)
+        self._schedule.reshard(list(self.units))
         with self.root.moving():
             self._publish_shards()
         self.may_be_differentiated &= bool(self._gathered_depth)
@@ -571,9 +572,9 @@ class ShardedEngine(Engine):
             self.before_all_gathers()
             self._schedule.hold(list(self.units))
 
-    def let_go(self, units: list[BlockUnit]) -> None:
+    def reshard(self, units: list[BlockUnit]) -> None:
         if not self._gathered_depth:
-            self._schedule.let_go(list(units))
+            self._schedule.reshard(list(units))
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:
@@ -586,21 +587,19 @@ class ShardedEngine(Engine):
                 self._schedule.hold(list(self.units))
             self.after_forward_pass()
             self.may_be_differentiated = True
-            self._tape.note_forward_pass("gathered", is_regular=False)
+            self._tracker.note_forward_pass("gathered", is_regular=False)
         self._gathered_depth += 1
         try:
             yield
         finally:
             self._gathered_depth -= 1
-            self.let_go(missing)
+            self.reshard(missing)
 
     def release(self) -> None:
         super().release()
-        self._tape.forget(self.units)
-        self._tape.engines.remove(self)
+        self._tracker.forget(self.units)
+        self._tracker.engines.remove(self)
         self._schedule.remove(list(self.units))
-        for change in self._overrides:
-            change.remove()
 
     def before_all_gathers(self) -> None:
         """Have those that are queued from now on follow all earlier writes to the weights."""

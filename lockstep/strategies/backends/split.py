@@ -15,15 +15,18 @@ import torch
 from torch import nn
 
 from lockstep.errors import ConfigError
+from lockstep.models.blocks import ShardingUnit, repeated_blocks
+from lockstep.models.hooks import JointHooks, ParamInterceptor
+from lockstep.models.parameters import ParamInfo
 from lockstep.parallel.expert.split import ExpertSplit
+from lockstep.parallel.pipeline.placeholders import refuse_gradient
 from lockstep.parallel.pipeline.schedule import Pipeline
 from lockstep.parallel.pipeline.split import PipelineSplit
-from lockstep.parallel.pipeline.stand_ins import refuse_gradient
 from lockstep.parallel.splits import ModelSplit, placement_of
 from lockstep.parallel.tensor.split import TensorSplit
-from lockstep.randomness import CPU
 from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.mesh import ParallelMesh
+from lockstep.rng import CPU
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import (
     Backend,
@@ -35,9 +38,6 @@ from lockstep.strategies.backends.base import (
 )
 from lockstep.strategies.backends.replicas import broadcast_gradients
 from lockstep.strategies.backends.subgroup import SubgroupEngine
-from lockstep.strategies.models.blocks import ShardingUnit, repeated_blocks
-from lockstep.strategies.models.hooks import JointHooks, TensorTrap
-from lockstep.strategies.models.parameters import ParamInfo
 
 
 class SplitBackend(Backend):
@@ -93,7 +93,6 @@ class SplitEngine(Engine):
         super().__init__(plan)
         mesh = self.mesh
         self._placements = {info: placement_of(info.given, plan.splits) for info in plan.params}
-        self._refusals: list[Any] = []
         self._parts = {info: part for info in plan.params if (part := self._keep_part(info))}
         groups: dict[Any, list[ParamInfo]] = {None: []}
         for info, part in self._parts.items():
@@ -145,7 +144,7 @@ class SplitEngine(Engine):
             blank = torch.full((), filling, dtype=info.compute_dtype, device=self.comm.device)
             info.parameter.data = blank.expand(part.shape)
             if info.is_trained:
-                self._refusals.append(
+                self.plan.patches.add_hook(
                     info.parameter.register_hook(functools.partial(refuse_gradient, info.name))
                 )
         return part if where.is_held else None
@@ -253,11 +252,11 @@ class SplitEngine(Engine):
         }
 
     def trap_parameters(
-        self, make_trap: Callable[[dict[ParamInfo, list[Any]]], TensorTrap]
+        self, make_trap: Callable[[dict[ParamInfo, list[Any]]], ParamInterceptor]
     ) -> list[ParamInfo]:
-        whole = set(self._main.trap_parameters(make_trap))
+        full = set(self._main.trap_parameters(make_trap))
         return [
-            info for info in self.plan.params if info in whole or self._engine_of.get(info) is not self._main
+            info for info in self.plan.params if info in full or self._engine_of.get(info) is not self._main
         ]
 
     def is_writable(self, info: ParamInfo) -> bool:
@@ -289,8 +288,6 @@ class SplitEngine(Engine):
     def release(self) -> None:
         for engine in self._engines:
             engine.release()
-        for refusal in self._refusals:
-            refusal.remove()
 
 
 def _largest_slice(shape: tuple[int, ...], own: tuple[int, ...], ranks: int) -> int:

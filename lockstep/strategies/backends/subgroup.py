@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 from lockstep.internals.torch import all_gather_flat, reduce_scatter_flat
-from lockstep.randomness import CPU
+from lockstep.models.hooks import GradientHooks
+from lockstep.models.parameters import ComputeWeights, ParamInfo
 from lockstep.ranks.process_group import ProcessGroupCommunicator
+from lockstep.rng import CPU
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import BackwardMode, Engine, ModelPlan
-from lockstep.strategies.models.hooks import GradientHooks
-from lockstep.strategies.models.parameters import ComputeWeights, ParamInfo
 
 # In elements. Grouped matrix kernels need aligned weights.
 ALIGNMENT = 16

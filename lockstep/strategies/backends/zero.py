@@ -9,15 +9,15 @@ import torch
 from lockstep.config import StrategyConfig
 from lockstep.errors import ConfigError, LockstepError
 from lockstep.internals import deepspeed as internals
+from lockstep.models.hooks import GradientHooks
+from lockstep.models.parameters import ComputeWeights, ParamInfo
 from lockstep.ranks.process_group import ProcessGroupCommunicator
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import PASS_THROUGH, Backend, BackwardMode, Engine, ModelPlan
 from lockstep.strategies.backends.replicated import ReplicatedEngine
-from lockstep.strategies.backends.sharded import Tape
+from lockstep.strategies.backends.sharded import UnshardTracker
 from lockstep.strategies.backends.zero3 import Zero3Engine
 from lockstep.strategies.backends.zero_config import gradient_divisor, start_engine
-from lockstep.strategies.models.hooks import GradientHooks
-from lockstep.strategies.models.parameters import ComputeWeights, ParamInfo
 
 
 class Zero0Engine(ReplicatedEngine):
@@ -194,13 +194,15 @@ class ZeroBackend(Backend):
         self.shards_optimizer = config.zero_stage != 0
         self.shards_weights = config.zero_stage == 3
         self.uses_host_adam = config.offload_optimizer
-        self._tape = Tape(comm, config)
+        self._tracker = UnshardTracker(comm, config)
 
     def backward_pass(
         self, loss: torch.Tensor, retain_graph: bool
     ) -> contextlib.AbstractContextManager[None]:
         return (
-            self._tape.backward_pass(loss, retain_graph) if self.shards_weights else contextlib.nullcontext()
+            self._tracker.backward_pass(loss, retain_graph)
+            if self.shards_weights
+            else contextlib.nullcontext()
         )
 
     def check(self, plan: ModelPlan) -> None:
@@ -213,7 +215,7 @@ class ZeroBackend(Backend):
 
     def create_engine(self, plan: ModelPlan) -> Engine:
         if self.shards_weights:
-            return Zero3Engine(plan, self._tape)
+            return Zero3Engine(plan, self._tracker)
         if not plan.trained:
             return ReplicatedEngine(plan)
         return FlatZeroEngine(plan) if self.shards_optimizer else Zero0Engine(plan)

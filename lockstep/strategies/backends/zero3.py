@@ -12,13 +12,13 @@ import torch
 
 from lockstep.host_memory import BlankBuffers
 from lockstep.internals import deepspeed as internals
+from lockstep.models.blocks import ShardingUnit
+from lockstep.models.hooks import GradientHooks, accumulation_node
+from lockstep.models.parameters import ComputeWeights, ParamInfo
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import ModelPlan, ParameterHolder
-from lockstep.strategies.backends.sharded import BlockUnit, ShardedEngine, Tape
+from lockstep.strategies.backends.sharded import BlockUnit, ShardedEngine, UnshardTracker
 from lockstep.strategies.backends.zero_config import building, engine_config, gradient_divisor, start_engine
-from lockstep.strategies.models.blocks import ShardingUnit
-from lockstep.strategies.models.hooks import GradientHooks, accumulation_node
-from lockstep.strategies.models.parameters import ComputeWeights, ParamInfo
 from lockstep.transfers import wait_for_stream
 
 
@@ -78,17 +78,17 @@ def _buffer_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _is_shard(whole: torch.Tensor, parameter: torch.Tensor) -> bool:
+def _is_shard(full: torch.Tensor, parameter: torch.Tensor) -> bool:
     """On one rank, the all-gather returns the shard itself."""
-    return _buffer_of(whole) == _buffer_of(internals.shard_of(parameter))
+    return _buffer_of(full) == _buffer_of(internals.shard_of(parameter))
 
 
 class GatheredUnit(BlockUnit):
     def __init__(self, unit: ShardingUnit, engine: "Zero3Engine", zero: dict[str, Any]) -> None:
         params = [info for info in unit.params if info.numel]
-        wholes = {info: info.parameter for info in params}
+        unsharded = {info: info.parameter for info in params}
         is_trained_root = unit.block is None and bool(engine.trained)
-        super().__init__(unit.block, wholes, engine.comm.device, stays_whole=is_trained_root)
+        super().__init__(unit.block, unsharded, engine.comm.device, stays_unsharded=is_trained_root)
         self.trained = [info.parameter for info in params if info.is_trained]
         # Whether it stays unsharded from one pass to the next, within an update.
         self.is_resident = False
@@ -125,8 +125,8 @@ class GatheredUnit(BlockUnit):
 
 
 class Zero3Engine(ShardedEngine):
-    def __init__(self, plan: ModelPlan, tape: Tape) -> None:
-        super().__init__(plan, tape)
+    def __init__(self, plan: ModelPlan, tracker: UnshardTracker) -> None:
+        super().__init__(plan, tracker)
         config = engine_config(plan)
         zero = config["zero_optimization"]
         self._partition_model(config)
@@ -182,7 +182,7 @@ class Zero3Engine(ShardedEngine):
         for unit in reversed(self._units) if self.trained else ():
             room -= unit.numel
             unit.is_resident = room >= 0
-            unit.stays_whole |= unit.is_resident
+            unit.stays_unsharded |= unit.is_resident
 
     def put_in_bucket(self, unit: GatheredUnit) -> None:
         self.flush(unit)

@@ -10,8 +10,8 @@ from lockstep.errors import ConfigError, LockstepError
 from lockstep.host_memory import BlankBuffers
 from lockstep.internals import deepspeed as internals
 from lockstep.internals.accelerate import wrap_in_deepspeed
+from lockstep.models.blocks import model_width
 from lockstep.strategies.backends.base import ModelPlan, ParameterHolder
-from lockstep.strategies.models.blocks import model_width
 
 # DeepSpeed's own default is ten times this, 2 GB, and it allocates that whatever the model's size.
 LARGEST_BUCKET = 50_000_000

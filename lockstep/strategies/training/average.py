@@ -9,8 +9,8 @@ import torch
 
 from lockstep.errors import ConfigError, LockstepError, RankMismatchError
 from lockstep.internals.torch import lerp_all
+from lockstep.models.parameters import ParamInfo
 from lockstep.shards import Shard
-from lockstep.strategies.models.parameters import ParamInfo
 from lockstep.strategies.training.model import PreparedModel
 from lockstep.transfers import wait_for_stream
 

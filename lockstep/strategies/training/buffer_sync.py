@@ -12,9 +12,9 @@ from torch import nn
 from lockstep.data.context import DataContext
 from lockstep.errors import RankMismatchError, abridge
 from lockstep.internals.torch import own_buffers, version
-from lockstep.strategies.models import buffer_rules
-from lockstep.strategies.models.buffers import Buffers, Place
-from lockstep.strategies.models.running_stats import RunningStatistics, keeps_running_statistics
+from lockstep.models import buffer_rules
+from lockstep.models.buffers import Buffers, Place
+from lockstep.models.running_stats import RunningStatistics, keeps_running_statistics
 from lockstep.strategies.training.totals import CHECKSUM_PRIME, Totals, are_all_equal
 from lockstep.transfers import as_bytes
 

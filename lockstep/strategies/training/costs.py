@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import nn
 
 from lockstep.data.regrouping import Costs
-from lockstep.strategies.models.fused_loss import find_heads
 from lockstep.strategies.training.model import PreparedModel
+from lockstep.transforms.fused_loss import find_heads
 
 
 def estimate_costs(models: Sequence[PreparedModel], *, fuses_loss: bool) -> Costs:

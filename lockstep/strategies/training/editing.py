@@ -10,8 +10,8 @@ from torch import nn
 
 from lockstep.errors import ConfigError, LockstepError, RankMismatchError, abridge
 from lockstep.internals.torch import uncompiled
+from lockstep.models.parameters import ParamInfo
 from lockstep.ranks.communicator import name_ranks
-from lockstep.strategies.models.parameters import ParamInfo
 from lockstep.strategies.training.model import PreparedModel
 from lockstep.strategies.training.state import TrainingState
 
@@ -35,10 +35,12 @@ def edit(state: TrainingState, targets: tuple[Any, ...]) -> Iterator[None]:
     ]
     comm.roll_call(f"edit of {len(names)} parameters (checksum {zlib.crc32(' '.join(names).encode()):x})")
     with comm.inside("edit"):
-        wholes = {model: {info: _whole(model, info) for info in params} for model, params in chosen.items()}
+        full_tensors = {
+            model: {info: _full(model, info) for info in params} for model, params in chosen.items()
+        }
     try:
         with contextlib.ExitStack() as swaps, torch.no_grad():
-            for model, values in wholes.items():
+            for model, values in full_tensors.items():
                 swaps.enter_context(_swapped_in(model, values))
             yield
             results = {model: {info: _result(info) for info in params} for model, params in chosen.items()}
@@ -74,7 +76,7 @@ def _find_params(state: TrainingState, targets: tuple[Any, ...]) -> dict[Prepare
     return {model: params for model, params in chosen.items() if params}
 
 
-def _whole(model: PreparedModel, info: ParamInfo) -> torch.Tensor:
+def _full(model: PreparedModel, info: ParamInfo) -> torch.Tensor:
     """A copy of the master weights on this rank's device. Collective."""
     comm = model.mesh.comm
     with model.unguarded():

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from lockstep.checkpointing.format import values
-from lockstep.data.batches import tensors_in
 from lockstep.errors import warn
 from lockstep.internals.bitsandbytes import is_four_bit
 from lockstep.internals.state_dicts import builds_own_state_dict, persistent_buffers, without_weights
 from lockstep.internals.torch import plain_name, plain_prefix
+from lockstep.pytree import tensors_in
 
 
 class HookedState:
@@ -50,11 +50,11 @@ class HookedState:
             }
             if own:
                 with without_weights(module, self._blank):
-                    whole = type(module).state_dict(module)
-                    for key in _own_entries(module, whole):
-                        del whole[key]
-                    whole.update(own)
-                    type(module).load_state_dict(module, whole, strict=False)
+                    full = type(module).state_dict(module)
+                    for key in _own_entries(module, full):
+                        del full[key]
+                    full.update(own)
+                    type(module).load_state_dict(module, full, strict=False)
 
 
 def _outermost_owners(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:

@@ -21,46 +21,40 @@ from lockstep.internals.torch import (
     plain_prefix,
     version,
 )
-from lockstep.overrides import do_nothing, override
-from lockstep.randomness import CPU
+from lockstep.models.buffers import Buffers
+from lockstep.models.hooks import ParamInterceptor
+from lockstep.models.offloaded import label_device
+from lockstep.models.parameters import COMPUTE_TYPES, ParamInfo
+from lockstep.models.plain_copy import PlainModelBuilder
+from lockstep.patches import do_nothing
+from lockstep.rng import CPU
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import Backend, BackwardMode, ModelPlan
-from lockstep.strategies.models import guards
-from lockstep.strategies.models.blocks import repeated_blocks
-from lockstep.strategies.models.buffers import Buffers
-from lockstep.strategies.models.fused_loss import fuse_losses
-from lockstep.strategies.models.hooks import TensorTrap
-from lockstep.strategies.models.language_calls import tune_language_models
-from lockstep.strategies.models.offloaded import ComputeDeviceLabel
-from lockstep.strategies.models.padding_trial import sees_padding
-from lockstep.strategies.models.parameters import COMPUTE_TYPES, HALF_TYPES, ParamInfo
-from lockstep.strategies.models.plain_copy import Blueprint
-from lockstep.strategies.models.precision import adapt_layers
-from lockstep.strategies.models.transforms import checkpoint_activations, compile_blocks
-from lockstep.strategies.training.access import DataWrites, ParameterGuard
+from lockstep.strategies.guards import methods
+from lockstep.strategies.guards.access import DataWrites, ParameterGuard
 from lockstep.strategies.training.buffer_sync import BufferSync
 from lockstep.strategies.training.drift import lost_write_error
 from lockstep.strategies.training.hooked_state import HookedState
 from lockstep.strategies.training.router import ForwardRouter
+from lockstep.strategies.training.transforms import transforms_for
 from lockstep.transfers import wait_for_stream
+from lockstep.transforms.padding_trial import sees_padding
 
 
 class PreparedModel:
     """Joins the user's module, which stays the same object, to its engine."""
 
-    def __init__(
-        self, plan: ModelPlan, backend: Backend, data: DataContext, *, is_bridged: bool = False
-    ) -> None:
-        """Under another library's loop, seeding, buffers and packed documents stay as that library has them."""
+    def __init__(self, plan: ModelPlan, backend: Backend, data: DataContext) -> None:
         self.module = module = plan.module
         self.params = plan.params
         self.trained = plan.trained
         self.mesh = plan.mesh
+        self.patches = patches = plan.patches
         self._comm = comm = plan.comm
         self._shards_weights = backend.shards_weights
         config = plan.config
         compute = COMPUTE_TYPES[config.mixed_precision]
-        self.blueprint = Blueprint(module)
+        self.plain_builder = PlainModelBuilder(module)
         # Attributes that the user has put on parameters. An engine may add its own.
         self.marks = {
             info: {
@@ -76,7 +70,7 @@ class PreparedModel:
         self.is_mid_update: Callable[[], bool] = bool
         # About what `backward` will multiply the current batch's loss by.
         self.loss_factor: Callable[[], float] = lambda: 1.0
-        self.data, self._is_bridged = data, is_bridged
+        self.data, self._is_bridged = data, plan.is_bridged
         self.frozen_names = frozenset(info.name for info in self.params if not info.is_trained)
         self._four_bit = {
             plain_prefix(path): layer
@@ -91,36 +85,20 @@ class PreparedModel:
         self.buffers = Buffers(module, comm, sources)
         self.buffers.materialize()
 
-        blocks = repeated_blocks(module)
-        self._inner_changes = [change for split in plan.splits for change in split.apply()]
-        self._inner_changes += adapt_layers(module, comm.device) if compute in HALF_TYPES else []
-        self._inner_changes += guards.keep_quantized_weights_in_place(module)
-        if backend.shards_optimizer:
-            self._inner_changes += guards.keep_recurrent_weights_in_place(module)
-        fuses_loss = config.fused_loss and bool(self.trained)
-        if fuses_loss:
-            self._inner_changes += fuse_losses(
-                module, compiles=config.compile, loss_factor=lambda: self.loss_factor()
-            )
-        for adapter in backend.adapters:
-            self._inner_changes += adapter.apply(module)
-        self._inner_changes += tune_language_models(
-            module, compiles=config.compile, fuses_loss=fuses_loss, separates_documents=not is_bridged
-        )
-        if config.compile:
-            self._inner_changes += compile_blocks(module, blocks)
+        transforms = transforms_for(plan, backend, lambda: self.loss_factor())
         try:
+            for transform in transforms.inside_engine:
+                transform.apply(module, patches)
             with comm.inside("prepare"), torch.inference_mode(False), not_deferring():
                 self.engine = backend.create_engine(plan)
         except Exception:
             for info in self.params:
                 info.restore()
-            for change in reversed(self._inner_changes):
-                change.remove()
+            patches.undo()
             raise
-        # Around the engine's hooks, so that a recomputation goes through them too.
-        recomputes = config.activation_checkpointing and self.trained
-        self._outer_changes: list[Any] = checkpoint_activations(module, blocks) if recomputes else []
+        patches.on_undo(self.engine.release)
+        for transform in transforms.outside_engine:
+            transform.apply(module, patches)
         self.router = ForwardRouter(
             self.engine,
             compute,
@@ -129,42 +107,36 @@ class PreparedModel:
             # An fp32 model may be called from within one in the strategy's half precision.
             leaves_autocast=config.mixed_precision == "no" != backend.config.mixed_precision,
         )
-        self._outer_changes += self.router.changes
-        self._outer_changes += [
-            ComputeDeviceLabel(info.current(), comm.device)
-            for info in self.params
-            if info.current().device != comm.device
-        ]
+        for info in self.params:
+            if info.current().device != comm.device:
+                label_device(info.current(), comm.device, patches)
         self._guard_weights(backend)
         self._list_buffers()
         follows_coordinator = self._is_bridged or not self.trained
         self.buffer_sync = (
             BufferSync(self.buffers, data, follows_coordinator=follows_coordinator) if comm.size > 1 else None
         )
+        if self.buffer_sync:
+            patches.on_undo(self.buffer_sync.release)
 
     def _guard_weights(self, backend: Backend) -> None:
         engine, module, config = self.engine, self.module, self.engine.plan.config
         hides_gradients = backend.shards_optimizer or config.mixed_precision == "fp16"
         self.guard = guard = ParameterGuard(engine, hides_gradients=hides_gradients)
         choose_copies = engine.compute_weights.choose_params if engine.compute_weights else do_nothing
-        self._outer_changes.append(
-            guards.guard_conversion(module, self._comm.device, self.params, choose_copies)
-        )
+        patches = self.patches
+        methods.guard_conversion(module, patches, self._comm.device, self.params, choose_copies)
         if not engine.parameters_are_masters:
-            self._outer_changes += guards.guard_loading(module, lambda: guard.editing)
+            methods.guard_loading(module, patches, lambda: guard.editing)
         if backend.shards_weights or any(info.parameter.dtype != info.master_dtype for info in self.trained):
-            self._outer_changes += guards.guard_partial_weights(
-                module, lambda: len(guard.editing) == len(self.params)
-            )
+            methods.guard_partial_weights(module, patches, lambda: len(guard.editing) == len(self.params))
         if backend.shards_weights:
-            self._outer_changes += guards.guard_saving(
-                module, lambda: engine.is_gathered or bool(guard.editing)
-            )
+            methods.guard_saving(module, patches, lambda: engine.is_gathered or bool(guard.editing))
         self._copies = engine.copies()
         self._masters_in_view = {i: engine.parameter_at_rest(i) for i in self.params if engine.is_writable(i)}
-        whole = engine.trap_parameters(guard.trap)
-        self.traps: list[TensorTrap] = [
-            guard.trap({i: [i.parameter] for i in whole if guard.is_needed_for(i)})
+        full = engine.trap_parameters(guard.trap)
+        self.traps: list[ParamInterceptor] = [
+            guard.trap({i: [i.parameter] for i in full if guard.is_needed_for(i)})
         ]
         self._unguarded_depth = 0
         # With whole master weights, there is nothing to guard between updates.
@@ -232,7 +204,7 @@ class PreparedModel:
         return sees_padding(self.module, self._comm, COMPUTE_TYPES[self.engine.plan.config.mixed_precision])
 
     def mark_forward_method(self, name: str) -> None:
-        self._outer_changes.append(self.router.add_method(self.module, name))
+        self.router.add_method(self.module, name)
 
     def _list_buffers(self) -> None:
         """A module may have gained a buffer since the last time."""
@@ -337,35 +309,29 @@ class PreparedModel:
         """With whole master weights on the coordinator's CPU, and None elsewhere. Collective."""
         self._comm.roll_call("extract_model_for_serialization")
         with self.unguarded():
-            wholes: Any = {info: self._comm.assemble(self.engine.masters[info]) for info in self.params}
+            full_tensors: Any = {info: self._comm.assemble(self.engine.masters[info]) for info in self.params}
         if self._comm.rank:
             return None
-        weights = {info.name: whole.to(info.master_dtype) for info, whole in wholes.items()}
-        return self.blueprint.build(self.params, weights)
+        weights = {info.name: full.to(info.master_dtype) for info, full in full_tensors.items()}
+        return self.plain_builder.build(self.params, weights)
 
     def release(self) -> None:
         """Leave a whole model plain again. A sharded one is of no more use, and says so."""
         for trap in [*self.traps, *self.engine.traps]:
             trap.lift()
-        for change in reversed(self._outer_changes):
-            change.remove()
-        self.engine.release()
-        if self.buffer_sync:
-            self.buffer_sync.release()
-        for change in reversed(self._inner_changes):
-            change.remove()
+        self.patches.undo()
         if self._shards_weights:
-            self._refusal = override(self.module, "forward", _refuse_released)
+            self.patches.replace(self.module, "forward", _refuse_released)
 
-    def make_plain(self, wholes: Mapping[ParamInfo, torch.Tensor]) -> None:
+    def make_plain(self, full_tensors: Mapping[ParamInfo, torch.Tensor]) -> None:
         """After `release`, give the model these weights in the parameters that it came with."""
         if self._shards_weights:
-            self._refusal.remove()
-        self.blueprint.strip()
+            self.patches.undo()
+        self.plain_builder.strip()
         for info in self.params:
             parameter = info.parameter
-            if info in wholes:
-                parameter.data = wholes[info].to(info.master_dtype)
+            if info in full_tensors:
+                parameter.data = full_tensors[info].to(info.master_dtype)
                 for name in vars(parameter).keys() - self._attributes[info]:
                     del vars(parameter)[name]
             parameter.grad = None
@@ -378,7 +344,7 @@ class PreparedModel:
             raise LockstepError(
                 "A model can't be saved or loaded inside strategy.edit. Do that before or after."
             )
-        guards.require_same_parameters(self.module, self.params)
+        methods.require_same_parameters(self.module, self.params)
         self._list_buffers()
         # The caller may write to offloaded weights, which an earlier pass may still be uploading.
         wait_for_stream(self._comm.device)
@@ -446,7 +412,7 @@ class PreparedModel:
                 )
 
     def copy_of(self, part: nn.Module, tensors: Mapping[str, torch.Tensor]) -> nn.Module:
-        return self.blueprint.build(self.params, tensors, part)
+        return self.plain_builder.build(self.params, tensors, part)
 
     def publish(self) -> None:
         self.publish_update(everything=True)

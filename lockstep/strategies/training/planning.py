@@ -2,6 +2,8 @@
 
 import collections
 import copy
+import dataclasses
+import itertools
 import zlib
 from collections.abc import Container, Sequence
 from typing import Any
@@ -12,15 +14,17 @@ from torch.optim import Optimizer
 from lockstep.config import StrategyConfig
 from lockstep.errors import ConfigError, RankMismatchError, abridge
 from lockstep.internals.torch import own_buffers
+from lockstep.models.blocks import split_into_units
+from lockstep.models.parameters import COMPUTE_TYPES, find_params
+from lockstep.parallel.sequence import group as sequence
+from lockstep.parallel.sequence.split import SequenceSplit
 from lockstep.ranks.communicator import name_ranks
 from lockstep.ranks.mesh import ParallelMesh
 from lockstep.strategies.backends.base import Backend, ModelPlan, SplitOptions
-from lockstep.strategies.models.blocks import split_into_units
-from lockstep.strategies.models.fused_loss import check_heads
-from lockstep.strategies.models.parameters import COMPUTE_TYPES, find_params
-from lockstep.strategies.optimizers.elementwise import require_no_closure
-from lockstep.strategies.optimizers.stand_ins import keep_bitsandbytes_overrides
-from lockstep.strategies.training.optimizer import NOT_SETTINGS, host_adam_for, parameters_of
+from lockstep.strategies.training.optimizers.elementwise import require_no_closure
+from lockstep.strategies.training.optimizers.prepared import NOT_SETTINGS, host_adam_for, parameters_of
+from lockstep.strategies.training.optimizers.rebinding import keep_bitsandbytes_overrides
+from lockstep.strategies.training.transforms import transforms_for
 
 
 def require_plain_model(module: Any, prepared_ids: Container[int], right_call: str) -> None:
@@ -53,6 +57,7 @@ def agree_on_plan(
     offload: bool,
     mixed_precision: str | None = None,
     splitting: SplitOptions,
+    is_bridged: bool,
 ) -> ModelPlan:
     """Collective, so that a refusal on one rank reaches all of them."""
     comm, call = mesh.comm, "prepare" if optimizers else "prepare_eval"
@@ -61,6 +66,7 @@ def agree_on_plan(
     object.__setattr__(config, "mixed_precision", mixed_precision or config.mixed_precision)
     try:
         plan = _plan_model(module, optimizers, backend, mesh, config, offload=offload, splitting=splitting)
+        plan = dataclasses.replace(plan, is_bridged=is_bridged)
         _require_disjoint(optimizers, plan)
         for optimizer in optimizers:
             _check_optimizer(optimizer, plan, backend)
@@ -99,6 +105,9 @@ def _plan_model(
                 f"{info.name} has sparse gradients, which this backend can't reduce. Use sparse=False, or ddp."
             )
     units = split_into_units(params, backend.blocks_to_shard(module))
+    splits = backend.find_splits(module, splitting)
+    if mesh.sequence.size > 1:
+        splits = [*splits, SequenceSplit(sequence.group_of(mesh))]
     plan = ModelPlan(
         module=module,
         params=params,
@@ -109,13 +118,11 @@ def _plan_model(
         comm=mesh.comm,
         mesh=mesh,
         config=config,
-        splits=tuple(backend.find_splits(module, splitting)),
+        splits=tuple(splits),
     )
     backend.check(plan)
-    if config.fused_loss and plan.trained:
-        check_heads(module, [unit.block for unit in units if unit.block])
-    for adapter in backend.adapters:
-        adapter.check(module)
+    for transform in itertools.chain(*transforms_for(plan, backend, loss_factor=float)):
+        transform.check(module)
     return plan
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from lockstep.data.batches import tensors_in
 from lockstep.internals.torch import CALL_METHOD, forward_pre_hooks, is_in_backward_pass, swap_compiler
-from lockstep.overrides import Override, do_nothing, override
+from lockstep.models.blocks import HOLDERS
+from lockstep.patches import do_nothing
+from lockstep.pytree import tensors_in
 from lockstep.ranks.watchdog import point_to_plan
 from lockstep.strategies.backends.base import Engine, EntryPoint
-from lockstep.strategies.models.blocks import HOLDERS
-from lockstep.strategies.models.precision import autocast, widen
+from lockstep.transforms.precision import autocast, widen
 
 # timm and others name the halves of a forward pass so, as in `forward_features`.
 FORWARD_PREFIX = "forward_"
@@ -30,13 +30,12 @@ class ForwardRouter:
         compute: torch.dtype,
         *,
         shards_weights: bool,
-        around_pass: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
-        leaves_autocast: bool = False,
+        around_pass: Callable[[], contextlib.AbstractContextManager[Any]],
+        leaves_autocast: bool,
     ) -> None:
         self.is_inside = False
         # Whether the last call could have reached a trained parameter, and didn't.
         self.used_nothing_trained = False
-        self.changes: list[Override] = []
         # Called before each outermost call.
         self.before_call: Callable[[EntryPoint], None] = do_nothing
         self._engine = engine
@@ -63,14 +62,15 @@ class ForwardRouter:
                 and any(True for _ in module.parameters(False))
             ):
                 names.append(CALL_METHOD)
-            self.changes += [self.add_method(module, name) for name in names]
+            for name in names:
+                self.add_method(module, name)
             if inspect.ismethod(generate := getattr(module, "generate", None)):
                 entry = self._entry(module, "generate", generate)
-                self.changes.append(override(module, "generate", functools.partial(self._generate, entry)))
+                plan.patches.replace(module, "generate", functools.partial(self._generate, entry))
 
-    def add_method(self, module: nn.Module, name: str) -> Override:
+    def add_method(self, module: nn.Module, name: str) -> None:
         entry = self._entry(module, name, getattr(module, name))
-        return override(module, name, functools.partial(self._call, entry))
+        self._engine.plan.patches.replace(module, name, functools.partial(self._call, entry))
 
     def _entry(self, module: nn.Module, name: str, method: Callable[..., Any]) -> EntryPoint:
         label = self._names[module] + ("" if name in ("forward", CALL_METHOD) else f" ({name})")

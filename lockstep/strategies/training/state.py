@@ -16,25 +16,24 @@ from lockstep.data.context import DataContext
 from lockstep.errors import ConfigError, LockstepError
 from lockstep.internals import bitsandbytes
 from lockstep.internals.torch import uncompiled
-from lockstep.overrides import patched
+from lockstep.models.divisors import LossTerms, find_terms
+from lockstep.models.parameters import ParamInfo
 from lockstep.parallel.pipeline.schedule import MicroBatch
 from lockstep.parallel.sequence import group as sequence
-from lockstep.parallel.sequence.adapter import SequenceAdapter
-from lockstep.randomness import CPU
+from lockstep.patches import patched
 from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.watchdog import pointing_to_plan
+from lockstep.rng import CPU
 from lockstep.strategies.backends.base import PASS_THROUGH, Backend, BackwardMode, SplitOptions
-from lockstep.strategies.models.divisors import LossTerms, find_terms
-from lockstep.strategies.models.parameters import ParamInfo
-from lockstep.strategies.optimizers.file_schedule import FileSchedules
 from lockstep.strategies.training import planning
 from lockstep.strategies.training.average import ExponentialAverage
 from lockstep.strategies.training.buffer_sync import places_in
-from lockstep.strategies.training.joined_rows import JoinedRows, sum_gradients
+from lockstep.strategies.training.gather_for_loss import JoinedRows, sum_gradients
 from lockstep.strategies.training.model import PreparedModel
-from lockstep.strategies.training.optimizer import parameters_of
-from lockstep.strategies.training.optimizer_list import agree_on_couplings, prepare_optimizers
-from lockstep.strategies.training.update import LossScaler, StepResult, Update
+from lockstep.strategies.training.optimizers.file_schedule import FileSchedules
+from lockstep.strategies.training.optimizers.optimizer_list import agree_on_couplings, prepare_optimizers
+from lockstep.strategies.training.optimizers.prepared import parameters_of
+from lockstep.strategies.training.step import LossScaler, StepResult, StepState
 from lockstep.strategies.training.weighting import Prediction, Weighed
 
 Models = nn.Module | Sequence[nn.Module] | None
@@ -45,7 +44,7 @@ ONE_OPTIMIZER = "A model is prepared once, with one optimizer or a list of them.
 
 
 class TrainingState:
-    """The prepared models, and an `Update` for each trained one. To checkpoints it is a `LiveJob`."""
+    """The prepared models, and an `StepState` for each trained one. To checkpoints it is a `LiveJob`."""
 
     def __init__(self, backend: Backend, data: DataContext) -> None:
         config = data.config
@@ -55,7 +54,7 @@ class TrainingState:
         self.loss_scaler = LossScaler(config.loss_scaling, enabled=config.mixed_precision == "fp16")
         self.history = History()
         self.models: list[PreparedModel] = []
-        self.updates: list[Update] = []
+        self.updates: list[StepState] = []
         self.joined_rows: list[JoinedRows] = []
         self.schedules = FileSchedules(config, self.mesh.comm)
         self.is_over = False
@@ -68,8 +67,6 @@ class TrainingState:
         self._step_guard = register_optimizer_step_pre_hook(self._refuse_direct_step)
         self._sequence = sequence.SequenceGroup(self.mesh.sequence_comm) if self.mesh.sequence_comm else None
         sequence.live.append(self._sequence)
-        if self._sequence:
-            backend.adapters.append(SequenceAdapter(self._sequence))
 
     @property
     def comm(self) -> Communicator:
@@ -98,25 +95,25 @@ class TrainingState:
         splitting: SplitOptions | None = None,
     ) -> None:
         options: Any = {"offload": offload, "mixed_precision": mixed_precision}
-        options["splitting"] = splitting or SplitOptions()
+        options |= {"splitting": splitting or SplitOptions(), "is_bridged": self.is_bridged}
         bitsandbytes.quantize(module, self.mesh.comm.device)
         plan = planning.agree_on_plan(module, optimizers, self.backend, self.mesh, **options)
         couplings = agree_on_couplings(optimizers, self.backend)
         with pointing_to_plan():
-            model = PreparedModel(plan, self.backend, self._data, is_bridged=self.is_bridged)
+            model = PreparedModel(plan, self.backend, self._data)
         model.loss_factor = lambda: self.loss_scaler.scale * self._data.usual_share()
         self.models.append(model)
         if optimizers:
             call = f"step of trained model {len(self.updates) + 1}" if self.updates else "step"
             with model.unguarded():
                 update = self.backend.adopt_optimizer(optimizers[0], model, self.loss_scaler, call)
-                update = update or Update(
+                update = update or StepState(
                     prepare_optimizers(optimizers, couplings, model, self.backend), self.loss_scaler, call
                 )
             update.all_models, model.is_mid_update = self.models, lambda: update.is_pending
             self.updates.append(update)
             self.schedules.add(optimizers)
-        model.blueprint.note_additions()
+        model.plain_builder.note_additions()
         self.seeding.survey()
 
     def bridged(self) -> contextlib.AbstractContextManager[None]:
@@ -140,7 +137,6 @@ class TrainingState:
         if update := self.find_update(model.module):
             self.updates.remove(update)
             self.schedules.remove(update.given)
-            update.release()
         self.models.remove(model)
         model.release()
 
@@ -149,13 +145,13 @@ class TrainingState:
         comm = self.comm
         comm.roll_call("making a model plain again")
         with model.unguarded():
-            wholes = {
+            full_tensors = {
                 info: comm.replicate(master).to(CPU if self.backend.shards_weights else comm.device)
                 for info, master in model.engine.masters.items()
                 if master.replicas < comm.size or not model.engine.parameters_are_masters
             }
         self.release(model)
-        model.make_plain(wholes)
+        model.make_plain(full_tensors)
 
     def close(self) -> None:
         self._step_guard.remove()
@@ -269,7 +265,7 @@ class TrainingState:
         for update in synced:
             update.correct_readable_gradients()
 
-    def _weigh(self, loss: torch.Tensor, targets: list[Update]) -> dict[Update, Weighed]:
+    def _weigh(self, loss: torch.Tensor, targets: list[StepState]) -> dict[StepState, Weighed]:
         """Empty where the current batch has a weight already, or there is none."""
         info = self._data.current_batch()[0]
         if info is None or info.estimate is None:
@@ -285,7 +281,7 @@ class TrainingState:
             )
         return {update: update.weighting.weigh(terms, info) for update in targets}
 
-    def step(self, update: Update, max_grad_norm: float | None, only: Any = None) -> StepResult:
+    def step(self, update: StepState, max_grad_norm: float | None, only: Any = None) -> StepResult:
         """`only` is one member of a list of optimizers, for loops that step each by itself."""
         self.history.before_update(update.model.module)
         self._data.open_window = None
@@ -299,7 +295,7 @@ class TrainingState:
         return result
 
     @contextlib.contextmanager
-    def no_sync(self, updates: list[Update]) -> Iterator[None]:
+    def no_sync(self, updates: list[StepState]) -> Iterator[None]:
         for update in updates:
             update.no_sync_depth += 1
         try:
@@ -340,7 +336,7 @@ class TrainingState:
         is_ours = isinstance(candidate, ExponentialAverage) and candidate.model in self.models
         return candidate if is_ours else None  # type: ignore[return-value]
 
-    def find_update(self, candidate: object) -> Update | None:
+    def find_update(self, candidate: object) -> StepState | None:
         """By its model or its optimizers."""
         prepared = self.live_optimizer(candidate)
         module = prepared.model.module if prepared else candidate
@@ -354,7 +350,7 @@ class TrainingState:
             "with what prepare or prepare_eval returned."
         )
 
-    def targets(self, model: Models, right_call: str) -> list[Update]:
+    def targets(self, model: Models, right_call: str) -> list[StepState]:
         """In the order of their preparation, which is the same on all ranks."""
         if model is None:
             return list(self.updates)
@@ -366,7 +362,7 @@ class TrainingState:
             )
         return [update for update in self.updates if update in named]
 
-    def update_of(self, optimizer: object, right_call: str, *, needs_all: bool = False) -> Update:
+    def update_of(self, optimizer: object, right_call: str, *, needs_all: bool = False) -> StepState:
         if not isinstance(optimizer, nn.Module) and (update := self.find_update(optimizer)):
             if needs_all and self.live_optimizer(optimizer) is not update.optimizer:
                 raise ConfigError(
@@ -382,7 +378,7 @@ class TrainingState:
     def find_param(self, tensor: object) -> ParamInfo | None:
         return next(filter(None, (model.find_param(tensor) for model in self.models)), None)  # type: ignore[arg-type]
 
-    def locate(self, parameter: object) -> tuple[Update | None, ParamInfo]:
+    def locate(self, parameter: object) -> tuple[StepState | None, ParamInfo]:
         for model in self.models if isinstance(parameter, torch.Tensor) else []:
             update = self.find_update(model.module)
             members = update.optimizer.members if update else ()

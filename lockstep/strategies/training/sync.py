@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lockstep.data.batches import map_tensors, tensors_in
+from lockstep.pytree import map_tensors, tensors_in
 from lockstep.ranks.communicator import Communicator
 from lockstep.strategies.training.state import TrainingState
 

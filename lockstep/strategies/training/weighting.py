@@ -14,7 +14,7 @@ import torch
 from lockstep.data.context import DataContext, MicroBatchInfo
 from lockstep.data.counts import Counts, Estimate
 from lockstep.errors import ConfigError
-from lockstep.strategies.models.divisors import Count, LossTerms
+from lockstep.models.divisors import Count, LossTerms
 from lockstep.strategies.training.totals import Totals
 
 # The fields of `Counts` that may predict a weight, those that follow more kinds of batch first.

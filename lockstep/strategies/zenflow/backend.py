@@ -12,7 +12,7 @@ from lockstep.internals.deepspeed_adam import WAY_ROUND, load_kernel
 from lockstep.ranks.process_group import ProcessGroupCommunicator
 from lockstep.strategies.backends.base import Engine, ModelPlan
 from lockstep.strategies.backends.zero import ZeroBackend
-from lockstep.strategies.training.update import Update
+from lockstep.strategies.training.step import StepState
 from lockstep.strategies.zenflow.engine import ZenFlowEngine, matrix_shape, trained_groups
 from lockstep.strategies.zenflow.optimizer import ZenFlowOptimizer, require_adamw
 from lockstep.strategies.zenflow.update import ZenFlowUpdate
@@ -60,5 +60,5 @@ class ZenFlowBackend(ZeroBackend):
     def create_engine(self, plan: ModelPlan) -> Engine:
         return ZenFlowEngine(plan) if plan.trained else super().create_engine(plan)
 
-    def adopt_optimizer(self, optimizer: Optimizer, model: Any, scaler: Any, call: str) -> Update:
+    def adopt_optimizer(self, optimizer: Optimizer, model: Any, scaler: Any, call: str) -> StepState:
         return ZenFlowUpdate(ZenFlowOptimizer(optimizer, model, self), scaler, call, self)

@@ -14,12 +14,12 @@ import torch
 from torch import nn
 
 from lockstep.internals.zenflow import ZenFlow
+from lockstep.models.hooks import GradientHooks
+from lockstep.models.parameters import ParamInfo
 from lockstep.ranks.communicator import Communicator
 from lockstep.strategies.backends.base import BackwardMode, ModelPlan, ParameterHolder
 from lockstep.strategies.backends.zero import FlatBufferEngine
 from lockstep.strategies.backends.zero_config import building, engine_config
-from lockstep.strategies.models.hooks import GradientHooks
-from lockstep.strategies.models.parameters import ParamInfo
 
 
 def matrix_shape(info: ParamInfo) -> tuple[int, ...]:

@@ -11,10 +11,10 @@ from lockstep.errors import ConfigError, LockstepError, abridge, warn
 from lockstep.internals.zenflow import PENDING
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import Backend
-from lockstep.strategies.optimizers.elementwise import class_label
-from lockstep.strategies.optimizers.kernels import algorithm_name
 from lockstep.strategies.training.model import PreparedModel
-from lockstep.strategies.training.optimizer import PreparedOptimizer
+from lockstep.strategies.training.optimizers.elementwise import class_label
+from lockstep.strategies.training.optimizers.kernels import algorithm_name
+from lockstep.strategies.training.optimizers.prepared import PreparedOptimizer
 from lockstep.strategies.zenflow.engine import ZenFlowEngine, matrix_shape
 
 ADAMS = ("torch.Adam", "torch.AdamW", "deepspeed.DeepSpeedCPUAdam", "deepspeed.FusedAdam")
@@ -55,10 +55,8 @@ class ZenFlowOptimizer(PreparedOptimizer):
         self.grad_norm = 0.0
         # Of the weights that a loaded state belongs to, until the next step.
         self._loaded_checksum: int | None = None
-        self._refusals = [
-            optimizer.register_state_dict_pre_hook(_refuse_state_dict),
-            optimizer.register_load_state_dict_pre_hook(_refuse_state_dict, prepend=True),
-        ]
+        model.patches.add_hook(optimizer.register_state_dict_pre_hook(_refuse_state_dict))
+        model.patches.add_hook(optimizer.register_load_state_dict_pre_hook(_refuse_state_dict, prepend=True))
 
     def step(self, gradients: list[torch.Tensor | None], factor: float) -> None:
         trained = self.model.trained
@@ -102,11 +100,6 @@ class ZenFlowOptimizer(PreparedOptimizer):
                 self._zenflow.adopt_weights()
                 self._loaded_checksum = None
             self._engine.has_new_weights = False
-
-    def release(self) -> None:
-        super().release()
-        for refusal in self._refusals:
-            refusal.remove()
 
     # What a checkpoint needs: see `LiveOptimizer`.
 

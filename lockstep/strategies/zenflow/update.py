@@ -9,13 +9,13 @@ from lockstep.config.zenflow import steps_between_selections
 from lockstep.errors import ConfigError, warn
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import Backend
-from lockstep.strategies.training.update import LossScaler, StepResult, Update
+from lockstep.strategies.training.step import LossScaler, StepResult, StepState
 from lockstep.strategies.zenflow.optimizer import ZenFlowOptimizer
 
 GIVE_LENGTH = "Set steps_per_epoch in the zenflow block, or give strategy.accumulate a loader with a length."
 
 
-class ZenFlowUpdate(Update):
+class ZenFlowUpdate(StepState):
     optimizer: ZenFlowOptimizer
 
     def __init__(self, optimizer: ZenFlowOptimizer, scaler: LossScaler, call: str, backend: Backend) -> None:
@@ -37,9 +37,9 @@ class ZenFlowUpdate(Update):
             result, grad_norm=optimizer.grad_norm, full_update=optimizer.was_full_update
         )
 
-    def _write_term(self, whole: torch.Tensor, gradient: torch.Tensor, master: Shard) -> None:
+    def _write_term(self, full: torch.Tensor, gradient: torch.Tensor, master: Shard) -> None:
         # Nothing has been reduced yet, so each rank's own gradient is a term.
-        whole.copy_(gradient)
+        full.copy_(gradient)
 
     def _select_interval(self) -> int:
         """In steps. At 0, DeepSpeed keeps the first selection."""

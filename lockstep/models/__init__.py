@@ -1,0 +1,1 @@
+"""What Lockstep knows of a model: its parameters, buffers and blocks."""

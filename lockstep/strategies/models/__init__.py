@@ -1,1 +1,0 @@
-"""What `prepare` does to a model on every backend."""

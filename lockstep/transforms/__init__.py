@@ -1,0 +1,1 @@
+"""Changes to how a model computes, the same on every backend."""
