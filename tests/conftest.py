@@ -16,8 +16,9 @@ import torch.distributed as dist
 from lockstep.strategies import current
 from lockstep.strategies.backends.base import ModelPlan
 from tests.support import gpus
+from tests.support.ranks import running
 
-pytest.register_assert_rewrite("tests.libraries.sweep", "tests.patterns.outcomes")
+pytest.register_assert_rewrite("tests.models.sweep", "tests.strategies.guards.outcomes")
 
 # Nothing that a test starts may ask a cloud's metadata address, a model hub or a statistics server.
 os.environ.update(
@@ -39,21 +40,49 @@ if torch.version.cuda is None:
 SHARDS_WEIGHTS = re.compile(r"(fsdp|zero3)(?!-tight)|\b(BACKENDS|DISTRIBUTED|SHARDED_WEIGHTS)\b")
 # Their ranks are not forked from the test, or they list both modes themselves.
 NOT_RUN_AGAIN = (
-    "bridges",
-    "cluster",
-    "gpu",
-    "integrations",
-    "launchers",
-    "less_work",
-    "libraries",
-    "model_parallel",
-    "patterns",
-    "recipes",
+    "gpu/",
+    "integrations/",
+    "benchmarks/test_model_parallel.py",
+    "checkpointing/foreign/test_foreign.py",
+    "checkpointing/storage/test_clouds.py",
+    "checkpointing/test_adapters.py",
+    "checkpointing/test_shared_folders.py",
+    "checkpointing/test_soak.py",
+    "config/test_accelerate_launch.py",
+    "data/test_regrouping.py",
+    "data/test_streams.py",
+    "examples/test_recipes.py",
+    "models/test_diffusers.py",
+    "models/test_modules.py",
+    "models/test_timm.py",
+    "models/test_transformers.py",
+    "parallel/pipeline/test_crossings.py",
+    "parallel/test_checkpoints.py",
+    "parallel/test_families.py",
+    "parallel/test_layouts.py",
+    "parallel/test_own_models.py",
+    "parallel/test_recipes.py",
+    "parallel/test_refusals.py",
+    "ranks/test_launcher_variables.py",
+    "ranks/test_launchers.py",
+    "ranks/test_lost_ranks.py",
+    "ranks/test_restarts.py",
+    "strategies/backends/test_blocks.py",
+    "strategies/backends/test_random_models.py",
+    "strategies/guards/test_shards.py",
+    "strategies/guards/test_writes.py",
+    "strategies/test_tracking.py",
+    "strategies/training/optimizers/test_full_tensor.py",
+    "strategies/training/test_average.py",
+    "strategies/training/test_drift.py",
+    "strategies/training/test_gather_for_loss.py",
+    "transforms/test_less_work.py",
 )
 # Of the many layouts of a test in these files, every third runs by default and the rest in the full suite.
 THINNED = re.compile(
-    r"tests/(gpu/test_(checkpoints|offload|parity|precision|waits)|memory/test_options"
-    r"|training/test_(models|optimizers|precision|several_models))\.py::(?!test_weights_loss_and_gradient_norm.*-2\])"
+    r"tests/(gpu/test_(checkpoints|offload|parity|precision|waits)|strategies/test_memory_options|models/test_models"
+    r"|transforms/test_precision|strategies/training/(optimizers/test_optimizers|test_several_models))"
+    r"\.py::(?!test_weights_loss_and_gradient_norm.*-2\])"
 )
 
 
@@ -73,13 +102,18 @@ def blocks_are_freed(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture
+def strategy():
+    with running("local", global_batch_size=12, micro_batch_size=2, seed=0) as strategy:
+        yield strategy
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     kept = []
     for item in items:
         if hasattr(item, "callspec") and item.callspec.params.get("blocks_are_freed"):
-            folder = item.path.relative_to(item.config.rootpath).parts[1]
-            if folder in NOT_RUN_AGAIN or not _shards_weights(item):
+            if item.nodeid.removeprefix("tests/").startswith(NOT_RUN_AGAIN) or not _shards_weights(item):
                 continue
             item.add_marker(pytest.mark.full)
         kept.append(item)

@@ -60,7 +60,7 @@ def with_lockstep(kind: T) -> T:
 
 
 class _LockstepTrainer(Trainer):
-    """To `Trainer`, every backend looks like DDP. tests/test_internals.py lists the private methods."""
+    """To `Trainer`, every backend looks like DDP. tests/internals lists the private methods."""
 
     _strategy_spec: Any
     model: Any

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import lockstep
 from lockstep.cli import app
-from tests.checkpoints.jobs import rewrite_manifest
+from tests.support.checkpoints import rewrite_manifest
 
 
 def aliases(first, levels, width, key):

@@ -6,7 +6,6 @@ import json
 import math
 import pickle
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ from torch.utils.data import DataLoader
 import lockstep
 from lockstep import ConfigError, StrategyConfig, load_config
 from lockstep.config.options import OPTIONS
+from tests.support import ROOT
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_a_name_chooses_its_backend(name, backend, stage):
 
 
 def test_options_that_are_not_given_have_the_documented_defaults():
-    page = (Path(__file__).parents[2] / "docs" / "options.md").read_text()
+    page = (ROOT / "docs" / "options.md").read_text()
     table = page.partition("## Options")[2].partition("\n## ")[0]
     documented = dict(re.findall(r"^\| `(\w+)` \| `(.+?)` \|", table, re.MULTILINE))
     config = load_config()

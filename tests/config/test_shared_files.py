@@ -3,7 +3,6 @@
 import csv
 import math
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,11 +10,11 @@ from torch.utils.data import DataLoader
 
 import lockstep
 from lockstep import ConfigError, load_config
-from tests.support import models
+from tests.support import ROOT, models
 from tests.support.parity import Job, Run, assert_matches, distance, train_plain
 from tests.support.ranks import backend_of
 
-FOLDER = Path(__file__).parents[3] / "shared" / "configs"
+FOLDER = ROOT.parent / "shared" / "configs"
 if not (FOLDER / "expected.tsv").exists():
     pytest.skip(f"There are no config files in {FOLDER}.", allow_module_level=True)
 

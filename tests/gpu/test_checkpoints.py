@@ -10,7 +10,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 import lockstep
-from tests.checkpoints.jobs import (
+from tests.gpu.layouts import LAYOUTS, OFFLOADS, every_layout
+from tests.gpu.test_offload import MODEL_BYTES, WIDTH, stack
+from tests.support import models
+from tests.support.checkpoints import (
     ADAMW,
     Box,
     Counting,
@@ -21,9 +24,6 @@ from tests.checkpoints.jobs import (
     identical,
     joined,
 )
-from tests.gpu.layouts import LAYOUTS, OFFLOADS, every_layout
-from tests.gpu.test_offload import MODEL_BYTES, WIDTH, stack
-from tests.support import models
 from tests.support.gpu_activity import peak_growth
 from tests.support.gpu_ranks import on_gpus
 from tests.support.parity import assert_matches, distance

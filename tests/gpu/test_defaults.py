@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from tests.strategies.training import test_buffers, test_random_numbers, test_weights
 from tests.support import models
 from tests.support.gpu_activity import counting_waits
 from tests.support.gpu_ranks import on_gpus
 from tests.support.parity import TOLERANCE, assert_matches, named, train
 from tests.support.ranks import every_way
-from tests.training import test_buffers, test_random_numbers, test_weights
 
 
 @every_way("ddp", among=["local", "ddp", "fsdp-tight", "zero2", "zero3"])

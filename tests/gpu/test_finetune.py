@@ -15,11 +15,11 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import lockstep
-from tests.checkpoints.jobs import identical
+from tests.examples.test_examples import EXAMPLES, example  # noqa: F401
 from tests.support import gpus, models
+from tests.support.checkpoints import identical
 from tests.support.parity import distance
 from tests.support.ports import free_port
-from tests.test_examples import EXAMPLES, example  # noqa: F401
 
 SMALL = ["--length", "16", "--batch-size", "3", "--global-batch-size", "12", "--save-every", "2"]
 BACKENDS = {

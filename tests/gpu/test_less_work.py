@@ -10,10 +10,10 @@ from torch.utils.data import DataLoader
 import lockstep
 from lockstep.data import rows
 from lockstep.patches import patched
-from tests.less_work.jobs import job, own_loss, ragged
 from tests.support import models
 from tests.support.gpu_activity import counting_waits
 from tests.support.gpu_ranks import on_gpus
+from tests.support.less_work import job, own_loss, ragged
 from tests.support.parity import assert_matches, train
 
 FULL_ROWS = [row | {"attention_mask": torch.ones_like(row["attention_mask"])} for row in ragged(36)]

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.gpu.test_parity import assert_jobs_match
-from tests.model_parallel.jobs import KINDS, cases, job, sizes, tied_mixtral
 from tests.support import models
 from tests.support.gpu_ranks import on_gpus
+from tests.support.model_parallel import KINDS, cases, job, sizes, tied_mixtral
 from tests.support.parity import distance, train, train_plain
 
 

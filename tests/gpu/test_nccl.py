@@ -12,9 +12,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.gpu.test_parity import assert_jobs_match
-from tests.model_parallel.jobs import cases, job, sizes, tied_mixtral
 from tests.support import models
 from tests.support.gpu_ranks import launch_on_gpus
+from tests.support.model_parallel import cases, job, sizes, tied_mixtral
 from tests.support.parity import regression_job, train
 from tests.support.ranks import running
 

@@ -9,12 +9,11 @@ from torch.utils.data import default_collate
 
 from tests.gpu.layouts import OFFLOADS, every_layout, every_offload
 from tests.gpu.test_parity import JOBS, assert_jobs_match
-from tests.support import models
+from tests.support import models, zenflow
 from tests.support.gpu_activity import memory_in_use
 from tests.support.gpu_ranks import on_gpus
 from tests.support.parity import distance
 from tests.support.ranks import on_ranks
-from tests.zenflow import jobs as zenflow
 
 PROMPT = torch.arange(1, 6)[None]
 WIDTH, LAYERS = 128, 16

@@ -7,16 +7,15 @@ import torch
 
 import lockstep
 from tests.gpu.layouts import LAYOUTS, every_layout
-from tests.less_work.test_same_update import BOTH
-from tests.patterns.stacks import Level, on_two_views, stack_job
-from tests.patterns.test_gather_for_loss import joined_jobs, train_joined
-from tests.patterns.test_writes import normalize_tied_rows
-from tests.sequence import jobs as sequence
-from tests.support import gpus, models
+from tests.models.test_models import Encoder, Recurrent, build, lora, unused_job
+from tests.strategies.guards.test_writes import normalize_tied_rows
+from tests.strategies.training.test_gather_for_loss import joined_jobs, train_joined
+from tests.support import gpus, models, sequence
 from tests.support.gpu_ranks import on_gpus
 from tests.support.parity import Job, assert_matches, regression_job, train
 from tests.support.ranks import DISTRIBUTED, every_way
-from tests.training.test_models import Encoder, Recurrent, build, lora, unused_job
+from tests.support.stacks import Level, on_two_views, stack_job
+from tests.transforms.test_less_work import BOTH
 
 CLIPPED = Job(max_grad_norm=0.5)
 JOBS = [

@@ -5,8 +5,8 @@ import os
 import pytest
 
 import lockstep
-from tests.checkpoints.jobs import ADAMW, Trainee, joined
-from tests.checkpoints.test_changes import Loop, halving, keeping_state, layers
+from tests.checkpointing.parts.test_changes import Loop, halving, keeping_state, layers
+from tests.support.checkpoints import ADAMW, Trainee, joined
 from tests.support.gpu_ranks import on_gpus
 from tests.support.parity import TOLERANCE, assert_matches, distance
 

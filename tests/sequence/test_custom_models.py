@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from lockstep import ConfigError, RankMismatchError, sequence
-from tests.sequence import jobs
 from tests.support import models
+from tests.support import sequence as jobs
 from tests.support.parity import assert_matches, distance, train
 
 

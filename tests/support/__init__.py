@@ -1,1 +1,5 @@
 """Tiny models, plain PyTorch references and rank helpers that the tests share."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]

@@ -7,11 +7,9 @@ import functools
 import os
 import subprocess
 import sys
-from pathlib import Path
 
-from tests.support import simulated_cuda
+from tests.support import ROOT, simulated_cuda
 
-ROOT = Path(__file__).parents[2]
 IS_SIMULATED = simulated_cuda.is_supported()
 # Holds what CUDA_VISIBLE_DEVICES was, also for the workers of pytest-xdist.
 HIDDEN = "LOCKSTEP_TEST_GPUS"

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import cloudpickle
 
-ROOT = Path(__file__).parents[2]
+from tests.support import ROOT
+
 SETTINGS = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "GLOO_SOCKET_IFNAME": "lo",

@@ -3,13 +3,13 @@
 import copy
 import os
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import lockstep
+from tests.support import ROOT
 from tests.support.parity import TOLERANCE, distance
 from tests.support.ranks import backend_of
 
@@ -235,7 +235,7 @@ def test_a_setting_that_would_be_ignored_is_refused(options, settings, message, 
 
 
 def test_the_script_in_the_docs_trains_from_a_csv_file_on_two_ranks(tmp_path):
-    page = (Path(__file__).parents[3] / "docs" / "frameworks.md").read_text()
+    page = (ROOT / "docs" / "frameworks.md").read_text()
     (script,) = [block for block in re.findall(r"```python\n(.*?)```", page, re.S) if "LudwigModel" in block]
     table(200, 0).to_csv(tmp_path / "houses.csv", index=False)
 

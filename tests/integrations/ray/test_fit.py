@@ -13,8 +13,8 @@ from torch.utils.data import default_collate
 import lockstep
 from lockstep.integrations.ray import create_trainer, report, resume
 from tests.integrations.ray import jobs
-from tests.model_parallel.jobs import family_job, ragged_rows
 from tests.support import models
+from tests.support.model_parallel import family_job, ragged_rows
 from tests.support.parity import TOLERANCE, distance, regression_job, train, train_plain
 from tests.support.ranks import DISTRIBUTED, running
 from tests.support.ray import on_driver, one_node, run_python

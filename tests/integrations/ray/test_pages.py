@@ -5,8 +5,9 @@ import re
 import pytest
 
 import lockstep
+from tests.support import ROOT
 from tests.support.parity import TOLERANCE, distance
-from tests.support.ray import ROOT, on_driver, raylets, run_python
+from tests.support.ray import on_driver, raylets, run_python
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(2400)]
 

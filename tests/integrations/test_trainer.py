@@ -1,0 +1,259 @@
+"""transformers' and TRL's trainers give their DDP results on every backend, and resume on another."""
+
+import datasets
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import lockstep
+from lockstep.integrations.transformers import with_lockstep
+from tests.integrations.accelerate.test_accelerate import WAYS, assert_same
+from tests.support import models
+from tests.support.ranks import TIGHT, backend_of, every_way
+
+pytestmark = pytest.mark.filterwarnings("error::lockstep.LockstepWarning")
+
+SETTINGS = {
+    "use_cpu": True,
+    "bf16": False,
+    "per_device_train_batch_size": 2,
+    "per_device_eval_batch_size": 2,
+    "gradient_accumulation_steps": 2,
+    "max_steps": 5,
+    "optim": "sgd",
+    "learning_rate": 0.2,
+    "warmup_steps": 1,
+    "max_grad_norm": 0.5,
+    "logging_steps": 1,
+    "save_steps": 2,
+    "report_to": "none",
+    "disable_tqdm": True,
+}
+
+
+def build(kind, backend, **arguments):
+    """The real class where `backend` is None."""
+    if backend is None:
+        return kind(**arguments)
+    name, _, is_tight = backend.partition("-")
+    return with_lockstep(kind)(
+        strategy={"type": name, "timeout": 60} | (TIGHT[name] if is_tight else {}), **arguments
+    )
+
+
+def outcome(trainer, backend, folder, resume=None):
+    trainer.train(resume_from_checkpoint=resume)
+    assert (
+        backend is None
+        or backend_of(trainer.accelerator.strategy, trainer.model) == backend.partition("-")[0]
+    )
+    trainer.save_model(folder / "out")
+    trainer.accelerator.wait_for_everyone()
+    (file,) = (folder / "out").glob("*.safetensors")
+    logs = [entry for entry in trainer.state.log_history if "grad_norm" in entry][-3:]
+    found = {key: [entry[key] for entry in logs] for key in ("loss", "grad_norm", "learning_rate")}
+    return found | {"weights": dict(sorted(load_file(file).items()))}
+
+
+class Steps(transformers.TrainerCallback):
+    def __init__(self):
+        self.seen = []
+
+    def on_step_end(self, args, state, control, **_):
+        self.seen.append(state.global_step)
+
+
+def causal(backend, folder, resume=None, **changes):
+    evaluation = {
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "load_best_model_at_end": True,
+        "save_total_limit": 2,
+    }
+    # The first checkpoint is then the best, and is kept.
+    evaluation |= {"metric_for_best_model": "steps", "greater_is_better": False}
+    arguments = transformers.TrainingArguments(folder, **SETTINGS | evaluation | changes)
+    data = {"train_dataset": models.token_rows(26), "eval_dataset": models.token_rows(5, seed=2)}
+    steps = Steps()
+
+    def metrics(_):
+        return {"steps": max(steps.seen, default=0)}
+
+    trainer = build(
+        transformers.Trainer,
+        backend,
+        model=models.tiny_gpt2(),
+        args=arguments,
+        callbacks=[steps],
+        compute_metrics=metrics,
+        **data,
+    )
+    # Once it has evaluated, the real Trainer would train without DDP.
+    first = (
+        trainer
+        if backend
+        else transformers.Trainer(models.tiny_gpt2(), arguments, compute_metrics=metrics, **data)
+    )
+    before = first.evaluate()["eval_loss"]
+    found = outcome(trainer, backend, folder, resume)
+    assert steps.seen == ([3, 4, 5] if resume else [1, 2, 3, 4, 5])
+    losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry][-2:]
+    return found | {
+        "before": before,
+        "evaluations": losses,
+        "predictions": trainer.predict(data["eval_dataset"]).predictions,
+    }
+
+
+@pytest.fixture(scope="module")
+def peer(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("peer")
+    return folder, lockstep.launch(causal, 2, None, folder)[0]
+
+
+@every_way("ddp", "fsdp", "zero3-tight", among=WAYS)
+def test_a_trainer_matches_and_resumes_on_another_backend(backend, peer, tmp_path):
+    assert_same(lockstep.launch(causal, 2, backend, tmp_path)[0], peer[1])
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-5"]
+    assert lockstep.read_state_dict(tmp_path / "checkpoint-5", "scheduler")["last_epoch"] == 5
+    # As if the job had been killed while it saved the later one.
+    (tmp_path / "checkpoint-5" / "trainer_state.json").unlink()
+    assert_same(lockstep.launch(causal, 2, "zero2", tmp_path, resume=True)[0], peer[1])
+
+
+def test_it_takes_up_a_run_of_the_real_trainer(peer, tmp_path):
+    assert_same(
+        lockstep.launch(causal, 2, "fsdp", tmp_path, resume=str(peer[0] / "checkpoint-2"))[0], peer[1]
+    )
+
+
+ZERO_3 = {
+    "zero_optimization": {"stage": 3},
+    **dict.fromkeys(
+        [
+            "train_batch_size",
+            "train_micro_batch_size_per_gpu",
+            "gradient_accumulation_steps",
+            "gradient_clipping",
+        ],
+        "auto",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("backend", "changes"),
+    [("zero3", {"deepspeed": ZERO_3}), ("fsdp", {"fsdp": True})],
+    ids=["deepspeed", "fsdp"],
+)
+def test_the_arguments_choose_the_backend(backend, changes, peer, tmp_path):
+    models.tiny_gpt2().save_pretrained(tmp_path / "base")
+
+    def run():
+        arguments = transformers.TrainingArguments(tmp_path, **SETTINGS | changes)
+        if backend == "zero3":
+            import deepspeed
+
+            # It would compile an all-reduce for a minute.
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+            # The arguments do this themselves, but only for a GPU.
+            deepspeed.init_distributed("gloo")
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        trainer = with_lockstep(transformers.Trainer)(
+            model=model, args=arguments, train_dataset=models.token_rows(26)
+        )
+        return outcome(trainer, backend, tmp_path)["loss"]
+
+    assert lockstep.launch(run, 2)[0] == pytest.approx(peer[1]["loss"], abs=1e-5)
+
+
+def letters():
+    vocabulary = {letter: number for number, letter in enumerate(["<end>", "?", *"abcdefghijklmnopqrst "])}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="?"))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="<end>")
+
+
+def texts(count, offset=0):
+    return ["abcdefghijklmnopqrst"[(n + offset) % 11 :][: 3 + n % 5] for n in range(count)]
+
+
+def translation(backend, folder, resume=None):
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.0}
+    with models.seeded(0):
+        model = transformers.T5ForConditionalGeneration(
+            transformers.T5Config(vocab_size=23, decoder_start_token_id=0, **sizes)
+        )
+    rows = [{"input_ids": row["input_ids"], "labels": row["labels"]} for row in models.token_rows(26)]
+    arguments = transformers.Seq2SeqTrainingArguments(
+        folder, predict_with_generate=True, generation_max_length=5, **SETTINGS
+    )
+    trainer = build(transformers.Seq2SeqTrainer, backend, model=model, args=arguments, train_dataset=rows)
+    return outcome(trainer, backend, folder, resume) | {"generated": trainer.predict(rows[:5]).predictions}
+
+
+def instructions(backend, folder, resume=None):
+    import trl
+
+    rows = datasets.Dataset.from_dict({"prompt": texts(26), "completion": texts(26, 5)})
+    torch.manual_seed(0)
+    trainer = build(
+        trl.SFTTrainer,
+        backend,
+        model=models.tiny_llama(),
+        args=trl.SFTConfig(folder, **SETTINGS),
+        train_dataset=rows,
+        processing_class=letters(),
+        peft_config=peft.LoraConfig(r=2, init_lora_weights=False),
+    )
+    return outcome(trainer, backend, folder, resume)
+
+
+def preferences(backend, folder, resume=None):
+    import trl
+
+    rows = datasets.Dataset.from_dict({"prompt": texts(26), "chosen": texts(26, 5), "rejected": texts(26, 2)})
+    pair = {"model": models.tiny_llama(), "ref_model": models.tiny_llama(1)}
+    trainer = build(
+        trl.DPOTrainer,
+        backend,
+        args=trl.DPOConfig(folder, **SETTINGS),
+        train_dataset=rows,
+        processing_class=letters(),
+        **pair,
+    )
+    return outcome(trainer, backend, folder, resume)
+
+
+@pytest.mark.parametrize(
+    ("script", "backend"),
+    [
+        pytest.param(script, backend, marks=() if backend == by_default else pytest.mark.full)
+        for script, by_default in [
+            (translation, "fsdp-tight"),
+            (instructions, "zero3"),
+            (preferences, "fsdp-tight"),
+        ]
+        for backend in ("ddp", "fsdp-tight", "zero3")
+    ],
+)
+def test_a_trainer_built_on_it_matches_and_resumes(script, backend, tmp_path):
+    expected = lockstep.launch(script, 2, None, tmp_path / "peer")[0]
+    assert_same(lockstep.launch(script, 2, backend, tmp_path)[0], expected)
+    assert_same(lockstep.launch(script, 2, "zero1", tmp_path, str(tmp_path / "checkpoint-2"))[0], expected)
+
+
+def test_what_is_no_trainer_class_or_contradicts_the_arguments_is_refused(tmp_path):
+    with pytest.raises(lockstep.ConfigError, match="takes a Trainer class"):
+        with_lockstep(models.mlp())
+
+    def run():
+        arguments = transformers.TrainingArguments(tmp_path, **SETTINGS)
+        with_lockstep(transformers.Trainer)(
+            models.tiny_gpt2(), arguments, strategy={"type": "ddp", "global_batch_size": 6}
+        )
+
+    with pytest.raises(lockstep.ConfigError, match="global batch of 4"):
+        lockstep.launch(run, 1)
