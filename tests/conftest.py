@@ -16,9 +16,19 @@ import torch.distributed as dist
 from lockstep.strategies import current
 from lockstep.strategies.backends.base import ModelPlan
 from tests.support import gpus
+from tests.support.examples import EXAMPLES
 from tests.support.ranks import running
 
-pytest.register_assert_rewrite("tests.models.sweep", "tests.strategies.guards.outcomes")
+pytest.register_assert_rewrite(
+    "tests.integrations.jobs",
+    "tests.integrations.ludwig.jobs",
+    "tests.models.sweep",
+    "tests.parallel.sequence.families",
+    "tests.strategies.guards.outcomes",
+    "tests.support.random_numbers",
+    "tests.support.selftest",
+    "tests.support.weighting",
+)
 
 # Nothing that a test starts may ask a cloud's metadata address, a model hub or a statistics server.
 os.environ.update(
@@ -106,6 +116,13 @@ def blocks_are_freed(request, monkeypatch):
 def strategy():
     with running("local", global_batch_size=12, micro_batch_size=2, seed=0) as strategy:
         yield strategy
+
+
+@pytest.fixture
+def example(monkeypatch):
+    """Imports a script of `examples/` by its name."""
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return importlib.import_module
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import resource
 import tempfile
 from pathlib import Path
 
@@ -11,19 +10,8 @@ import pytest
 
 import lockstep
 from lockstep import CheckpointError, RankMismatchError
-from tests.support.checkpoints import Box, Counting, counted_step, files_in
+from tests.support.checkpoints import Box, Counting, counted_step, files_in, no_room
 from tests.support.ranks import on_ranks
-
-
-@contextlib.contextmanager
-def no_room():
-    """The kernel refuses to let a file grow, as on a full disk."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (64, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def save_and_wait(handle, path, **options):

@@ -15,9 +15,8 @@ import pytest
 import torch
 
 import lockstep
-from tests.checkpointing.test_rank_failures import no_room
 from tests.support import models
-from tests.support.checkpoints import Trainee
+from tests.support.checkpoints import Trainee, no_room
 from tests.support.parity import TOLERANCE, distance, regression_job
 from tests.support.processes import beside
 from tests.support.ranks import DISTRIBUTED, on_ranks, running

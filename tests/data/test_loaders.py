@@ -12,45 +12,15 @@ from torch.utils.data import (
     DataLoader,
     Dataset,
     DistributedSampler,
-    IterableDataset,
     SubsetRandomSampler,
     WeightedRandomSampler,
-    get_worker_info,
 )
 from transformers import BatchEncoding
 
 import lockstep
 from lockstep import ConfigError, RankMismatchError
+from tests.support.data import Counting, Numbers, real_batches
 from tests.support.ranks import on_ranks, running
-
-
-class Numbers(Dataset):
-    def __init__(self, count):
-        self.count, self.loaded = count, []
-
-    def __len__(self):
-        return self.count
-
-    def __getitem__(self, index):
-        self.loaded.append(index)
-        return index
-
-
-class Counting(IterableDataset):
-    def __init__(self, *bounds):
-        self.numbers = range(*bounds)
-
-    def __iter__(self):
-        worker = get_worker_info()
-        return iter(self.numbers[worker.id :: worker.num_workers] if worker else self.numbers)
-
-
-def real_batches(strategy, batches):
-    """In the order in which they were dealt, over all ranks."""
-    mine = [None if strategy.is_filler() else torch.as_tensor(batch).tolist() for batch in batches]
-    rounds = zip(*strategy.allgather_object(mine), strict=True)
-    return [batch for one_round in rounds for batch in one_round if batch is not None]
-
 
 FIXED_ORDER = {
     "a short last batch": lambda: DataLoader(range(11), batch_size=2),

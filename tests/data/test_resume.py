@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from lockstep import CheckpointError
-from tests.data.test_loaders import Counting, Numbers, real_batches
 from tests.support import models
+from tests.support.data import Counting, Numbers, real_batches
 from tests.support.ranks import on_ranks, running
 
 pytestmark = pytest.mark.filterwarnings("error::lockstep.LockstepWarning")

@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 import lockstep
 from tests.support import models
-from tests.support.parity import Job, Run, assert_matches, regression_job, train
+from tests.support.data import train_on
+from tests.support.parity import Job, assert_matches, regression_job, train
 from tests.support.ranks import BACKENDS, DISTRIBUTED, on_ranks, running
 
 
@@ -78,17 +79,6 @@ class Stream(IterableDataset):
 
     def __iter__(self):
         return iter(self.rows)
-
-
-def train_on(strategy, job, batches):
-    model, optimizer = strategy.prepare(job.build(), job.optimizer)
-    results = []
-    for window in strategy.accumulate(batches, weight=job.weight):
-        for batch in window:
-            strategy.backward(job.loss(model, batch), model)
-        results.append(strategy.step(optimizer))
-        strategy.zero_grad(optimizer)
-    return Run(strategy.full_state_dict(model), [r.loss for r in results], [r.grad_norm for r in results])
 
 
 @pytest.mark.parametrize(

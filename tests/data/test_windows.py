@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 import lockstep
 from lockstep import ConfigError
-from tests.data.test_loaders import Counting, real_batches
+from tests.support.data import Counting, real_batches
 from tests.support.ranks import on_ranks, running
 
 

@@ -1,29 +1,12 @@
 """The examples, run as a user would."""
 
-import importlib
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 import lockstep
+from tests.support.examples import run_script
 from tests.support.parity import distance
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-@pytest.fixture
-def example(monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLES)
-    return importlib.import_module
-
-
-def run_script(name, *arguments):
-    return subprocess.run(
-        [sys.executable, EXAMPLES / name, *map(str, arguments)], capture_output=True, text=True
-    )
 
 
 def test_the_relay_matches_plain_pytorch():

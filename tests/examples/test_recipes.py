@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from torch.utils.data import default_collate
 
 import lockstep
-from tests.examples.test_examples import example, run_script  # noqa: F401
 from tests.support import models
+from tests.support.examples import run_script
 from tests.support.parity import TOLERANCE, Job, distance, train_plain
 from tests.support.ranks import BACKENDS, every_way
 
@@ -39,7 +39,7 @@ def plain_runs(job):
 
 
 @every_way("fsdp", among=BACKENDS)
-def test_a_contrastive_model_and_its_average(backend, example, tmp_path):  # noqa: F811
+def test_a_contrastive_model_and_its_average(backend, example, tmp_path):
     script = example("contrastive")
 
     def plain(order):
@@ -64,7 +64,7 @@ def test_a_contrastive_model_and_its_average(backend, example, tmp_path):  # noq
 
 
 @every_way("zero3", among=BACKENDS)
-def test_pretraining_with_muon_on_a_stream_that_resumes(backend, example, tmp_path):  # noqa: F811
+def test_pretraining_with_muon_on_a_stream_that_resumes(backend, example, tmp_path):
     script = example("pretrain")
     losses = launch(script.main, backend, 2, tmp_path / "run", tmp_path / "logs")
     losses += launch(script.main, backend, STEPS, tmp_path / "run", size=3)
@@ -85,7 +85,7 @@ def test_pretraining_with_muon_on_a_stream_that_resumes(backend, example, tmp_pa
 
 
 @every_way("zero2", among=BACKENDS)
-def test_qlora_with_a_merged_export(backend, example, tmp_path):  # noqa: F811
+def test_qlora_with_a_merged_export(backend, example, tmp_path):
     script, base = example("qlora"), tmp_path / "base"
     letters = {letter: number for number, letter in enumerate("?etaoinshrdlu")}
     tokenizer = transformers.PreTrainedTokenizerFast(

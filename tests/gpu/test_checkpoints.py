@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import lockstep
+from tests.gpu.jobs import MODEL_BYTES, WIDTH, stack
 from tests.gpu.layouts import LAYOUTS, OFFLOADS, every_layout
-from tests.gpu.test_offload import MODEL_BYTES, WIDTH, stack
 from tests.support import models
 from tests.support.checkpoints import (
     ADAMW,

@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tests.strategies.training import test_buffers, test_random_numbers, test_weights
-from tests.support import models
+from tests.support import buffers, models, random_numbers, weighting
 from tests.support.gpu_activity import counting_waits
 from tests.support.gpu_ranks import on_gpus
 from tests.support.parity import TOLERANCE, assert_matches, named, train
@@ -15,44 +14,42 @@ from tests.support.ranks import every_way
 @every_way("ddp", among=["local", "ddp", "fsdp-tight", "zero2", "zero3"])
 def test_a_batch_counts_for_what_its_loss_was_averaged_over(backend):
     options = {"global_batch_size": 12} | ({} if backend == "local" else {"process_group_backend": "nccl"})
-    job = test_weights.JOBS["class weights"]
+    job = weighting.JOBS["class weights"]
 
     def run(strategy):
-        return test_weights.train_all(strategy), test_weights.gradients_before_each_step(strategy, job)
+        return weighting.train_all(strategy), weighting.gradients_before_each_step(strategy, job)
 
     runs, gradients = on_gpus(backend, 2, run, **options)[0]
     for name, run in runs.items():
         with named(name):
-            test_weights.assert_as_on_whole_batches(run, test_weights.JOBS[name])
-    expected = test_weights.gradients_before_each_step(None, job)
+            weighting.assert_as_on_whole_batches(run, weighting.JOBS[name])
+    expected = weighting.gradients_before_each_step(None, job)
     torch.testing.assert_close(gradients, expected, rtol=0, atol=TOLERANCE)
 
 
 @every_way("fsdp-tight", among=["ddp", "fsdp-tight", "zero3"])
 def test_a_noisy_run_is_that_of_one_rank_and_so_are_its_buffers(backend):
     def run(strategy):
-        noisy = test_random_numbers.seeded_train(strategy, test_random_numbers.NOISY)
-        normed = {name: train(strategy, job) for name, job in test_buffers.NORMS.items()}
-        return noisy, normed, test_buffers.train_with_rules(strategy, test_buffers.WATCHING)[0]
+        noisy = random_numbers.seeded_train(strategy, random_numbers.NOISY)
+        normed = {name: train(strategy, job) for name, job in buffers.NORMS.items()}
+        return noisy, normed, buffers.train_with_rules(strategy, buffers.WATCHING)[0]
 
     noisy, normed, ruled = on_gpus(backend, 2, run, global_batch_size=12, activation_checkpointing=True)[0]
-    test_random_numbers.assert_equal_runs(noisy, on_gpus("local", 1, run, global_batch_size=12)[0][0])
-    assert_matches(ruled, test_buffers.WATCHING)
+    random_numbers.assert_equal_runs(noisy, on_gpus("local", 1, run, global_batch_size=12)[0][0])
+    assert_matches(ruled, buffers.WATCHING)
     for name, run in normed.items():
-        assert_matches(run, test_buffers.NORMS[name], resplit=False)
+        assert_matches(run, buffers.NORMS[name], resplit=False)
 
 
 @pytest.mark.parametrize("backend", ["ddp", "fsdp"])
 def test_they_add_no_wait(backend):
     def run(strategy):
-        model, optimizer = strategy.prepare(test_random_numbers.Tagger(), models.sgd)
-        windows = strategy.accumulate(
-            strategy.prepare_loader(DataLoader(test_random_numbers.Augmented(36), 2))
-        )
+        model, optimizer = strategy.prepare(random_numbers.Tagger(), models.sgd)
+        windows = strategy.accumulate(strategy.prepare_loader(DataLoader(random_numbers.Augmented(36), 2)))
         for _ in range(3):
             with counting_waits() as waits:
                 strategy.forward_backward(
-                    next(windows), lambda batch: test_random_numbers.noisy_loss(model, batch)
+                    next(windows), lambda batch: random_numbers.noisy_loss(model, batch)
                 )
                 strategy.step(optimizer)
                 strategy.zero_grad(optimizer)

@@ -15,9 +15,9 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import lockstep
-from tests.examples.test_examples import EXAMPLES, example  # noqa: F401
 from tests.support import gpus, models
 from tests.support.checkpoints import identical
+from tests.support.examples import EXAMPLES
 from tests.support.parity import distance
 from tests.support.ports import free_port
 
@@ -76,7 +76,7 @@ def assert_ran_on_cuda(leg, folder, news):
 
 
 @pytest.mark.parametrize(("first", "second"), LEGS, ids=lambda leg: "-".join(map(str, leg)))
-def test_a_killed_run_resumes_on_another_backend_and_exports(first, second, tmp_path, example):  # noqa: F811
+def test_a_killed_run_resumes_on_another_backend_and_exports(first, second, tmp_path, example):
     with started(first, tmp_path, "--steps", 1000) as process:
         while not saved_steps(tmp_path) and process.poll() is None:
             time.sleep(0.01)
@@ -144,7 +144,7 @@ def test_distilgpt2_does_so_compiled_in_bf16_with_a_fused_loss_and_regrouped_row
     second,
     distilgpt2,
     tmp_path,
-    example,  # noqa: F811
+    example,
     monkeypatch,
 ):
     monkeypatch.setenv("TORCH_LOGS", "graph_code")

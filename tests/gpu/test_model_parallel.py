@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.gpu.test_parity import assert_jobs_match
+from tests.gpu.jobs import assert_jobs_match
 from tests.support import models
 from tests.support.gpu_ranks import on_gpus
 from tests.support.model_parallel import KINDS, cases, job, sizes, tied_mixtral

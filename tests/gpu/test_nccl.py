@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.gpu.test_parity import assert_jobs_match
+from tests.gpu.jobs import assert_jobs_match
 from tests.support import models
 from tests.support.gpu_ranks import launch_on_gpus
 from tests.support.model_parallel import cases, job, sizes, tied_mixtral

@@ -4,11 +4,10 @@ import copy
 
 import pytest
 import torch
-from torch import nn
 from torch.utils.data import default_collate
 
+from tests.gpu.jobs import JOBS, MODEL_BYTES, WIDTH, assert_jobs_match, stack
 from tests.gpu.layouts import OFFLOADS, every_layout, every_offload
-from tests.gpu.test_parity import JOBS, assert_jobs_match
 from tests.support import models, zenflow
 from tests.support.gpu_activity import memory_in_use
 from tests.support.gpu_ranks import on_gpus
@@ -16,13 +15,6 @@ from tests.support.parity import distance
 from tests.support.ranks import on_ranks
 
 PROMPT = torch.arange(1, 6)[None]
-WIDTH, LAYERS = 128, 16
-MODEL_BYTES = 4 * WIDTH * WIDTH * LAYERS
-
-
-def stack():
-    with models.seeded(0):
-        return nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False)) for _ in range(LAYERS)))
 
 
 @every_offload

@@ -6,37 +6,16 @@ import pytest
 import torch
 
 import lockstep
+from tests.gpu.jobs import CLIPPED, JOBS, assert_jobs_match
 from tests.gpu.layouts import LAYOUTS, every_layout
-from tests.models.test_models import Encoder, Recurrent, build, lora, unused_job
-from tests.strategies.guards.test_writes import normalize_tied_rows
-from tests.strategies.training.test_gather_for_loss import joined_jobs, train_joined
 from tests.support import gpus, models, sequence
+from tests.support.edits import normalize_tied_rows
+from tests.support.gather_for_loss import joined_jobs, train_joined
 from tests.support.gpu_ranks import on_gpus
-from tests.support.parity import Job, assert_matches, regression_job, train
+from tests.support.less_work import BOTH
+from tests.support.parity import Job, assert_matches, train
 from tests.support.ranks import DISTRIBUTED, every_way
 from tests.support.stacks import Level, on_two_views, stack_job
-from tests.transforms.test_less_work import BOTH
-
-CLIPPED = Job(max_grad_norm=0.5)
-JOBS = [
-    CLIPPED,
-    Job(optimizer=models.adamw, epochs=1),
-    Job(build=models.tiny_llama, epochs=1),
-    Job(build=lora, epochs=1),
-    dataclasses.replace(unused_job(models.sgd), epochs=1),
-    regression_job(build=build(Encoder), epochs=1),
-]
-# Only cuDNN has the kernels for it.
-JOBS += [] if gpus.IS_SIMULATED else [regression_job(build=build(Recurrent), epochs=1)]
-
-
-def assert_jobs_match(jobs, backend, size, **options):
-    def train_all(strategy):
-        return [train(strategy, job) for job in jobs]
-
-    runs = on_gpus(backend, size, train_all, global_batch_size=jobs[0].global_batch_size, **options)[0]
-    for job, run in zip(jobs, runs, strict=True):
-        assert_matches(run, job)
 
 
 @pytest.mark.parametrize(("backend", "size"), [*LAYOUTS, ("zero0", 1), ("zero0", 2)])

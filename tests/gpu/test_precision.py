@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from tests.gpu.layouts import LAYOUTS, every_layout, every_offload
-from tests.models.test_models import Encoder, Recurrent, build, lora
 from tests.support import gpus, models
 from tests.support.gpu_ranks import on_gpus
 from tests.support.parity import Job, regression_job, train, train_plain
+from tests.support.unusual_models import Encoder, Recurrent, build, lora
 
 # With two ranks too, it keeps the first update's gradients inside fp16's range at the first loss scale.
 SMALL = 2**-7

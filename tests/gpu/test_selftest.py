@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.selftest.test_selftest import assert_all_passed
 from tests.support import gpus
+from tests.support.selftest import assert_all_passed
 
 
 @pytest.mark.full

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import lockstep
-from tests.checkpointing.parts.test_changes import Loop, halving, keeping_state, layers
+from tests.support.changed_jobs import Loop, halving, keeping_state, layers
 from tests.support.checkpoints import ADAMW, Trainee, joined
 from tests.support.gpu_ranks import on_gpus
 from tests.support.parity import TOLERANCE, assert_matches, distance

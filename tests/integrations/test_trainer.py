@@ -3,35 +3,16 @@
 import datasets
 import peft
 import pytest
-import tokenizers
 import torch
 import transformers
-from safetensors.torch import load_file
 
 import lockstep
 from lockstep.integrations.transformers import with_lockstep
-from tests.integrations.accelerate.test_accelerate import WAYS, assert_same
+from tests.integrations.jobs import SETTINGS, WAYS, Steps, assert_same, letters, outcome, texts
 from tests.support import models
-from tests.support.ranks import TIGHT, backend_of, every_way
+from tests.support.ranks import TIGHT, every_way
 
 pytestmark = pytest.mark.filterwarnings("error::lockstep.LockstepWarning")
-
-SETTINGS = {
-    "use_cpu": True,
-    "bf16": False,
-    "per_device_train_batch_size": 2,
-    "per_device_eval_batch_size": 2,
-    "gradient_accumulation_steps": 2,
-    "max_steps": 5,
-    "optim": "sgd",
-    "learning_rate": 0.2,
-    "warmup_steps": 1,
-    "max_grad_norm": 0.5,
-    "logging_steps": 1,
-    "save_steps": 2,
-    "report_to": "none",
-    "disable_tqdm": True,
-}
 
 
 def build(kind, backend, **arguments):
@@ -42,28 +23,6 @@ def build(kind, backend, **arguments):
     return with_lockstep(kind)(
         strategy={"type": name, "timeout": 60} | (TIGHT[name] if is_tight else {}), **arguments
     )
-
-
-def outcome(trainer, backend, folder, resume=None):
-    trainer.train(resume_from_checkpoint=resume)
-    assert (
-        backend is None
-        or backend_of(trainer.accelerator.strategy, trainer.model) == backend.partition("-")[0]
-    )
-    trainer.save_model(folder / "out")
-    trainer.accelerator.wait_for_everyone()
-    (file,) = (folder / "out").glob("*.safetensors")
-    logs = [entry for entry in trainer.state.log_history if "grad_norm" in entry][-3:]
-    found = {key: [entry[key] for entry in logs] for key in ("loss", "grad_norm", "learning_rate")}
-    return found | {"weights": dict(sorted(load_file(file).items()))}
-
-
-class Steps(transformers.TrainerCallback):
-    def __init__(self):
-        self.seen = []
-
-    def on_step_end(self, args, state, control, **_):
-        self.seen.append(state.global_step)
 
 
 def causal(backend, folder, resume=None, **changes):
@@ -168,16 +127,6 @@ def test_the_arguments_choose_the_backend(backend, changes, peer, tmp_path):
         return outcome(trainer, backend, tmp_path)["loss"]
 
     assert lockstep.launch(run, 2)[0] == pytest.approx(peer[1]["loss"], abs=1e-5)
-
-
-def letters():
-    vocabulary = {letter: number for number, letter in enumerate(["<end>", "?", *"abcdefghijklmnopqrst "])}
-    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="?"))
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="<end>")
-
-
-def texts(count, offset=0):
-    return ["abcdefghijklmnopqrst"[(n + offset) % 11 :][: 3 + n % 5] for n in range(count)]
 
 
 def translation(backend, folder, resume=None):

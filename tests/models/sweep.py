@@ -7,11 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.strategies.test_memory_options import EVERYTHING
 from tests.support import models
 from tests.support.checkpoints import identical, names_in
 from tests.support.parity import Job, assert_matches, train
-from tests.support.ranks import on_ranks
+from tests.support.ranks import EVERYTHING, on_ranks
 
 WAYS = {
     "ddp": ("ddp", {}),

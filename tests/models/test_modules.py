@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from tests.models.test_models import build
 from tests.support import models
 from tests.support.parity import (
     Job,
@@ -19,6 +18,7 @@ from tests.support.parity import (
     train_plain,
 )
 from tests.support.ranks import every_way, on_ranks
+from tests.support.unusual_models import build
 
 
 def spectrally_normed(wrap):

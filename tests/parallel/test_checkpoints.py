@@ -9,9 +9,16 @@ from torch.utils.data import DataLoader, default_collate
 
 import lockstep
 from lockstep.deferred import Deferred
-from tests.parallel.test_recipes import muon_and_adamw
 from tests.support import models
-from tests.support.model_parallel import cases, job, ragged_rows, sizes, tied_mixtral, with_lora
+from tests.support.model_parallel import (
+    cases,
+    job,
+    muon_and_adamw,
+    ragged_rows,
+    sizes,
+    tied_mixtral,
+    with_lora,
+)
 from tests.support.parity import Run, assert_matches, distance, train
 from tests.support.ranks import on_ranks
 

@@ -8,46 +8,13 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from tests.parallel.own_model import PLAN, Block, Net
 from tests.support import models
 from tests.support.model_parallel import cases, family, ragged_rows, sizes
 from tests.support.parity import Job, assert_all_match, regression_job
 from tests.support.ranks import on_ranks
-
-PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
-
-
-class Block(nn.Module):
-    """Its slope, and a gain that depends on the input, enter the split region. No plan mentions them."""
-
-    def __init__(self, *, is_gated=False, dropout=0.0):
-        super().__init__()
-        self.up, self.down = nn.Linear(6, 16 if is_gated else 8), nn.Linear(8, 6)
-        self.slope, self.gain, self.dropout = nn.PReLU(), nn.Linear(6, 1), nn.Dropout(dropout)
-        self.is_gated = is_gated
-
-    def forward(self, x):
-        gain, hidden = self.gain(x).sigmoid(), self.up(x)
-        hidden = F.glu(hidden) if self.is_gated else hidden
-        return x + self.dropout(self.down(self.dropout(self.slope(hidden) * gain)))
-
-
-class Net(nn.Module):
-    def __init__(self, block=Block, call=lambda block, x: block(x), count=2):
-        super().__init__()
-        with models.seeded(0):
-            self.first = nn.Linear(5, 6)
-            self.blocks = nn.ModuleList(block() for _ in range(count))
-            self.last = nn.Linear(6, 3)
-        self.call = call
-
-    def forward(self, x):
-        x = self.first(x)
-        for block in self.blocks:
-            x = self.call(block, x)
-        return self.last(x)
 
 
 def in_place():

@@ -16,6 +16,7 @@ from tests.support.model_parallel import (
     cases,
     family,
     job,
+    muon_and_adamw,
     ragged_rows,
     sizes,
     tied_mixtral,
@@ -23,12 +24,6 @@ from tests.support.model_parallel import (
 )
 from tests.support.parity import assert_all_match, distance, train, train_plain
 from tests.support.ranks import on_ranks
-
-
-def muon_and_adamw(model):
-    matrices = [p for name, p in model.named_parameters() if p.ndim == 2 and "proj" in name]
-    others = [p for p in model.parameters() if all(p is not matrix for matrix in matrices)]
-    return [torch.optim.Muon(matrices, lr=1e-4), torch.optim.AdamW(others, lr=1e-3)]
 
 
 def adafactor(model):

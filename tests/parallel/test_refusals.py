@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import lockstep
 from lockstep import ConfigError, LockstepError
 from lockstep.parallel.pipeline.stages import balance
-from tests.parallel.test_own_models import PLAN, Block, Net
+from tests.parallel.own_model import PLAN, Block, Net
 from tests.support import models
 from tests.support.model_parallel import cases, family, sizes, tied_mixtral, with_lora
 from tests.support.ranks import on_ranks

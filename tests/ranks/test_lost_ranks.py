@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 
 import lockstep
 from lockstep.checkpointing.storage.local import LocalFolder
-from tests.data.test_loaders import Counting as Stream
 from tests.support.checkpoints import Counting, counted_step
+from tests.support.data import Counting as Stream
 from tests.support.processes import wait_until
 from tests.support.ranks import DISTRIBUTED, every_way, on_ranks, running
 

@@ -12,22 +12,7 @@ import lockstep
 from lockstep.cli import app
 from lockstep.selftest import checks
 from tests.support.ports import free_port
-from tests.support.ranks import DISTRIBUTED
-
-FEATURES = ["fused loss", "packing", "max_tokens", "background save", "resume"]
-
-
-def assert_all_passed(report, ranks):
-    rows = report["results"]
-    assert [row for row in rows if row["verdict"] != "passed"] == []
-    backends = ["local"] * (ranks == 1) + DISTRIBUTED
-    trained = [(row["backend"], row["precision"]) for row in rows if row["check"] == "training"]
-    assert trained == [(backend, precision) for backend in backends for precision in ("fp32", "bf16")]
-    assert [row["check"] for row in rows[len(trained) :]] == FEATURES
-    assert all(row["difference"] > 1e-5 for row in rows if row["precision"] == "bf16")
-    assert (report["passed"], report["ranks"]) == (True, ranks)
-    assert report["speeds"]["matrix_flops"] > 0
-    assert bool(report["speeds"]["all_reduce_bandwidth"]) == (ranks > 1)
+from tests.support.selftest import assert_all_passed
 
 
 @pytest.fixture

@@ -5,11 +5,11 @@ import torch
 from torch.utils.data import default_collate
 
 import lockstep
-from tests.models.test_models import lora, unused_job
 from tests.support import models
 from tests.support.parity import Job, assert_matches, distance, train
-from tests.support.ranks import BACKENDS, on_ranks
+from tests.support.ranks import BACKENDS, EVERYTHING, on_ranks
 from tests.support.sequence import packed_rows
+from tests.support.unusual_models import lora, unused_job
 
 BATCH = default_collate(models.token_rows(2))
 JOBS = [
@@ -20,7 +20,6 @@ JOBS = [
     Job(build=models.tiny_llama, epochs=1),
     unused_job(models.adamw),
 ]
-EVERYTHING = {"offload_optimizer": True, "offload_parameters": True, "activation_checkpointing": True}
 
 
 def train_all(strategy):

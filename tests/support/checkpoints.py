@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import resource
 
 import torch
 import xxhash
@@ -174,3 +175,14 @@ def rewrite_manifest(folder, change):
     blank = json.dumps(manifest | {"checksum": "0" * 16}, separators=(",", ":")).encode()
     sealed = blank.replace(b"0" * 16, xxhash.xxh3_64_hexdigest(blank).encode(), 1)
     (folder / "manifest.json").write_bytes(sealed)
+
+
+@contextlib.contextmanager
+def no_room():
+    """The kernel refuses to let a file grow, as on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (64, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)

@@ -59,3 +59,13 @@ def own_loss(model, batch):
 job = functools.partial(
     Job, build=models.tiny_llama, rows=ragged(), loss=own_loss, epochs=1, max_grad_norm=1.0
 )
+
+BOTH = {
+    "right padding": job(max_tokens=20),
+    "left padding": job(max_tokens=20, rows=ragged(side="left")),
+    "absolute positions and a tied head": job(
+        max_tokens=50, build=models.tiny_gpt2, rows=ragged(side="left")
+    ),
+    "soft-capping": job(max_tokens=20, build=family("gemma2", head_dim=4, final_logit_softcapping=0.2)),
+    "LoRA on the head": job(max_tokens=20, build=lora_on_the_head),
+}

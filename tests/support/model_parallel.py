@@ -113,3 +113,9 @@ def cases(*rows, by_default=1):
     return [
         pytest.param(*row, marks=pytest.mark.full if n >= by_default else ()) for n, row in enumerate(rows)
     ]
+
+
+def muon_and_adamw(model):
+    matrices = [p for name, p in model.named_parameters() if p.ndim == 2 and "proj" in name]
+    others = [p for p in model.parameters() if all(p is not matrix for matrix in matrices)]
+    return [torch.optim.Muon(matrices, lr=1e-4), torch.optim.AdamW(others, lr=1e-3)]

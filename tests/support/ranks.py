@@ -20,6 +20,8 @@ TIGHT = {
 }
 
 FREED = ["fsdp-tight", "zero3-tight"]
+# All the options that save device memory.
+EVERYTHING = {"offload_optimizer": True, "offload_parameters": True, "activation_checkpointing": True}
 
 
 def every_way(*by_default, among=EVERY_WAY):

@@ -13,7 +13,7 @@ from lockstep.data import rows
 from lockstep.patches import patched
 from lockstep.transforms import fused_loss
 from tests.support import models
-from tests.support.less_work import family, job, lora_on_the_head, own_loss, ragged
+from tests.support.less_work import BOTH, family, job, lora_on_the_head, own_loss, ragged
 from tests.support.parity import (
     TOLERANCE,
     assert_all_match,
@@ -33,15 +33,6 @@ def _several_chunks(monkeypatch):
     monkeypatch.setattr(fused_loss, "rows_in_chunk", lambda *_: 5)
 
 
-BOTH = {
-    "right padding": job(max_tokens=20),
-    "left padding": job(max_tokens=20, rows=ragged(side="left")),
-    "absolute positions and a tied head": job(
-        max_tokens=50, build=models.tiny_gpt2, rows=ragged(side="left")
-    ),
-    "soft-capping": job(max_tokens=20, build=family("gemma2", head_dim=4, final_logit_softcapping=0.2)),
-    "LoRA on the head": job(max_tokens=20, build=lora_on_the_head),
-}
 BY_DEFAULT = [("ddp", 3), ("fsdp-tight", 2), ("zero3", 2)]
 
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 from torch import nn
 
-from tests.models.test_models import Encoder, Recurrent, build, lora, unused_job, with_batch_norm
 from tests.support import ROOT, models
 from tests.support.parity import Job, distance, regression_job, train, train_plain
 from tests.support.ranks import BACKENDS, DISTRIBUTED, on_ranks
+from tests.support.unusual_models import Encoder, Recurrent, build, lora, unused_job, with_batch_norm
 
 BATCH = torch.utils.data.default_collate(models.regression_rows(4))
 JOBS = [
@@ -55,7 +55,7 @@ def test_an_lstm_trains_on_a_cpu_without_half_precision_kernels(precision):
     script = f"""
 import lockstep
 from tests.support.parity import regression_job, train, train_plain
-from tests.models.test_models import Recurrent, build
+from tests.support.unusual_models import Recurrent, build
 
 job = regression_job(build=build(Recurrent), epochs=1)
 with lockstep.create_strategy("local", device="cpu", global_batch_size=12, mixed_precision="{precision}") as strategy:

@@ -25,11 +25,9 @@ from torch.utils.data import DataLoader
 
 import lockstep
 from lockstep.integrations.accelerate import Accelerator
+from tests.integrations.jobs import WAYS, assert_same
 from tests.support import models
-from tests.support.parity import distance
-from tests.support.ranks import DISTRIBUTED, TIGHT, backend_of, every_way
-
-WAYS = [*DISTRIBUTED, "fsdp-tight", "zero3-tight"]
+from tests.support.ranks import TIGHT, backend_of, every_way
 
 # After Accelerate's `end_training`, DDP's reducer would free the group, joining Gloo's threads while it holds the
 # GIL that they may be waiting for.
@@ -60,12 +58,6 @@ def on(backend):
         return accelerator
 
     return build
-
-
-def assert_same(found, expected):
-    assert found.keys() == expected.keys()
-    for key in expected:
-        assert distance(found[key], expected[key]) < 1e-5, key
 
 
 class Counter:

@@ -20,9 +20,7 @@ import lockstep
 from lockstep.integrations.accelerate import Accelerator
 from lockstep.integrations.lightning import LockstepStrategy
 from lockstep.integrations.transformers import with_lockstep
-from tests.integrations.accelerate.test_accelerate import assert_same
-from tests.integrations.lightning.test_lightning import QUIET
-from tests.integrations.test_trainer import SETTINGS, letters, outcome, texts
+from tests.integrations.jobs import QUIET, SETTINGS, assert_same, letters, outcome, texts
 from tests.support import models
 from tests.support.model_parallel import family
 

@@ -7,7 +7,7 @@ from accelerate.utils import ProjectConfiguration
 import lockstep
 from lockstep.integrations.accelerate import Accelerator
 from lockstep.integrations.transformers import with_lockstep
-from tests.integrations.test_trainer import SETTINGS, Steps
+from tests.integrations.jobs import SETTINGS, Steps
 from tests.support import models
 from tests.support.checkpoints import Box, names_in
 

@@ -12,14 +12,12 @@ from torch.utils.data import DataLoader
 
 import lockstep
 from lockstep.integrations.lightning import LockstepStrategy
-from tests.integrations.accelerate.test_accelerate import WAYS, assert_same
+from tests.integrations.jobs import QUIET, WAYS, assert_same
 from tests.support import models
 from tests.support.parity import distance
 from tests.support.ranks import TIGHT, backend_of, every_way
 
 pytestmark = pytest.mark.filterwarnings("error::lockstep.LockstepWarning")
-
-QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
 def strategy_for(backend, real):

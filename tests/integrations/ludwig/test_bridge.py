@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import lockstep
+from tests.integrations.ludwig.jobs import assert_same, engine_watcher, lockstep_backend, run_folder
 from tests.support import ROOT
 from tests.support.parity import TOLERANCE, distance
-from tests.support.ranks import backend_of
 
 pytestmark = pytest.mark.ludwig
 
@@ -53,10 +53,6 @@ def new_model(backend, ranks, **trainer):
     return LudwigModel(config, backend=backend)
 
 
-def lockstep_backend(strategy, **options):
-    return {"type": "lockstep", "strategy": strategy, "timeout": 120, **options}
-
-
 def train(model, folder, **arguments):
     data = {"training_set": table(80, 0), "validation_set": table(32, 1), "test_set": table(32, 2)}
     return model.train(**data, output_directory=str(folder), skip_save_log=True, **arguments)
@@ -77,25 +73,6 @@ def observe(model, results):
         "evaluation": [scores["price"]["mean_absolute_error"], scores["sold"]["accuracy"]],
         "predictions": predictions["price_predictions"].tolist(),
     }
-
-
-def assert_same(found, expected):
-    for name in expected:
-        assert distance(found[name], expected[name]) <= TOLERANCE, name
-
-
-def run_folder(folder):
-    return folder / "api_experiment_run"
-
-
-def engine_watcher(engines):
-    from ludwig.callbacks import Callback
-
-    class Watcher(Callback):
-        def on_trainer_train_setup(self, trainer, *_, **__):
-            engines.append(backend_of(lockstep.current_strategy(), trainer.dist_model))
-
-    return Watcher()
 
 
 def train_then_resume(first, second, ranks, folder, callbacks=()):

@@ -5,7 +5,7 @@ import tokenizers
 import transformers
 
 import lockstep
-from tests.integrations.ludwig.test_bridge import assert_same, engine_watcher, lockstep_backend, run_folder
+from tests.integrations.ludwig.jobs import assert_same, engine_watcher, lockstep_backend, run_folder
 from tests.support import models
 
 pytestmark = pytest.mark.ludwig

@@ -8,7 +8,7 @@ from peft import PromptTuningConfig, get_peft_model
 from torch.utils.data import DataLoader, default_collate
 
 from lockstep import ConfigError, RankMismatchError, sequence
-from tests.parallel.sequence.test_families import build, compare
+from tests.parallel.sequence.families import build, compare
 from tests.support import models
 from tests.support import sequence as jobs
 

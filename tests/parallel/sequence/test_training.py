@@ -6,9 +6,9 @@ from torch.utils.data import DataLoader, default_collate
 
 import lockstep
 from lockstep import sequence
-from tests.data.test_updates import train_on
 from tests.support import models
 from tests.support import sequence as jobs
+from tests.support.data import train_on
 from tests.support.parity import Run, assert_matches, distance, train, train_plain
 from tests.support.ranks import DISTRIBUTED, on_ranks
 

@@ -5,11 +5,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.models.test_models import build
 from tests.support import models
 from tests.support.parity import assert_all_match, assert_matches, distance, regression_job, train
 from tests.support.ranks import FREED, every_way, on_ranks
 from tests.support.stacks import CALLS, EXITS, LAYERS, Level, in_the_middle, on_two_views, once, stack_job
+from tests.support.unusual_models import build
 
 ALWAYS = (0, 1, 2, 3)
 

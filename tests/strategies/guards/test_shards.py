@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import lockstep
-from tests.models.test_models import lora
 from tests.strategies.guards.outcomes import assert_right_or_refused
 from tests.support import models
 from tests.support.checkpoints import names_in
 from tests.support.parity import assert_all_match, distance, regression_job
 from tests.support.ranks import FREED, every_way, on_ranks
+from tests.support.unusual_models import lora
 
 
 def of_optimizer(optimizer):

@@ -9,24 +9,16 @@ from torch import nn
 import lockstep
 from tests.strategies.guards.outcomes import assert_right_or_refused, outcomes
 from tests.support import models
+from tests.support.edits import editing, normalize_tied_rows
 from tests.support.parity import Job, assert_all_match, distance, named, regression_job
 from tests.support.ranks import FREED, every_way, on_ranks
 
 X = torch.ones(2, 5)
 
 
-def editing(strategy, *targets):
-    return strategy.edit(*targets) if strategy else torch.no_grad()
-
-
 def clamp_the_scalar(model, _, strategy):
     with editing(strategy, model.temperature):
         model.temperature.clamp_(0.0, 0.6)
-
-
-def normalize_tied_rows(model, _, strategy):
-    with editing(strategy, model.embed):
-        model.head.weight /= model.embed.weight.norm(dim=1, keepdim=True)
 
 
 def shrink_everything(model, _, strategy):
