@@ -34,6 +34,9 @@ def printable(text: str) -> str:
 class LockstepError(Exception):
     """Base of every error that Lockstep raises on purpose."""
 
+    # Whether Lockstep may go on after it, as `resume` does with an older checkpoint.
+    is_recoverable = False
+
     def __init__(self, *args: object) -> None:
         super().__init__(*(without_secrets(arg) if isinstance(arg, str) else arg for arg in args))
 
@@ -56,6 +59,8 @@ class CheckpointError(LockstepError):
 
 class CheckpointNotFoundError(CheckpointError):
     """There is no checkpoint at the given path."""
+
+    is_recoverable = True
 
 
 class RankMismatchError(LockstepError):

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.checkpointing.format.faults import on_coordinator, together
 from lockstep.checkpointing.format.manifest import DTYPES, dtype_name, is_inside
 from lockstep.checkpointing.format.tensor_files import lay_out
 from lockstep.checkpointing.parts.conversions import Conversion, Source, keys_behind
@@ -32,6 +31,7 @@ from lockstep.checkpointing.storage.folder import final_name, partial_name
 from lockstep.config.values import as_bool
 from lockstep.errors import CheckpointError, ConfigError, abridge, suggest, warn
 from lockstep.host_memory import give_back_free_pages
+from lockstep.ranks.agreement import on_coordinator, together
 from lockstep.ranks.communicator import Communicator
 
 ExportOption = bool | Mapping[str, Any] | None
@@ -240,9 +240,13 @@ class Export:
             if key in extras:
                 return extras[key].to(comm.device, copy=True) if on_all_ranks else extras[key]
             shard = shards[key := model.aliases.get(key, key)]
-            if on_all_ranks and shard.replicas == comm.size and key not in model.buffer_names:
-                return shard.data.detach().to(comm.device, copy=True).reshape(shard.shape)
-            return comm.replicate(shard) if on_all_ranks else comm.assemble(shard)
+            if not on_all_ranks:
+                return comm.gather_full(shard, dst=0)
+            full = comm.gather_full(shard)
+            if key in model.buffer_names:
+                # Buffers may differ between ranks, and the coordinator's count.
+                comm.broadcast_(full)
+            return full
 
         if options.merge_adapters:
             merged = together(comm, call, lambda: MergedModel(model, fetch))

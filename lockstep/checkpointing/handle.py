@@ -14,7 +14,6 @@ from lockstep.checkpointing.fencing import Fence, PathFence, continuing, survey_
 from lockstep.checkpointing.foreign.layouts import is_foreign
 from lockstep.checkpointing.foreign.loading import load_foreign
 from lockstep.checkpointing.foreign.paths import opened
-from lockstep.checkpointing.format.faults import on_coordinator, together
 from lockstep.checkpointing.format.manifest import Manifest, checksum, new_header
 from lockstep.checkpointing.format.reader import Reader
 from lockstep.checkpointing.format.rereading import read_whole_save
@@ -28,6 +27,7 @@ from lockstep.checkpointing.snapshot import Snapshot, Staging
 from lockstep.checkpointing.storage import Folder, Location, open_folder
 from lockstep.checkpointing.writer import Save
 from lockstep.errors import CheckpointError, ConfigError, RankMismatchError, suggest
+from lockstep.ranks.agreement import on_coordinator, together
 from lockstep.ranks.communicator import describe_by_rank, name_ranks
 from lockstep.transfers import wait_for_stream
 

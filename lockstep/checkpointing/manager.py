@@ -13,7 +13,6 @@ import torch
 
 from lockstep.checkpointing.background import join_writer
 from lockstep.checkpointing.export import ExportOption, ExportOptions
-from lockstep.checkpointing.format.faults import together
 from lockstep.checkpointing.handle import CheckpointHandle, check_step
 from lockstep.checkpointing.history import History
 from lockstep.checkpointing.retention import Retention, prune
@@ -23,6 +22,7 @@ from lockstep.checkpointing.signals import stop_signals
 from lockstep.checkpointing.storage import Folder, Location, open_folder
 from lockstep.checkpointing.writer import tidy_up
 from lockstep.errors import ConfigError, warn
+from lockstep.ranks.agreement import together
 from lockstep.ranks.communicator import Communicator
 
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import torch
 
-from lockstep.checkpointing.format.faults import on_coordinator, together
 from lockstep.checkpointing.format.manifest import Manifest
 from lockstep.checkpointing.format.reader import Reader, read_manifest
 from lockstep.checkpointing.parts import AveragePart, ModelPart, ObjectPart, Part, Restoration
@@ -15,6 +14,7 @@ from lockstep.checkpointing.parts.live import LiveJob
 from lockstep.checkpointing.parts.optimizer import OptimizerPart
 from lockstep.checkpointing.storage import Folder
 from lockstep.errors import CheckpointError, ConfigError, abridge
+from lockstep.ranks.agreement import on_coordinator, together
 from lockstep.ranks.communicator import Communicator
 from lockstep.transfers import wait_for_stream
 

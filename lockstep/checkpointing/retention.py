@@ -5,18 +5,14 @@ import dataclasses
 import functools
 
 from lockstep.checkpointing.format import layout
-from lockstep.checkpointing.format.faults import (
-    DamagedCheckpointError,
-    NewerFormatError,
-    on_coordinator,
-    together,
-)
+from lockstep.checkpointing.format.faults import DamagedCheckpointError, NewerFormatError
 from lockstep.checkpointing.format.manifest import MANIFEST, FileRecord
 from lockstep.checkpointing.format.reader import Reader
 from lockstep.checkpointing.restore import open_together
 from lockstep.checkpointing.series import Entry, Series
 from lockstep.checkpointing.storage import Folder
 from lockstep.errors import CheckpointNotFoundError, ConfigError
+from lockstep.ranks.agreement import on_coordinator, together
 from lockstep.ranks.communicator import Communicator
 
 # So many of the newest, and of the best, are known to be intact before anything is removed. To check all that are

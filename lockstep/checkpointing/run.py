@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from lockstep.checkpointing.export import ExportOption
 from lockstep.checkpointing.fencing import SeriesFence, continuing, survey
 from lockstep.checkpointing.format import layout
-from lockstep.checkpointing.format.faults import DamagedCheckpointError, on_coordinator, together
+from lockstep.checkpointing.format.faults import DamagedCheckpointError
 from lockstep.checkpointing.format.rereading import until_steady
 from lockstep.checkpointing.handle import CheckpointHandle, check_step
 from lockstep.checkpointing.history import Position
@@ -19,6 +19,7 @@ from lockstep.checkpointing.memory.store import Store
 from lockstep.checkpointing.parts.base import LoadOptions
 from lockstep.checkpointing.series import Entry, Series, Summary
 from lockstep.errors import CheckpointError, CheckpointNotFoundError, abridge, warn
+from lockstep.ranks.agreement import on_coordinator, together
 from lockstep.ranks.communicator import Communicator
 
 logger = logging.getLogger("lockstep")

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 import json
 from collections.abc import Callable, Sequence
 
@@ -12,12 +11,7 @@ import torch
 from lockstep.checkpointing.export import Export
 from lockstep.checkpointing.fencing import Fence
 from lockstep.checkpointing.format import layout
-from lockstep.checkpointing.format.faults import (
-    DamagedCheckpointError,
-    on_coordinator,
-    raise_together,
-    together,
-)
+from lockstep.checkpointing.format.faults import DamagedCheckpointError
 from lockstep.checkpointing.format.index import Index, Written, encode_index
 from lockstep.checkpointing.format.manifest import (
     MANIFEST,
@@ -39,6 +33,7 @@ from lockstep.checkpointing.snapshot import Snapshot, Staging, merged_manifest
 from lockstep.checkpointing.storage import Bytes, Folder
 from lockstep.checkpointing.storage.folder import map_in_threads
 from lockstep.errors import CheckpointError, CheckpointNotFoundError, warn
+from lockstep.ranks.agreement import on_coordinator, raise_together, together
 from lockstep.ranks.communicator import Communicator
 
 
@@ -244,14 +239,7 @@ def tidy_up(action: Callable[[], object]) -> None:
 def gather_reports(comm: Communicator, report: WriteResult) -> list[WriteResult]:
     """To the coordinator only: every report to every rank would grow with the square of their number."""
     mine = from_bytes(msgspec.msgpack.encode(report))
-    ends = list(
-        itertools.accumulate((int(size) for (size,) in comm.roll_call("save", [len(mine)])), initial=0)
-    )
-    joined = torch.empty(ends[-1] if comm.rank == 0 else 0, dtype=torch.uint8, device="cpu")
-    comm.collect_runs(mine, ends[comm.rank], joined)
-    if comm.rank:
-        return []
-    raw = host_memory(joined)
-    return [
-        msgspec.msgpack.decode(raw[start:stop], type=WriteResult) for start, stop in itertools.pairwise(ends)
-    ]
+    sizes = [int(size) for (size,) in comm.roll_call("save", [len(mine)])]
+    reports = [] if comm.rank else [torch.empty(size, dtype=torch.uint8, device="cpu") for size in sizes]
+    comm.gather_into(reports, mine, dst=0)
+    return [msgspec.msgpack.decode(host_memory(raw), type=WriteResult) for raw in reports]

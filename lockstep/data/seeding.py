@@ -2,14 +2,13 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from lockstep.config import StrategyConfig
-from lockstep.ranks.communicator import Communicator
-from lockstep.ranks.mesh import ParallelMesh
+from lockstep.ranks.mesh import MeshDim, ParallelMesh
 from lockstep.rng import (
     ForkedRng,
     RngState,
@@ -51,7 +50,7 @@ class Seeding:
         """A model may be called on some ranks alone, so this can't ask the other data-parallel ranks."""
         if self._has_diverged or self._surveyed is None:
             return
-        self._follow_first_rank([self._mesh.tensor_comm, self._mesh.pipeline_comm])
+        self._follow_first_rank(self._mesh.tensor, self._mesh.pipeline)
         seed, shared = self._surveyed
         if seed != torch.initial_seed() and self._mesh.data.rank:
             # Seeded since the survey, and as a rule alike on all ranks.
@@ -65,15 +64,15 @@ class Seeding:
         mesh = self._mesh
         mesh.comm.roll_call("reading the first batch")
         self._seed = mesh.comm.broadcast_object(self._run_seed())
-        self._follow_first_rank([mesh.sequence_comm, mesh.tensor_comm, mesh.pipeline_comm])
+        self._follow_first_rank(mesh.sequence, mesh.tensor, mesh.pipeline)
         self._diverge(self._shared_with_lower_ranks())
         self._has_compared = True
 
     def _run_seed(self) -> int:
         return torch.initial_seed() if self._seed is None else self._seed
 
-    def _follow_first_rank(self, comms: Sequence[Communicator | None]) -> None:
-        for comm in filter(None, comms):
+    def _follow_first_rank(self, *dims: MeshDim) -> None:
+        for comm in (dim.comm for dim in dims if dim.size > 1):
             restore_rng_state(comm.broadcast_object(capture_rng_state(self._device)), self._device)
 
     def _shared_with_lower_ranks(self) -> list[str]:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lockstep.models.transform import ModelTransform
-from lockstep.ranks.process_group import ProcessGroupCommunicator
+from lockstep.ranks.communicator import Communicator
 from lockstep.shards import Box
 
 Function = Callable[[], Any]
@@ -28,7 +28,7 @@ class Placement:
     # Whether the ranks of a tensor-parallel group hold different boxes, and not copies.
     is_tensor_parallel: bool = False
     # The ranks that sum its gradient, where they are not the mesh's `gradient` dimension.
-    holders: ProcessGroupCommunicator | None = None
+    holders: Communicator | None = None
     # Whether its gradient on this rank comes from other ranks' batches too.
     serves_other_ranks: bool = False
 

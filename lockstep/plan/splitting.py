@@ -16,6 +16,7 @@ from lockstep.parallel.splits import ModelSplit, Placement, placement_of
 from lockstep.parallel.tensor import collectives
 from lockstep.parallel.tensor.split import TensorSplit
 from lockstep.patches import Patches, patched
+from lockstep.ranks.communicator import UnconnectedCommunicator
 from lockstep.ranks.mesh import ParallelMesh
 from lockstep.rng import CPU
 
@@ -38,7 +39,7 @@ class Parts:
         devices: int,
         options: Mapping[str, Any],
     ) -> None:
-        world: Any = types.SimpleNamespace(rank=0, size=devices, device=CPU)
+        world = UnconnectedCommunicator(rank=0, size=devices, device=CPU)
         mesh = ParallelMesh(
             world, tensor_size=sizes.tensor, expert_size=sizes.expert, pipeline_size=sizes.pipeline
         )
@@ -51,7 +52,7 @@ class Parts:
             )
         if sizes.expert > 1:
             experts: Any = types.SimpleNamespace(size=sizes.expert, all_to_all=self._all_to_all)
-            mesh.expert_comm = experts
+            mesh.expert.comm = experts
             self._splits.append(ExpertSplit(model, mesh))
         self.stages: StageLayout | None = None
         if sizes.pipeline > 1:

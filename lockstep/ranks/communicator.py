@@ -5,11 +5,13 @@ import contextlib
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import torch
+from torch.nn import functional as F
 
-from lockstep.errors import RankMismatchError, abridge
+from lockstep.errors import LockstepError, RankMismatchError, abridge
+from lockstep.ranks.shard_layout import ShardLayout, targets_in
 from lockstep.shards import Shard
 from lockstep.transfers import as_bytes
 
@@ -147,38 +149,101 @@ class Communicator(abc.ABC):
         parts = [part.to("cpu", copy=True) for part in sent.split_with_sizes(sent_lengths)]
         return torch.cat([theirs[self.rank] for theirs in self.allgather_object(parts)]).to(sent.device)
 
-    def replicate(self, shard: Shard) -> torch.Tensor:
-        """All-gather each `shard`'s first replica into a new, whole tensor on the device. Collective."""
-        full = torch.zeros(shard.shape, dtype=shard.data.dtype, device=self.device)
-        if shard.replica == 0:
-            shard.write_into(full)
-        # A sum of bytes is exact, and needs neither padding nor word of how the others' shards lie.
-        if self.size > 1 and full.numel():
-            self.allreduce_(as_bytes(full))
-        return full
+    def allgather_into(self, output: torch.Tensor, tensor: torch.Tensor) -> None:
+        """Fill the flat `output` with every rank's flat `tensor`, which are equally long. Collective."""
+        torch.cat(self.allgather(tensor), out=output)
+
+    def gather_into(self, outputs: Sequence[torch.Tensor], tensor: torch.Tensor, dst: int) -> None:
+        """Send each rank's bytes `tensor` to `dst`, whose `outputs` are CPU tensors of those lengths. Collective.
+
+        The other ranks' `outputs` are ignored.
+        """
+        everyone = self.allgather_object(tensor.to("cpu", copy=True))
+        if self.rank == dst:
+            for output, theirs in zip(outputs, everyone, strict=True):
+                output.copy_(theirs)
 
     @property
     def bulk_device(self) -> torch.device:
-        """Where whole weights should lie for the fastest collectives. Not collective."""
+        """Where full weights should lie for the fastest collectives. Not collective."""
         return torch.device("cpu")
 
-    def assemble(self, shard: Shard) -> torch.Tensor | None:
-        """Gather each `shard`'s first replica into a new CPU tensor on rank 0. Others get None. Collective."""
-        if shard.box:
-            joined = self.replicate(shard)
-            return joined.cpu() if self.rank == 0 else None
-        if shard.replicas == self.size:
-            return shard.data.detach().to("cpu", copy=True).reshape(shard.shape) if self.rank == 0 else None
-        run = shard.data.detach().reshape(-1) if shard.replica == 0 else shard.data.new_empty(0)
-        full = torch.empty(math.prod(shard.shape) if self.rank == 0 else 0, dtype=shard.data.dtype)
-        self.collect_runs(run.to(self.bulk_device), shard.start, full)
-        return full.reshape(shard.shape) if self.rank == 0 else None
+    @overload
+    def gather_full(self, shard: Shard, dst: None = None) -> torch.Tensor: ...
 
-    def collect_runs(self, run: torch.Tensor, start: int, full: torch.Tensor) -> None:
-        """Gather every rank's flat `run` into rank 0's `full`, each at its own `start`. Collective."""
-        for begin, theirs in self.allgather_object((start, run.to("cpu", copy=True))):
-            if self.rank == 0:
-                full[begin : begin + len(theirs)] = theirs
+    @overload
+    def gather_full(self, shard: Shard, dst: int | None) -> torch.Tensor | None: ...
+
+    def gather_full(self, shard: Shard, dst: int | None = None) -> torch.Tensor | None:
+        """A new full tensor from every rank's `shard` of it. Collective, unless every rank holds all of it.
+
+        Args:
+            shard: This rank's. It is empty on a rank that holds none of the tensor.
+            dst: The only rank that gets the tensor, on the CPU, while the others get None. By default every
+                rank gets it, on its device.
+
+        Raises:
+            LockstepError: The shards don't add up to the tensor.
+        """
+        device = self.device if dst is None else torch.device("cpu")
+        is_receiver = dst in (None, self.rank)
+        data, shape = shard.data.detach(), shard.shape
+        if shard.replicas == self.size or not math.prod(shape):
+            return data.to(device, copy=True).reshape(shape) if is_receiver else None
+        # A rank's own shard doesn't tell how the others' lie, and all ranks must choose the same collectives.
+        rows = self.roll_call(f"gathering a tensor of shape {tuple(shape)}", ShardLayout.of(shard))
+        layouts = [ShardLayout(*map(int, row)) for row in rows]
+        if (held := sum(layout.length for layout in layouts if not layout.replica)) != math.prod(shape):
+            raise LockstepError(
+                f"The ranks' shards of a tensor of shape {tuple(shape)} have {held} elements."
+            )
+        is_allgather = dst is None and all(layout.is_regular for layout in layouts)
+        layouts = [
+            layout.sent_by_all_replicas() if is_allgather else layout.sent_by_first_replica()
+            for layout in layouts
+        ]
+        own = layouts[self.rank]
+        sent = data.reshape(-1)[own.start - shard.start :][: own.length].to(self.bulk_device)
+        if dst is not None and not is_receiver:
+            self.gather_into([], as_bytes(sent), dst)
+            return None
+        full = torch.empty(shape, dtype=data.dtype, device=self.bulk_device if dst is None else device)
+        with targets_in(full, layouts) as targets:
+            # NCCL and gloo each refuse some dtypes, and both take bytes.
+            outputs = [as_bytes(target) for target in targets]
+            if dst is not None:
+                self.gather_into(outputs, as_bytes(sent), dst)
+            elif is_allgather:
+                self._allgather_padded(outputs, as_bytes(sent), as_bytes(full))
+            else:
+                self._broadcast_each(outputs, as_bytes(sent))
+        return full.to(device)
+
+    def _allgather_padded(self, outputs: list[torch.Tensor], sent: torch.Tensor, full: torch.Tensor) -> None:
+        longest = max(map(len, outputs))
+        if all(
+            len(output) == longest and output.data_ptr() == full.data_ptr() + rank * longest
+            for rank, output in enumerate(outputs)
+        ):
+            return self.allgather_into(full, sent)
+        arrived = sent.new_empty(self.size, longest)
+        self.allgather_into(arrived.view(-1), F.pad(sent, (0, longest - len(sent))))
+        for output, row in zip(outputs, arrived, strict=True):
+            output.copy_(row[: len(output)])
+
+    def _broadcast_each(self, outputs: list[torch.Tensor], sent: torch.Tensor) -> None:
+        """Where a few ranks hold most of a tensor, an all-gather would send mostly padding."""
+        outputs[self.rank].copy_(sent)
+        for src, output in enumerate(outputs):
+            if len(output):
+                self.broadcast_(output, src)
+
+    def subset(self, ranks: Sequence[int], *, has_host_group: bool = True) -> "Communicator":
+        """A communicator over the global `ranks`, for one dimension of the mesh. Collective.
+
+        Without `has_host_group` it carries only tensors on the device, and makes no roll calls.
+        """
+        return UnconnectedCommunicator(rank=ranks.index(self.rank), size=len(ranks), device=self.device)
 
     def inside(self, call: str) -> contextlib.AbstractContextManager[None]:
         """A context in which an engine communicates for `call`, so that failures are explained. Not collective."""
@@ -219,6 +284,19 @@ class Communicator(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release what this communicator created. Not collective."""
+
+
+class UnconnectedCommunicator(Communicator):
+    """Some of the ranks of a communicator that has no process groups. It knows only their number."""
+
+    def __init__(self, *, rank: int, size: int, device: torch.device) -> None:
+        super().__init__(rank=rank, size=size, local_rank=0, local_size=1, device=device)
+
+    def allgather_object(self, value: T) -> list[T]:
+        raise LockstepError(
+            "This strategy's communicator has no collectives among only some of its ranks. Use 'ddp', 'fsdp' or a "
+            "ZeRO stage."
+        )
 
 
 class LocalCommunicator(Communicator):

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from lockstep.config import StrategyConfig
 from lockstep.config.parallel_sizes import ParallelSizes
 from lockstep.errors import ConfigError
-from lockstep.ranks.communicator import Communicator
+from lockstep.ranks.communicator import Communicator, LocalCommunicator
 from lockstep.ranks.process_group import ProcessGroupCommunicator
 from lockstep.shards import Shard
 
@@ -23,9 +23,14 @@ class MeshDim:
     size: int
     # This rank's coordinate, and the global ranks that differ from it in this dimension only.
     rank: int
-    ranks: range
-    # None without torch.distributed, and where nothing communicates along this dimension.
-    group: Any = None
+    ranks: Sequence[int]
+    # Over those ranks. Dimensions with the same ranks may share one.
+    comm: Communicator
+
+    @property
+    def group(self) -> Any:
+        """Its process group. None without torch.distributed, and for a kind of parallelism that is not in use."""
+        return self.comm.group if isinstance(self.comm, ProcessGroupCommunicator) else None
 
 
 class ParallelMesh:
@@ -68,19 +73,10 @@ class ParallelMesh:
         self.reports_loss = (
             not (self.sequence.rank or self.tensor.rank) and self.pipeline.rank == pipeline_size - 1
         )
-        self.gradient_comm = comm
-        # Each is None where its kind of parallelism is not in use.
-        self.sequence_comm: ProcessGroupCommunicator | None = None
-        self.tensor_comm: ProcessGroupCommunicator | None = None
-        self.expert_comm: ProcessGroupCommunicator | None = None
-        self.expert_replicate_comm: ProcessGroupCommunicator | None = None
-        self.pipeline_comm: ProcessGroupCommunicator | None = None
         # Gradients have a process group of their own: NCCL would queue them behind activations, and deadlock.
-        self.pipeline_return_comm: ProcessGroupCommunicator | None = None
-        # The `gradient` dimensions of the first and the last stage together, for tied embeddings.
-        self.pipeline_ends_comm: ProcessGroupCommunicator | None = None
-        if isinstance(comm, ProcessGroupCommunicator):
-            self._create_groups(comm)
+        self.pipeline_backward = dataclasses.replace(self.pipeline, name="pipeline_backward")
+        self.pipeline_ends = self._pipeline_ends()
+        self._connect()
 
     @classmethod
     def from_config(cls, comm: Communicator, config: StrategyConfig) -> "ParallelMesh":
@@ -106,48 +102,61 @@ class ParallelMesh:
     def _dim(self, name: str, size: int, *, stride: int) -> MeshDim:
         coordinate = self.comm.rank // stride % size
         first = self.comm.rank - coordinate * stride
-        return MeshDim(name, size, coordinate, range(first, first + size * stride, stride))
+        ranks = range(first, first + size * stride, stride)
+        return MeshDim(name, size, coordinate, ranks, LocalCommunicator(self.comm.device))
 
-    def _create_groups(self, comm: ProcessGroupCommunicator) -> None:
-        """Each rank creates only the groups that it is in, and all do so in one order."""
-        self.gradient_comm = gradient = (
-            comm if self.gradient.size == comm.size else comm.subset(self.gradient.ranks)
-        )
-        self.gradient.group = self.data.group = self.shard.group = gradient.group
+    def _pipeline_ends(self) -> MeshDim:
+        """The `gradient` dimensions of the first and the last stage together, which share tied embeddings."""
+        own = self.comm.rank
+        ends = {self.pipeline.ranks[end] - own + rank for end in (0, -1) for rank in self.gradient.ranks}
+        # The stages in between make as many process groups, since their names are counted.
+        ranks = sorted(ends) if own in ends else [own]
+        return MeshDim("pipeline_ends", len(ranks), ranks.index(own), ranks, self.pipeline.comm)
+
+    def _connect(self) -> None:
+        """Each rank creates only the process groups that it is in, and all do so in one order."""
+        world = self.comm
+
+        def connect(*dims: MeshDim, has_host_group: bool = True) -> None:
+            for dim in dims:
+                dim.comm = world.subset(dim.ranks, has_host_group=has_host_group)
+
+        gradient = world if self.gradient.size == world.size else world.subset(self.gradient.ranks)
+        for dim in (self.gradient, self.data, self.shard, self.expert_replicate, self.pipeline_ends):
+            dim.comm = gradient
         if self.sequence.size > 1:
-            self.sequence_comm = _connect(comm, self.sequence)
-            self.data.group = comm.new_group(self.data.ranks)
+            connect(self.sequence)
+            connect(self.data, has_host_group=False)
         if self.replicate.size > 1:
-            self.shard.group = comm.new_group(self.shard.ranks)
-            self.replicate.group = comm.new_group(self.replicate.ranks)
+            connect(self.shard, self.replicate, has_host_group=False)
         if self.tensor.size > 1:
-            self.tensor_comm = _connect(comm, self.tensor)
+            connect(self.tensor)
         if self.expert.size > 1:
-            self.expert_comm = _connect(comm, self.expert)
-            self.expert_replicate_comm = _connect(comm, self.expert_replicate)
+            connect(self.expert, self.expert_replicate)
         if self.pipeline.size > 1:
-            self.pipeline_comm = _connect(comm, self.pipeline)
-            self.pipeline_return_comm = comm.subset(self.pipeline.ranks)
-            ends = [
-                self.pipeline.ranks[end] - comm.rank + rank for end in (0, -1) for rank in self.gradient.ranks
-            ]
-            # The stages in between make as many groups, since their names are counted.
-            self.pipeline_ends_comm = comm.subset(ends if comm.rank in ends else [comm.rank])
-            if comm.transport == "nccl":
-                self._connect_before_sending(comm)
+            connect(self.pipeline, self.pipeline_backward, self.pipeline_ends)
+            if isinstance(world, ProcessGroupCommunicator) and world.transport == "nccl":
+                self._connect_before_sending(world)
 
-    def _connect_before_sending(self, comm: ProcessGroupCommunicator) -> None:
+    def _connect_before_sending(self, world: ProcessGroupCommunicator) -> None:
         """NCCL connects at first use, which waits for the peer and for the device.
 
         In a pipeline, the device may then be inside a send that only ends once that peer has gone on.
         """
-        assert self.pipeline_comm is not None
-        assert self.pipeline_return_comm is not None
-        comm.start_nccl()
-        self.pipeline_comm.connect_neighbours(+1)
-        self.pipeline_return_comm.connect_neighbours(-1)
-        for subset in filter(None, (self.sequence_comm, self.expert_comm)):
-            subset.connect_all_pairs()
+        world.start_nccl()
+        forward, backward = self.pipeline_links()
+        forward.connect_neighbours(+1)
+        backward.connect_neighbours(-1)
+        for dim in (self.sequence, self.expert):
+            if isinstance(dim.comm, ProcessGroupCommunicator):
+                dim.comm.connect_all_pairs()
+
+    def pipeline_links(self) -> tuple[ProcessGroupCommunicator, ProcessGroupCommunicator]:
+        """The communicators on which stages send activations and gradients."""
+        forward, backward = self.pipeline.comm, self.pipeline_backward.comm
+        assert isinstance(forward, ProcessGroupCommunicator)
+        assert isinstance(backward, ProcessGroupCommunicator)
+        return forward, backward
 
     def device_mesh(self, *dims: MeshDim) -> DeviceMesh:
         """torch's `DeviceMesh` over one factoring's dimensions, leaving out those with no process group."""
@@ -189,9 +198,3 @@ class ParallelMesh:
         return Shard(
             shape=shape, data=data, start=start, chunk=chunk, replica=copies.rank, replicas=copies.size
         )
-
-
-def _connect(comm: ProcessGroupCommunicator, dim: MeshDim) -> ProcessGroupCommunicator:
-    subset = comm.subset(dim.ranks)
-    dim.group = subset.group
-    return subset

@@ -19,7 +19,7 @@ from lockstep.config.launcher import Launcher
 from lockstep.environment import changed_environment
 from lockstep.errors import LockstepError
 from lockstep.internals.python import spare_at_exit
-from lockstep.internals.torch import abort_nccl, drop_process_group, new_subgroup
+from lockstep.internals.torch import abort_nccl, all_gather_flat, drop_process_group, new_subgroup
 from lockstep.patches import patched
 from lockstep.ranks import network, open_files, pickling
 from lockstep.ranks.communicator import Communicator, different_calls
@@ -145,13 +145,15 @@ class ProcessGroupCommunicator(Communicator):
         self._cleanup.callback(self._destroy, group, transport)
         self._groups.append((group, transport))
 
-    def subset(self, ranks: Sequence[int]) -> "ProcessGroupCommunicator":
-        """A communicator over `ranks`, on process groups of its own, which this one closes. Collective."""
+    def subset(self, ranks: Sequence[int], *, has_host_group: bool = True) -> "ProcessGroupCommunicator":
+        """It has process groups of its own, which this communicator closes."""
         place = dataclasses.replace(self._place, rank=ranks.index(self.rank), size=len(ranks))
         subset = ProcessGroupCommunicator(place, self.device, self.transport, self._timeout)
         subset.ranks, subset.watchdog = ranks, self.watchdog
-        subset.group, subset._host_group = self.new_group(ranks), self.new_group(ranks, transport="gloo")
-        subset._connect_sockets(self._cleanup)
+        subset.group = subset._host_group = self.new_group(ranks)
+        if has_host_group:
+            subset._host_group = self.new_group(ranks, transport="gloo")
+            subset._connect_sockets(self._cleanup)
         return subset
 
     def start_nccl(self) -> None:
@@ -300,34 +302,32 @@ class ProcessGroupCommunicator(Communicator):
         if not is_direct:
             tensor.copy_(arriving)
 
-    def collect_runs(self, run: torch.Tensor, start: int, full: torch.Tensor) -> None:
-        spans = self.roll_call("gathering a tensor", [start, len(run)])
-        with self.inside("gathering a tensor"):
-            if run.is_cuda and self.transport == "nccl":
-                self._collect_over_nccl(run, spans, full)
-            elif self.rank == 0:
-                full[start : start + len(run)] = run
-                for rank, (begin, length) in enumerate(spans):
-                    if rank and length:
-                        part = full[int(begin) : int(begin + length)]
-                        # Unlike `dist.recv`, this still serves a background save after `destroy_process_group`.
-                        self._host_group.recv([as_bytes(part)], rank, 0).wait()
-            elif len(run):
-                self._host_group.send([as_bytes(run.cpu())], 0, 0).wait()
+    def allgather_into(self, output: torch.Tensor, tensor: torch.Tensor) -> None:
+        with self.inside("allgather"):
+            all_gather_flat(output, tensor, group=self.group_for(tensor))
 
-    def _collect_over_nccl(self, run: torch.Tensor, spans: list[list[float]], full: torch.Tensor) -> None:
+    def gather_into(self, outputs: Sequence[torch.Tensor], tensor: torch.Tensor, dst: int) -> None:
+        with self.inside("gathering a tensor"):
+            if tensor.is_cuda and self.transport == "nccl":
+                self._gather_over_nccl(outputs, tensor, dst)
+            elif self.rank == dst:
+                outputs[dst].copy_(tensor)
+                for src, output in enumerate(outputs):
+                    if src != dst and len(output):
+                        # Unlike `dist.recv`, this still serves a background save after `destroy_process_group`.
+                        self._host_group.recv([output], src, 0).wait()
+            elif len(tensor):
+                self._host_group.send([tensor.cpu()], dst, 0).wait()
+
+    def _gather_over_nccl(self, outputs: Sequence[torch.Tensor], tensor: torch.Tensor, dst: int) -> None:
         """One uneven all-to-all. With send and recv, NCCL would set up a communicator for each pair of ranks."""
-        lengths = [int(length) if self.rank == 0 else 0 for _, length in spans]
-        received = torch.empty(sum(lengths), dtype=run.dtype, device=run.device)
-        dist.all_to_all_single(
-            as_bytes(received),
-            as_bytes(run),
-            [length * run.itemsize for length in lengths],
-            [run.nbytes] + [0] * (self.size - 1),
-            group=self.group,
-        )
-        for (begin, _), part in zip(spans, received.split(lengths), strict=True):
-            full[int(begin) : int(begin) + len(part)] = part
+        lengths = [len(output) for output in outputs] if self.rank == dst else [0] * self.size
+        sent_lengths = [len(tensor) if rank == dst else 0 for rank in range(self.size)]
+        arrived = tensor.new_empty(sum(lengths))
+        dist.all_to_all_single(arrived, tensor, lengths, sent_lengths, group=self.group)
+        if self.rank == dst:
+            for output, theirs in zip(outputs, arrived.split(lengths), strict=True):
+                output.copy_(theirs)
 
     @property
     def bulk_device(self) -> torch.device:

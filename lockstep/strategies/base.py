@@ -101,7 +101,7 @@ class DistributedStrategy(abc.ABC):
             comm.require_equal("create_strategy", "configurations", config.fingerprint())
             self._parallel_mesh = self.create_mesh(comm)
             self._data = DataContext(self._parallel_mesh, config)
-            backend = self.create_backend(self._parallel_mesh.gradient_comm)
+            backend = self.create_backend(self._parallel_mesh.gradient.comm)
             if self._parallel_mesh.splits_models:
                 backend = SplitBackend(backend, self._parallel_mesh)
             cleanup.callback(backend.close)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lockstep.checkpointing.format.faults import together
 from lockstep.config import StrategyConfig
 from lockstep.errors import CheckpointError, ConfigError, suggest, warn
+from lockstep.ranks.agreement import together
 from lockstep.ranks.communicator import Communicator
 
 RIGHT_CALL = 'Call it as log({"loss": result.loss}, step).'

@@ -15,7 +15,6 @@ from lockstep.checkpointing.foreign.layouts import read_foreign
 from lockstep.checkpointing.foreign.paths import ForeignPath
 from lockstep.checkpointing.foreign.unpickling import load_torch
 from lockstep.checkpointing.format import boxes
-from lockstep.checkpointing.format.faults import together
 from lockstep.checkpointing.format.manifest import VERSION, PartRecord, TensorRecord, dtype_name
 from lockstep.checkpointing.format.reader import Request
 from lockstep.checkpointing.parts import AveragePart, ModelPart, Part
@@ -28,6 +27,7 @@ from lockstep.checkpointing.parts.schedulers import SchedulerPart
 from lockstep.checkpointing.restore import restore
 from lockstep.checkpointing.streaming import StreamedPart
 from lockstep.errors import CheckpointError, abridge, warn
+from lockstep.ranks.agreement import together
 from lockstep.shards import Shard
 
 # The name of a copy of the weights that is not the one that was trained.

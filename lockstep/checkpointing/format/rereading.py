@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from lockstep.checkpointing.format import layout
-from lockstep.checkpointing.format.faults import on_coordinator
 from lockstep.checkpointing.storage import Folder
 from lockstep.errors import CheckpointError
+from lockstep.ranks.agreement import on_coordinator
 from lockstep.ranks.communicator import Communicator
 
 T = TypeVar("T")

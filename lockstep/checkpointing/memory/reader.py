@@ -11,13 +11,14 @@ from typing import NamedTuple
 import torch
 
 from lockstep.checkpointing.format import layout
-from lockstep.checkpointing.format.faults import DamagedCheckpointError, together
+from lockstep.checkpointing.format.faults import DamagedCheckpointError
 from lockstep.checkpointing.format.manifest import HEADER_BYTES, Lineage, checksum, head_of
 from lockstep.checkpointing.format.reader import Reader, stat_files
 from lockstep.checkpointing.memory.store import SLOTS, Store
 from lockstep.checkpointing.storage import Bytes, Folder
 from lockstep.checkpointing.storage.local import LocalFolder
 from lockstep.errors import CheckpointError
+from lockstep.ranks.agreement import together
 from lockstep.ranks.communicator import Communicator, name_ranks
 
 # How long a rank with nothing to ask keeps the others waiting.

@@ -7,7 +7,6 @@ import msgspec
 
 from lockstep.checkpointing.background import join_writer
 from lockstep.checkpointing.fencing import SeriesFence
-from lockstep.checkpointing.format.faults import on_coordinator
 from lockstep.checkpointing.format.planning import plan_files
 from lockstep.checkpointing.handle import CheckpointHandle
 from lockstep.checkpointing.history import History, ModelHistory, Position, new_id
@@ -17,6 +16,7 @@ from lockstep.checkpointing.series import RUN_FILE, RunFile, Series
 from lockstep.checkpointing.snapshot import Snapshot
 from lockstep.errors import CheckpointError, LockstepError
 from lockstep.internals.python import watch_main_program
+from lockstep.ranks.agreement import on_coordinator
 from lockstep.ranks.communicator import Communicator
 
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import torch
 
 from lockstep.checkpointing.format import layout
-from lockstep.checkpointing.format.faults import on_coordinator, together
 from lockstep.checkpointing.format.index import Written, encode_index
 from lockstep.checkpointing.format.manifest import MANIFEST, encode_manifest, host_memory, tensor_key
 from lockstep.checkpointing.format.planning import WriteItem, declare
@@ -26,6 +25,7 @@ from lockstep.checkpointing.snapshot import Snapshot, copy_into, merged_manifest
 from lockstep.checkpointing.storage import Folder
 from lockstep.checkpointing.writer import gather_reports
 from lockstep.errors import CheckpointError, abridge
+from lockstep.ranks.agreement import on_coordinator, together
 from lockstep.ranks.communicator import Communicator
 
 logger = logging.getLogger("lockstep")

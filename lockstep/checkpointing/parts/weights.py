@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from lockstep.checkpointing.format.faults import together
 from lockstep.checkpointing.parts.live import LiveModel
 from lockstep.data.batches import to_device
 from lockstep.errors import CheckpointError, abridge
 from lockstep.internals.bitsandbytes import is_four_bit, scales_of
 from lockstep.internals.torch import plain_name
+from lockstep.ranks.agreement import together
 from lockstep.ranks.communicator import Communicator
 from lockstep.rng import CPU
 from lockstep.shards import Shard
@@ -60,7 +60,7 @@ def converts(source: torch.dtype, target: torch.dtype) -> bool:
 def full_state_dict(comm: Communicator, model: LiveModel) -> dict[str, Any]:
     """The state dict of `model` as whole CPU tensors on rank 0 of `comm`, and {} elsewhere. Collective."""
     together(comm, "full_state_dict", model.require_current_masters)
-    state: dict[str, Any] = {key: comm.assemble(shard) for key, shard in model.shards().items()}
+    state: dict[str, Any] = {key: comm.gather_full(shard, dst=0) for key, shard in model.shards().items()}
     if comm.rank:
         return {}
     state |= {alias: state[key] for alias, key in model.aliases.items()}

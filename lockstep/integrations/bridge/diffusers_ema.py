@@ -86,7 +86,7 @@ class DiffusersEmaAdapter:
 
 def _full(model: PreparedModel, info: ParamInfo) -> torch.Tensor:
     with model.unguarded(), torch.no_grad():
-        return model.mesh.comm.replicate(model.engine.masters[info]).to(info.master_dtype)
+        return model.mesh.comm.gather_full(model.engine.masters[info]).to(info.master_dtype)
 
 
 def _with_whole_weights(method: Callable[..., Any], *, writes: bool) -> Callable[..., Any]:

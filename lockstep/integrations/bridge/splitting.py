@@ -35,13 +35,12 @@ def own_plan(members: list[nn.Module]) -> dict[str, str] | None:
 
 def require_same_loss(mesh: ParallelMesh, loss: Any) -> None:
     """The loop deals the batches, so only the loss shows whether a tensor-parallel group got the same. Collective."""
-    comm = mesh.tensor_comm
-    if comm is None or not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+    if mesh.tensor.size == 1 or not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         return
-    losses = [theirs for (theirs,) in comm.roll_call("backward", [float(loss.detach())])]
+    losses = [theirs for (theirs,) in mesh.tensor.comm.roll_call("backward", [float(loss.detach())])]
     if not all(are_alike(losses[0], other) for other in losses):
         raise RankMismatchError(
-            f"Under tensor parallelism the {name_ranks(comm.ranks)} share each batch, but their losses differ "
+            f"Under tensor parallelism the {name_ranks(mesh.tensor.ranks)} share each batch, but their losses differ "
             f"({', '.join(f'{value:.6g}' for value in losses)}). Split the data, and seed what loads it, by the "
             "strategy's data_parallel_rank() and not by the global rank."
         )

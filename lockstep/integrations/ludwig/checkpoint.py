@@ -8,8 +8,8 @@ from ludwig.distributed.base import LocalStrategy
 from ludwig.utils.checkpoint_utils import Checkpoint, MultiNodeCheckpoint
 
 from lockstep.checkpointing import read_state_dict
-from lockstep.checkpointing.format.faults import on_coordinator
 from lockstep.errors import CheckpointNotFoundError
+from lockstep.ranks.agreement import on_coordinator
 
 
 class LockstepCheckpoint(Checkpoint):

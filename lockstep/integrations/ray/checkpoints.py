@@ -8,13 +8,13 @@ import torch
 
 from lockstep.checkpointing import CheckpointHandle
 from lockstep.checkpointing.export import ExportOption
-from lockstep.checkpointing.format.faults import on_coordinator, together
 from lockstep.checkpointing.handle import check_step
 from lockstep.checkpointing.history import History
 from lockstep.checkpointing.run import Run, require_new_root
 from lockstep.errors import ConfigError, LockstepError, require_extra, warn
 from lockstep.integrations.ray.series import RaySeries
 from lockstep.internals.ray import run_storage
+from lockstep.ranks.agreement import on_coordinator, together
 
 # What errors tell the user to write.
 ADVICE = "resume(handle, {})", "another RunConfig(name=...)"

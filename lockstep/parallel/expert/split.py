@@ -61,13 +61,12 @@ class ExpertSplit(ModelSplit):
             return placement
         box = box_along(tuple(parameter.shape), 0, self._mesh.expert.rank, self._mesh.expert.size)
         return dataclasses.replace(
-            placement, box=box, holders=self._mesh.expert_replicate_comm, serves_other_ranks=True
+            placement, box=box, holders=self._mesh.expert_replicate.comm, serves_other_ranks=True
         )
 
     def apply(self, model: nn.Module, patches: Patches) -> None:
-        assert self._mesh.expert_comm is not None
         for number, stack in enumerate(self._stacks):
-            dispatcher = Dispatcher(stack, number, self._mesh.expert_comm, lambda: self._has_weight)
+            dispatcher = Dispatcher(stack, number, self._mesh.expert.comm, lambda: self._has_weight)
             # The lengths of the all-to-alls differ in every pass.
             forward = torch.compiler.disable(dispatcher.forward)
             signature = inspect.signature(type(stack).forward)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lockstep.internals.transformers import is_cache
+from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.process_group import ProcessGroupCommunicator
 from lockstep.transfers import as_bytes
 
@@ -111,7 +112,7 @@ def receive_tensors(
     return blanks
 
 
-def broadcast(comm: ProcessGroupCommunicator, value: Any, stage: int, cache: Any = None) -> Any:
+def broadcast(comm: Communicator, value: Any, stage: int, cache: Any = None) -> Any:
     """The `value` of `stage`, on all stages."""
     message = StageMessage.pack(value if comm.rank == stage else None)
     outline, facts = comm.broadcast_object(message.header(), stage)

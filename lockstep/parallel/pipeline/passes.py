@@ -66,9 +66,7 @@ class _Sent(torch.autograd.Function):
 
 class StagePass:
     def __init__(self, mesh: ParallelMesh, *, trains: bool, can_be_trial: bool = True) -> None:
-        assert mesh.pipeline_comm is not None
-        assert mesh.pipeline_return_comm is not None
-        self._onward, self._back = mesh.pipeline_comm, mesh.pipeline_return_comm
+        self._onward, self._back = mesh.pipeline_links()
         self._stage = mesh.pipeline.rank
         self.trains = trains
         # The model that it runs through, and the last of its blocks that was called.

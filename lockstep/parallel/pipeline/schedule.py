@@ -55,8 +55,7 @@ class Pipeline:
 
         A stage holds the activations of as many as there are stages from it to the last.
         """
-        mesh, comm, count = self.mesh, self.mesh.pipeline_comm, len(batches)
-        assert comm is not None
+        mesh, comm, count = self.mesh, self.mesh.pipeline.comm, len(batches)
         assert isinstance(mesh.comm, ProcessGroupCommunicator)
         # What the function draws before it calls the model must be the same on all stages.
         is_seeded = all(batch.has_own_rng for batch in batches)

@@ -71,7 +71,7 @@ class PipelineSplit(ModelSplit):
 
     def place(self, parameter: torch.Tensor, placement: Placement) -> Placement:
         stages = self._stages[id(parameter)]
-        holders = self._mesh.pipeline_ends_comm if len(stages) > 1 else placement.holders
+        holders = self._mesh.pipeline_ends.comm if len(stages) > 1 else placement.holders
         return dataclasses.replace(placement, is_held=self._mesh.pipeline.rank in stages, holders=holders)
 
     def buffer_sources(self) -> dict[nn.Module, int]:
@@ -147,8 +147,7 @@ class PipelineSplit(ModelSplit):
 
     def _evaluate(self, module: nn.Module, function: Function, enter: Callable[[Function], Any]) -> Any:
         """Outside `forward_backward`, the stages take turns and all get the output."""
-        comm = self._mesh.pipeline_comm
-        assert comm is not None
+        comm = self._mesh.pipeline.comm
         rng.align(comm, f"a call of {type(module).__name__}")
         with torch.no_grad():
             if module not in self._around_blocks:

@@ -10,17 +10,16 @@ import torch
 from lockstep.data.comparing import are_alike
 from lockstep.errors import RankMismatchError
 from lockstep.ranks.communicator import name_ranks
-from lockstep.ranks.mesh import ParallelMesh
-from lockstep.ranks.process_group import ProcessGroupCommunicator
+from lockstep.ranks.mesh import MeshDim, ParallelMesh
 
 # A model's own word that it mixes tokens only through attention that crosses ranks.
 OPT_IN_ATTRIBUTE = "supports_sequence_parallel"
 
 
 class SequenceGroup:
-    def __init__(self, comm: ProcessGroupCommunicator) -> None:
-        self.comm = comm
-        self.rank, self.size = comm.rank, comm.size
+    def __init__(self, dim: MeshDim) -> None:
+        self.dim, self.comm = dim, dim.comm
+        self.rank, self.size = dim.rank, dim.size
         # Whether a transformers model's latest outputs are whole, and so the same on all ranks.
         self.last_output_was_full = False
 
@@ -41,7 +40,7 @@ class SequenceGroup:
             )
 
     def mismatch(self, complaint: str) -> RankMismatchError:
-        return RankMismatchError(f"The {name_ranks(self.comm.ranks)} share each sequence, but {complaint}")
+        return RankMismatchError(f"The {name_ranks(self.dim.ranks)} share each sequence, but {complaint}")
 
 
 # One entry for each running strategy, newest last: None where it has no sequence parallelism.
@@ -52,7 +51,7 @@ is_unsplit = contextvars.ContextVar("is_unsplit", default=False)
 
 
 def group_of(mesh: ParallelMesh) -> SequenceGroup:
-    return next(group for group in live if group and group.comm is mesh.sequence_comm)
+    return next(group for group in live if group and group.comm is mesh.sequence.comm)
 
 
 def current_group() -> SequenceGroup | None:

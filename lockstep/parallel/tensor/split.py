@@ -64,8 +64,7 @@ class TensorSplit(ModelSplit):
                 patches.wrap(parent, "forward", region.forward)
 
     def call(self, module: nn.Module, function: Function, enter: Callable[[Function], Any]) -> Any:
-        assert self._mesh.tensor_comm is not None
-        rng.align(self._mesh.tensor_comm, f"a call of {type(module).__name__}")
+        rng.align(self._mesh.tensor.comm, f"a call of {type(module).__name__}")
         with self._stance():
             return enter(functools.partial(self._with_gather_on_read, function))
 

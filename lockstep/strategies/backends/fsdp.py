@@ -249,7 +249,7 @@ class FsdpEngine(ShardedEngine):
 
     def _gradient_shards(self) -> list[torch.Tensor | None]:
         if self._replicated_trained and not self._are_replicated_reduced:
-            all_reduce_gradients(self._replicated_trained, self.mesh.gradient_comm)
+            all_reduce_gradients(self._replicated_trained, self.mesh.gradient.comm)
             self._are_replicated_reduced = True
         on_host = {key: view for block in self._host_gradients for key, view in block.by_parameter.items()}
         if on_host:

@@ -39,7 +39,7 @@ class ReplicatedEngine(Engine):
         self.grad_hooks.sparse = {index for index, info in enumerate(self.trained) if info.is_sparse}
         self._dense = [info.parameter for info in self.trained if not info.is_sparse]
         sparse: list[Any] = [info.parameter for info in self.trained if info.is_sparse]
-        self._sparse = SparseGradients(sparse, plan.mesh.gradient_comm) if sparse else None
+        self._sparse = SparseGradients(sparse, plan.mesh.gradient.comm) if sparse else None
         self._is_reduced = False
         # An offloaded model visits the device one block at a time.
         for unit in plan.units[:-1] if plan.offload else []:
@@ -51,7 +51,7 @@ class ReplicatedEngine(Engine):
 
     def all_reduce(self) -> None:
         if self.plan.mesh.gradient.size > 1:
-            all_reduce_gradients(self._dense, self.plan.mesh.gradient_comm)
+            all_reduce_gradients(self._dense, self.plan.mesh.gradient.comm)
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self.compute_weights.call(function, *args, **kwargs)

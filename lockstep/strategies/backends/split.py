@@ -103,7 +103,7 @@ class SplitEngine(Engine):
                 info.is_trained and info.master_dtype,
             )
             groups.setdefault(key, []).append(part)
-        self._main = main = backend.create_engine(self._plan_for(groups.pop(None), mesh.gradient_comm))
+        self._main = main = backend.create_engine(self._plan_for(groups.pop(None), mesh.gradient.comm))
         # A stage with nothing to train has no engine that could tell.
         self.gradient_divisor = max(self.comm.allgather_object(main.gradient_divisor if main.trained else 1))
         self._engines = [main] + [
@@ -135,7 +135,7 @@ class SplitEngine(Engine):
     def _keep_part(self, info: ParamInfo) -> ParamInfo | None:
         where = self._placements[info]
         # The engine takes its values from the first of the ranks that it spans.
-        is_first = (where.holders or self.mesh.gradient_comm).rank == 0
+        is_first = (where.holders or self.mesh.gradient.comm).rank == 0
         part = info.keep_part(self.comm, where.box, needs_values=where.is_held and is_first)
         if where.is_tensor_parallel:
             part.padding = _largest_slice(info.shape, part.shape, self.mesh.tensor.size) - part.numel
@@ -212,8 +212,8 @@ class SplitEngine(Engine):
             for place in self._replicated:
                 if found[place] is None:
                     found[place] = torch.zeros_like(self.masters[self.trained[place]].data)
-            if self.mesh.tensor_comm:
-                broadcast_gradients([found[place] for place in self._replicated], self.mesh.tensor_comm)
+            if self.mesh.tensor.size > 1:
+                broadcast_gradients([found[place] for place in self._replicated], self.mesh.tensor.comm)
             self._gradients = [found.get(place) for place in range(len(self.trained))]
         return list(self._gradients)
 

@@ -106,7 +106,7 @@ class ExponentialAverage:
                 if master.replicas < comm.size:
                     master.data.detach().copy_(average.data)
                 else:
-                    master.fill_from(comm.replicate(average))
+                    master.fill_from(comm.gather_full(average))
                 average.data.view(-1).copy_(weights)
         model.publish_update()
 

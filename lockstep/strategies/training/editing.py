@@ -78,12 +78,8 @@ def _find_params(state: TrainingState, targets: tuple[Any, ...]) -> dict[Prepare
 
 def _full(model: PreparedModel, info: ParamInfo) -> torch.Tensor:
     """A copy of the master weights on this rank's device. Collective."""
-    comm = model.mesh.comm
     with model.unguarded():
-        master = model.engine.masters[info]
-        if master.replicas == comm.size:
-            return master.data.detach().to(comm.device, info.master_dtype, copy=True).reshape(info.shape)
-        return comm.replicate(master).to(info.master_dtype)
+        return model.mesh.comm.gather_full(model.engine.masters[info]).to(info.master_dtype)
 
 
 @contextlib.contextmanager

@@ -309,7 +309,9 @@ class PreparedModel:
         """With whole master weights on the coordinator's CPU, and None elsewhere. Collective."""
         self._comm.roll_call("extract_model_for_serialization")
         with self.unguarded():
-            full_tensors: Any = {info: self._comm.assemble(self.engine.masters[info]) for info in self.params}
+            full_tensors: Any = {
+                info: self._comm.gather_full(self.engine.masters[info], dst=0) for info in self.params
+            }
         if self._comm.rank:
             return None
         weights = {info.name: full.to(info.master_dtype) for info, full in full_tensors.items()}

@@ -65,7 +65,7 @@ class TrainingState:
         self._data = data
         self._at_shutdown: list[Callable[[], Any]] = []
         self._step_guard = register_optimizer_step_pre_hook(self._refuse_direct_step)
-        self._sequence = sequence.SequenceGroup(self.mesh.sequence_comm) if self.mesh.sequence_comm else None
+        self._sequence = sequence.SequenceGroup(self.mesh.sequence) if self.mesh.sequence.size > 1 else None
         sequence.live.append(self._sequence)
 
     @property
@@ -146,7 +146,7 @@ class TrainingState:
         comm.roll_call("making a model plain again")
         with model.unguarded():
             full_tensors = {
-                info: comm.replicate(master).to(CPU if self.backend.shards_weights else comm.device)
+                info: comm.gather_full(master).to(CPU if self.backend.shards_weights else comm.device)
                 for info, master in model.engine.masters.items()
                 if master.replicas < comm.size or not model.engine.parameters_are_masters
             }

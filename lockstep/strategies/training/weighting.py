@@ -159,7 +159,7 @@ class Weighting:
 
     def _fit(self, weight: Count, own: Counts, total: Counts, is_found: bool, is_irregular: bool) -> None:
         """From the first batches, so that even the first gradients have their usual size, as fp16 needs."""
-        rows = self._mesh.gradient_comm.roll_call("backward", [float(weight), is_found, is_irregular, *own])
+        rows = self._mesh.gradient.comm.roll_call("backward", [float(weight), is_found, is_irregular, *own])
         weights, found, irregular, *columns = zip(*rows, strict=True)
         counts = dict(zip(Counts._fields, columns, strict=True))
         self.prediction = Prediction(follows_loss=any(found), is_reliable=not any(irregular))

@@ -234,7 +234,7 @@ def test_a_pass_that_runs_again_draws_the_same_numbers():
 def test_outputs_that_are_kept_but_not_read_are_not_sent():
     def on_rank(strategy):
         model, _ = strategy.prepare(Model(with_skip(lambda *y: y[-1] + torch.zeros_like(y[1]))), models.sgd)
-        comm, sent = strategy.training.mesh.pipeline_comm, []
+        comm, sent = strategy.training.mesh.pipeline.comm, []
         isend = comm.isend
         comm.isend = lambda tensor, stage: sent.append(tensor.nbytes) or isend(tensor, stage)
         strategy.forward_backward([X.repeat(100, 1)] * 2, lambda x: model(x).sum())
