@@ -23,6 +23,7 @@ from lockstep.internals.torch import uncompiled
 from lockstep.models.kinds import (
     adapter_configs,
 )
+from lockstep.parallel.tensor.plans import TensorPlanError
 from lockstep.patches import Hook, Patches, patched
 from lockstep.strategies.backends.base import EntryPoint
 from lockstep.strategies.base import DistributedStrategy
@@ -169,10 +170,8 @@ class Bridge:
                     self.strategy.prepare(full, optimizers if len(optimizers) > 1 else optimizers[0], **plan)
                 else:
                     self.strategy.prepare_eval(full, **plan)
-        except ConfigError as error:
-            if "tp_plan={" in str(error):
-                raise ConfigError(f"{error} {splitting.PLAN_NOTE}") from None
-            raise
+        except TensorPlanError as error:
+            raise ConfigError(f"{error} {splitting.PLAN_NOTE}") from None
         for module, mode in modes.items():
             module.training = mode
         group = Group(members, optimizers, self._state.model(full, "prepare(model)"))

@@ -45,6 +45,10 @@ OWN_PLAN = (
 )
 
 
+class TensorPlanError(ConfigError):
+    """The model needs another `tp_plan`."""
+
+
 @dataclasses.dataclass(kw_only=True)
 class Layer:
     name: str
@@ -91,7 +95,7 @@ def find_layers(model: nn.Module, plan: Any, blocks: Sequence[nn.Module]) -> lis
         ]
         inside = {module for block in blocks for module in block.modules()}
         if not any(module in inside and style != "replicate" for _, module, style, _ in named):
-            raise ConfigError(f"{type(model).__name__} has no tp_plan for its layers. {OWN_PLAN}")
+            raise TensorPlanError(f"{type(model).__name__} has no tp_plan for its layers. {OWN_PLAN}")
     else:
         named = _given_matches(model, plan)
     layers = [layer for entry in named for layer in _layers_within(*entry)]
@@ -116,7 +120,7 @@ def _given_matches(model: Any, plan: Any) -> list[tuple[str, nn.Module, str, nn.
     if not isinstance(plan, Mapping) or not all(
         isinstance(each, str) for pair in plan.items() for each in pair
     ):
-        raise ConfigError(
+        raise TensorPlanError(
             f"tp_plan maps the names of layers to the names of styles, and {plan!r} doesn't. {OWN_PLAN}"
         )
     root = without_peft(model)
@@ -145,7 +149,7 @@ def _matches(root: nn.Module, plan: Mapping[str, str]) -> list[tuple[str, nn.Mod
     modules = dict(root.named_modules())
     for pattern, style in plan.items():
         if style not in STYLES:
-            raise ConfigError(
+            raise TensorPlanError(
                 f"The tp_plan has the style {style!r} for {pattern}, and Lockstep knows {', '.join(STYLES)}. {OWN_PLAN}"
             )
         matches = re.compile(re.escape(pattern).replace(r"\*", r"[^.]+")).fullmatch
@@ -216,7 +220,7 @@ def _checked(layer: Layer) -> Layer:
         module
     )
     if layer.style != SUMS_GRADIENTS and not (fits and has_own_weight):
-        raise ConfigError(
+        raise TensorPlanError(
             f"Tensor parallelism can't split {layer.name}, a {type(module).__name__}, as {layer.style!r}: it splits "
             f"plain linear layers and embeddings, which are not quantized or reparametrized. {OWN_PLAN}"
         )
