@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lockstep.strategies import current
+from lockstep.ranks import live
 from lockstep.strategies.backends.base import ModelPlan
 from tests.support import gpus
 from tests.support.examples import EXAMPLES
@@ -179,7 +179,7 @@ def _nothing_leaks():
 
     before = ours()
     yield
-    left = list(current.live)
+    left = list(live.strategies)
     for strategy in left:
         strategy.shutdown()
     assert not left, "The test left a strategy running."

@@ -1,20 +1,18 @@
 """The handle through which a job saves and loads its parts."""
 
-import operator
 import weakref
 from collections.abc import Container, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-import torch
-
-from lockstep.checkpointing.background import Afterwards, PendingSave, join_writer
+from lockstep.checkpointing.background import AfterCommit, PendingSave
+from lockstep.checkpointing.capture import capture
 from lockstep.checkpointing.export import Export, ExportOption, ExportOptions
 from lockstep.checkpointing.fencing import Fence, PathFence, continuing, survey_around
 from lockstep.checkpointing.foreign.layouts import is_foreign
 from lockstep.checkpointing.foreign.loading import load_foreign
 from lockstep.checkpointing.foreign.paths import opened
-from lockstep.checkpointing.format.manifest import Manifest, checksum, new_header
+from lockstep.checkpointing.format.manifest import Manifest
 from lockstep.checkpointing.format.reader import Reader
 from lockstep.checkpointing.format.rereading import read_whole_save
 from lockstep.checkpointing.history import Position
@@ -23,12 +21,12 @@ from lockstep.checkpointing.parts.base import LoadOptions
 from lockstep.checkpointing.parts.live import LiveJob
 from lockstep.checkpointing.parts.objects import LOSS_SCALER, RNG_STATE
 from lockstep.checkpointing.restore import open_together, restore
-from lockstep.checkpointing.snapshot import Snapshot, Staging
+from lockstep.checkpointing.snapshot import Snapshot
+from lockstep.checkpointing.staging import Staging
 from lockstep.checkpointing.storage import Folder, Location, open_folder
 from lockstep.checkpointing.writer import Save
-from lockstep.errors import CheckpointError, ConfigError, RankMismatchError, suggest
+from lockstep.errors import CheckpointError, ConfigError, suggest
 from lockstep.ranks.agreement import on_coordinator, together
-from lockstep.ranks.communicator import describe_by_rank, name_ranks
 from lockstep.transfers import wait_for_stream
 
 
@@ -47,10 +45,10 @@ class CheckpointHandle:
         # By its root, each series that is used through functions, with no manager to keep it.
         self.runs: dict[str, Any] = {}
         self._staging = Staging()
-        self._pending: list[PendingSave] = []
-        # The job keeps the pending save alive, but not a dropped handle with its model and buffers.
-        pending, staging = self._pending, weakref.ref(self._staging)
-        job.on_shutdown(lambda: _close(pending, staging()))
+        self._pending: PendingSave | None = None
+        # The job must not keep a dropped handle's buffers alive.
+        staging = weakref.ref(self._staging)
+        job.on_shutdown(lambda: (alive := staging()) and alive.release())
 
     @property
     def names(self) -> list[str]:
@@ -95,7 +93,7 @@ class CheckpointHandle:
 
     def save_then(
         self,
-        afterwards: Afterwards | None,
+        after_commit: AfterCommit | None,
         path: Location,
         step: int,
         *,
@@ -105,14 +103,14 @@ class CheckpointHandle:
         fence: Fence | None = None,
         score: float | None = None,
     ) -> Future[str]:
-        """`save`, and after its commit `afterwards(comm)` on every rank, on the thread that committed. Collective.
+        """`save`, and after its commit `after_commit(comm)` on every rank, on the thread that committed. Collective.
 
         `path`, `step`, `wait`, `storage_options`, `export` and each `CheckpointError` are those of `save`. A series
         gives its own `fence`, and a `score`.
         """
         comm = self.comm
         comm.roll_call("save")
-        self._settle()
+        self._finish_saves()
         folder, options = together(
             comm, "save", lambda: (open_folder(path, storage_options), ExportOptions.parse(export))
         )
@@ -126,23 +124,22 @@ class CheckpointHandle:
             save = Save(
                 folder, snapshot, comm.rank, fence or PathFence(folder, self.job.history, self.history)
             )
-            if not wait:
-                save.stage(self._staging)
-            else:
+            if wait:
                 # The writing threads don't wait for the caller's stream.
                 wait_for_stream(comm.device)
+            else:
+                snapshot.stage(self._staging.buffers_for(snapshot.files))
             return save
 
         save = together(comm, "save", fix_content)
         if exporter:
-            save.begin(comm)
             save.write_export(comm, exporter)
-        pending = PendingSave(save, comm, afterwards)
+        pending = PendingSave(save, comm, after_commit)
         if wait:
             pending.finish()
         else:
-            pending.start()
-            self._pending.append(pending)
+            self.job.background_saves.start(pending)
+            self._pending = pending
         return pending.committed
 
     def capture(self, call: str, step: int, arguments: Mapping[str, Any]) -> Snapshot:
@@ -151,33 +148,8 @@ class CheckpointHandle:
         Raises:
             CheckpointError: A part can't be stored or differs between ranks, or an update is under way.
         """
-        comm = self.comm
-        rows = comm.roll_call(call, [self.job.is_mid_update()])
-        if busy := [rank for rank, (is_busy,) in enumerate(rows) if is_busy]:
-            raise CheckpointError(
-                f"{call} was called between backward and step on {name_ranks(busy)}, and a checkpoint holds no "
-                "gradients. Save after strategy.step, or drop them with strategy.zero_grad."
-            )
-        parts = self._all_parts()
-        for part in parts:
-            part.survey()
-        step, captures = together(
-            comm, call, lambda: (check_step(step), {part.name: part.capture() for part in parts})
-        )
-        self._agree(
-            call,
-            {"step": step, **arguments, "parts": sorted(self._parts)},
-            {name: capture.fingerprint for name, capture in captures.items()},
-        )
-        header = new_header(
-            step,
-            f"torch {torch.__version__}",
-            world_size=comm.size,
-            data_parallel_size=self.job.mesh.data.size,
-            seed=torch.initial_seed() if self.job.seed is None else self.job.seed,
-        )
-        items = [item for capture in captures.values() for item in capture.items]
-        return Snapshot(header, {part.name: part.kind for part in parts}, items)
+        parts = {part.name: part for part in self._all_parts()}
+        return capture(self.job, parts, call, step, {**arguments, "parts": sorted(self._parts)})
 
     def wait(self) -> None:
         """Wait until a background save is committed. Collective.
@@ -186,7 +158,7 @@ class CheckpointHandle:
             CheckpointError: On every rank, where it failed.
         """
         self.comm.roll_call("wait")
-        self._settle()
+        self._finish_saves()
 
     def load(
         self,
@@ -216,7 +188,7 @@ class CheckpointHandle:
         """
         comm = self.comm
         comm.roll_call("load")
-        self._settle()
+        self._finish_saves()
         folder, options = together(
             comm,
             "load",
@@ -268,7 +240,7 @@ class CheckpointHandle:
             CheckpointError: A file is missing or damaged, a pickle names code, or it lacks or doesn't fit a part.
         """
         self.comm.roll_call("load_foreign")
-        self._settle()
+        self._finish_saves()
         folder, parts = together(
             self.comm,
             "load_foreign",
@@ -309,9 +281,9 @@ class CheckpointHandle:
             self.job.history.latest_time = max(self.job.history.latest_time, loaded.lineage.time)
         return loaded
 
-    def _settle(self) -> None:
-        join_writer(self.comm)
-        _close(self._pending, None)
+    def _finish_saves(self) -> None:
+        pending, self._pending = self._pending, None
+        self.job.background_saves.finish_one(pending)
 
     def _all_parts(self) -> list[Part]:
         scaler = ObjectPart(LOSS_SCALER, self.comm, self.job.loss_scaler)
@@ -340,46 +312,3 @@ class CheckpointHandle:
                 "Name one with export={'part': NAME}."
             )
         return part.model
-
-    def _agree(self, call: str, arguments: dict[str, Any], fingerprints: dict[str, str]) -> None:
-        """Check that the ranks save the same thing."""
-        digest = int(checksum(ascii([arguments, sorted(fingerprints.items())]).encode())[:12], 16)
-        if len({theirs for (theirs,) in self.comm.roll_call(call, [digest])}) == 1:
-            return
-        everyone = self.comm.allgather_object((arguments, fingerprints))
-        for key in arguments:
-            seen = [repr(theirs[key]) for theirs, _ in everyone]
-            if len(set(seen)) > 1:
-                raise RankMismatchError(
-                    f"The ranks differ in {call}'s {key} ({describe_by_rank(seen)}). Give every rank the same."
-                )
-        for name, first in sorted(everyone[0][1].items()):
-            if odd := [rank for rank, (_, theirs) in enumerate(everyone) if theirs[name] != first]:
-                advice = "Give it the same settings on every rank"
-                if isinstance(self._parts.get(name), ObjectPart):
-                    advice = f"If each rank has its own, pass {name}=lockstep.per_rank(...)"
-                raise CheckpointError(
-                    f"The state of {name!r} on {name_ranks(odd)} differs from rank 0's, "
-                    f"so nothing was saved. {advice}."
-                )
-
-
-def check_step(step: Any) -> int:
-    try:
-        if not isinstance(step, bool) and 0 <= operator.index(step) <= 2**62:
-            return operator.index(step)
-    except TypeError:
-        pass
-    raise ConfigError(
-        f"A step is a whole number from 0 up, but got {step!r}. Call handle.save(path, "
-        "step) or manager.save(step)."
-    )
-
-
-def _close(pending: list[PendingSave], staging: Staging | None) -> None:
-    try:
-        while pending:
-            pending.pop().finish()
-    finally:
-        if staging:
-            staging.release()

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from lockstep.checkpointing.background import join_writer
+from lockstep.checkpointing.capture import check_step
 from lockstep.checkpointing.export import ExportOption, ExportOptions
-from lockstep.checkpointing.handle import CheckpointHandle, check_step
+from lockstep.checkpointing.handle import CheckpointHandle
 from lockstep.checkpointing.history import History
 from lockstep.checkpointing.retention import Retention, prune
 from lockstep.checkpointing.run import Run
@@ -99,10 +99,10 @@ class CheckpointManager:
         )
         retention = dataclasses.replace(self._retention, keep=self.keep)
 
-        def afterwards(comm: Communicator) -> None:
+        def after_commit(comm: Communicator) -> None:
             tidy_up(lambda: prune(self._series, comm, entry, retention))
 
-        return self._run.save(entry, wait=wait, export=self._export, score=score, afterwards=afterwards)
+        return self._run.save(entry, wait=wait, export=self._export, score=score, after_commit=after_commit)
 
     def snapshot(self, step: int) -> None:
         """Keep the state as `step` in shared memory, on this machine and on one other, for `resume`. Collective.
@@ -146,7 +146,7 @@ class CheckpointManager:
         return self._locate(self._series.best)
 
     def _locate(self, find: Callable[[], Folder | None]) -> str | None:
-        join_writer(self._comm)
+        self.handle.job.background_saves.join()
         folder = self._series.steadily(find)
         return folder.location if folder else None
 

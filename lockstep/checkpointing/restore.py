@@ -128,8 +128,7 @@ def _read(reader: Reader, plan: LoadPlan, local_ranks: int) -> None:
     full = sum(math.prod(request.tensor.shape) * request.out.itemsize for request in requests)
     # Ranks that hold replicas read the same bytes, which the page cache then gets from the disk only once.
     is_sole = sum(request.out.nbytes for request in requests) * local_ranks <= UNEVEN_SHARDS * full
-    # Another library's checkpoint has only a path, and that library's way to read it.
-    if is_sole and isinstance(reader.folder, Folder):
+    if is_sole:
         reader.folder = reader.folder.for_sole_reader()
     reader.read(requests)
 

@@ -3,15 +3,16 @@
 import functools
 import logging
 import weakref
-from collections.abc import Callable
 from concurrent.futures import Future
 
+from lockstep.checkpointing.background import AfterCommit
+from lockstep.checkpointing.capture import check_step
 from lockstep.checkpointing.export import ExportOption
 from lockstep.checkpointing.fencing import SeriesFence, continuing, survey
 from lockstep.checkpointing.format import layout
 from lockstep.checkpointing.format.faults import DamagedCheckpointError
 from lockstep.checkpointing.format.rereading import until_steady
-from lockstep.checkpointing.handle import CheckpointHandle, check_step
+from lockstep.checkpointing.handle import CheckpointHandle
 from lockstep.checkpointing.history import Position
 from lockstep.checkpointing.memory.reader import Found, find_snapshots, open_snapshot
 from lockstep.checkpointing.memory.snapshots import Snapshots
@@ -20,7 +21,6 @@ from lockstep.checkpointing.parts.base import LoadOptions
 from lockstep.checkpointing.series import Entry, Series, Summary
 from lockstep.errors import CheckpointError, CheckpointNotFoundError, abridge, warn
 from lockstep.ranks.agreement import on_coordinator, together
-from lockstep.ranks.communicator import Communicator
 
 logger = logging.getLogger("lockstep")
 
@@ -42,7 +42,9 @@ class Run:
         # Until it has resumed or saved, the job may be the restart of one that went back.
         self._has_begun = False
         if self._root not in self._own.snapshots:
-            self._own.snapshots[self._root] = Snapshots(handle.comm, series, handle.job.history, self._own)
+            self._own.snapshots[self._root] = Snapshots(
+                handle.comm, series, handle.job.history, self._own, handle.job.background_saves
+            )
         self.snapshots: Snapshots = self._own.snapshots[self._root]
 
     # Beginning without a resume
@@ -79,13 +81,13 @@ class Run:
         wait: bool,
         export: ExportOption,
         score: float | None = None,
-        afterwards: Callable[[Communicator], None] | None = None,
+        after_commit: AfterCommit | None = None,
     ) -> Future[str]:
         self.enter("save")
         fence = SeriesFence(self.series, self.handle.job.history, self._own)
         folder = self.series.folder(entry)
         committed = self.handle.save_then(
-            afterwards, folder, entry.step, wait=wait, export=export, fence=fence, score=score
+            after_commit, folder, entry.step, wait=wait, export=export, fence=fence, score=score
         )
         self.snapshots.has_written, self.snapshots.saved_step = True, entry.step
         return committed

@@ -4,68 +4,70 @@ import contextlib
 import copy
 import json
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import msgspec
 import torch
 
-from lockstep.checkpointing.export import Export
 from lockstep.checkpointing.fencing import Fence
 from lockstep.checkpointing.format import layout
 from lockstep.checkpointing.format.faults import DamagedCheckpointError
-from lockstep.checkpointing.format.index import Index, Written, encode_index
+from lockstep.checkpointing.format.index import Index
 from lockstep.checkpointing.format.manifest import (
     MANIFEST,
     FileRecord,
     encode_manifest,
     from_bytes,
     host_memory,
-    tensor_key,
 )
 from lockstep.checkpointing.format.planning import (
-    WriteItem,
     WriteResult,
-    declare,
-    plan_files,
 )
 from lockstep.checkpointing.format.reader import Reader, stat_files
-from lockstep.checkpointing.format.tensor_files import describe_file, lay_out
-from lockstep.checkpointing.snapshot import Snapshot, Staging, merged_manifest
+from lockstep.checkpointing.format.tensor_files import describe_file
+from lockstep.checkpointing.snapshot import Snapshot
 from lockstep.checkpointing.storage import Bytes, Folder
-from lockstep.checkpointing.storage.folder import map_in_threads
 from lockstep.errors import CheckpointError, CheckpointNotFoundError, warn
 from lockstep.ranks.agreement import on_coordinator, raise_together, together
 from lockstep.ranks.communicator import Communicator
 
 
+class Exporter(Protocol):
+    """What a save needs of an `Export`."""
+
+    def file_names(self) -> list[str]: ...
+
+    def write(self, comm: Communicator, write_file: Callable[[str, Sequence[Bytes]], None]) -> None: ...
+
+
 class Save:
-    """Call `begin`, `write` and `commit` in order. Those that take a communicator are collective."""
+    """Writes a snapshot to a folder. `complete` does all that is left. Methods with a communicator are collective."""
 
     def __init__(self, folder: Folder, snapshot: Snapshot, rank: int, fence: Fence | None = None) -> None:
         # A folder of its own, which `inherit_access` changes.
         self.folder = copy.copy(folder)
-        self.has_begun = False
-        self._header = header = snapshot.header
-        self._kinds = snapshot.kinds
+        self.report = snapshot.report(rank)
+        self._snapshot, self._header, self._rank = snapshot, snapshot.header, rank
         self._fence = fence
-        self._files = plan_files(snapshot.items)
-        self.report = declare(snapshot.items, rank, header.world_size)
-        self._paths = [layout.data_file(header.id, rank, index) for index in range(len(self._files))]
-        self._index_path = layout.index_file(header.id, rank)
+        self._paths = snapshot.paths(rank)
         self._export_files: list[FileRecord] = []
         self._begun_exports: list[str] = []
         self._failure: Exception | None = None
-        self._made_folder = False
+        self._has_begun = self._is_written = self._made_folder = False
         self._predecessors: list[str] = []
 
-    def stage(self, staging: Staging) -> None:
-        """Detach this save from the live state."""
-        self._files = staging.copy(self._files)
+    def complete(self, comm: Communicator) -> None:
+        self.begin(comm)
+        self.write()
+        self._commit(comm)
 
     def begin(self, comm: Communicator) -> None:
-        # A checkpoint that was private stays so.
-        self.folder.inherit_access(MANIFEST)
-        together(comm, "save", lambda: self._claim_folder() if comm.rank == 0 else None)
-        self.has_begun = True
+        """Claim the folder, unless this save has done so."""
+        if not self._has_begun:
+            # A checkpoint that was private stays so.
+            self.folder.inherit_access(MANIFEST)
+            together(comm, "save", lambda: self._claim_folder() if comm.rank == 0 else None)
+            self._has_begun = True
 
     def _claim_folder(self) -> None:
         if self._fence:
@@ -88,8 +90,9 @@ class Save:
         self.folder.write(layout.marker_file(self._header.id), [])
         self.folder.write(layout.claim_file(self._header.id), [])
 
-    def write_export(self, comm: Communicator, export: Export) -> None:
+    def write_export(self, comm: Communicator, export: Exporter) -> None:
         """Collective, and on the training thread: it gathers the live weights."""
+        self.begin(comm)
         self._header.export = inner = layout.export_folder(self._header.id)
 
         def write(path: str, chunks: Sequence[Bytes]) -> None:
@@ -108,34 +111,21 @@ class Save:
             raise
 
     def write(self) -> None:
-        """Write this rank's files. A failure is kept for `commit`, where all ranks learn of it."""
+        """Write this rank's files, once. A failure is kept for the commit, where all ranks learn of it."""
+        if self._is_written:
+            return
         try:
-            written = map_in_threads(self._write_file, range(len(self._files)), self.folder.concurrency)
-            rows = [row for _, own in written for row in own]
-            index, self.report.record = encode_index([file for file, _ in written], self._export_files, rows)
+            self.report.record = self._snapshot.write(self.folder, self._rank, self._export_files)
             self.report.files = [FileRecord(file.path, file.size) for file in self._export_files]
-            self.folder.write(self._index_path, [index])
-            paths = [self._index_path, *(file.path for file in self._export_files)]
+            paths = [*self._paths, *(file.path for file in self._export_files)]
             for parent in {path.rpartition("/")[0] for path in paths}:
                 self.folder.flush(parent)
         except Exception as error:
             self._failure = error
-        self._files = []
+        self._snapshot.drop_tensors()
+        self._is_written = True
 
-    def _with_data(self, piece: WriteItem) -> WriteItem:
-        return piece
-
-    def _write_file(self, number: int) -> tuple[FileRecord, list[Written]]:
-        entries = [self._with_data(piece).entry() for piece in self._files[number]]
-        chunks, offsets = lay_out(dict(entries))
-        record = describe_file(self._paths[number], chunks)
-        self.folder.write(record.path, chunks)
-        return record, [
-            Written(tensor_key(piece.item.part, piece.item.name), number, offsets[name], data.nbytes)
-            for piece, (name, data) in zip(self._files[number], entries, strict=True)
-        ]
-
-    def commit(self, comm: Communicator) -> None:
+    def _commit(self, comm: Communicator) -> None:
         try:
             raise_together(comm, "save", self._failure)
             reports = gather_reports(comm, self.report)
@@ -158,7 +148,7 @@ class Save:
         return manifest
 
     def build_manifest(self, reports: list[WriteResult]) -> bytes:
-        manifest = merged_manifest(self._header, self._kinds, reports)
+        manifest = self._snapshot.manifest(reports)
         try:
             stat_files(self.folder, Index(self.folder, manifest).files())
         except DamagedCheckpointError as error:
@@ -206,7 +196,7 @@ class Save:
         with contextlib.suppress(CheckpointError):
             was_overtaken = comm.rank == 0 and not self.folder.exists(layout.claim_file(self._header.id))
             # By name, since another job may have removed the list of the export's files.
-            paths = [*self._paths, self._index_path, *self._begun_exports]
+            paths = [*self._paths, *self._begun_exports]
             for path in paths:
                 self.folder.remove(path)
             for parent in sorted({path.rpartition("/")[0] for path in paths}, reverse=True):

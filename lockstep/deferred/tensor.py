@@ -60,7 +60,7 @@ class Memory:
     recipe: InitOps
 
 
-class Snapshot:
+class FrozenView:
     """A deferred tensor's values as they were when an operation used them."""
 
     def __init__(self, tensor: "Deferred") -> None:
@@ -88,7 +88,7 @@ class Deferred(torch.Tensor):
     def compute(self) -> torch.Tensor:
         """The values, in new memory."""
         with torch.no_grad():
-            return Snapshot(self).compute()
+            return FrozenView(self).compute()
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Deferred(shape={tuple(self.shape)}, dtype={self.dtype})"
@@ -141,7 +141,7 @@ class Deferred(torch.Tensor):
             if device.type == "meta":
                 return like
             return Deferred.of(
-                functools.partial(_run, operation, _snapshots((args, kwargs)), None), like, device
+                functools.partial(_run, operation, _frozen((args, kwargs)), None), like, device
             )
         args, kwargs = map_tensors(lambda t: t.compute() if isinstance(t, Deferred) else t, (args, kwargs))
         return operation(*args, **kwargs)
@@ -162,8 +162,8 @@ def _on_meta(args: Any) -> Any:
     return map_tensors(stand_in, args)
 
 
-def _snapshots(arguments: Any) -> Any:
-    return map_tensors(lambda t: Snapshot(t) if isinstance(t, Deferred) else t.detach().clone(), arguments)
+def _frozen(arguments: Any) -> Any:
+    return map_tensors(lambda t: FrozenView(t) if isinstance(t, Deferred) else t.detach().clone(), arguments)
 
 
 def _run(operation: Any, arguments: Any, written: tuple[Memory, torch.Tensor] | None) -> Any:
@@ -172,7 +172,7 @@ def _run(operation: Any, arguments: Any, written: tuple[Memory, torch.Tensor] | 
 
 
 def _restore(value: Any, written: tuple[Memory, torch.Tensor] | None) -> Any:
-    if isinstance(value, Snapshot):
+    if isinstance(value, FrozenView):
         return value.within(written[1]) if written and value.memory is written[0] else value.compute()
     if isinstance(value, list | tuple):
         return type(value)(_restore(item, written) for item in value)
@@ -198,7 +198,7 @@ def _record_write(operation: Any, args: Any, kwargs: dict[str, Any]) -> None:
         and not reads_itself
     ):
         memory.recipe = InitOps(functools.partial(torch.empty_like, memory.layout, device=device))
-    arguments = _snapshots((args, kwargs))
+    arguments = _frozen((args, kwargs))
 
     def write(values: torch.Tensor) -> None:
         if seed is None:

@@ -18,15 +18,13 @@ import torch
 import torch.distributed as dist
 
 from lockstep.errors import ConfigError, LockstepError, RankMismatchError
+from lockstep.ranks import live
 from lockstep.ranks.network import LOOPBACK_INTERFACE
 
 T = TypeVar("T")
 
 # After one rank fails, how long the others get to report what they saw.
 GRACE_SECONDS = 2.0
-
-# What a rank does when its function has returned. Forked processes skip `atexit`.
-rank_finalizers: list[Callable[[], None]] = []
 
 
 def launch(fn: Callable[..., T], nprocs: int, *args: Any, **kwargs: Any) -> list[T]:
@@ -139,8 +137,9 @@ def _run_rank(job: Any, rank: int, size: int, port: int, pipe: Connection) -> No
     try:
         fn, args, kwargs = cloudpickle.loads(job) if isinstance(job, bytes) else job
         report = cloudpickle.dumps((True, fn(*args, **kwargs)))
-        while rank_finalizers:
-            rank_finalizers[-1]()
+        # A forked process runs no exit hooks.
+        for strategy in live.strategies[::-1]:
+            strategy.shutdown()
     except BaseException as error:
         report = _pack_failure(error, rank)
     sys.stdout.flush()
@@ -163,6 +162,3 @@ def _die_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)
-
-
-os.register_at_fork(after_in_child=rank_finalizers.clear)

@@ -8,7 +8,6 @@ import abc
 import builtins
 import contextlib
 import functools
-import importlib
 import inspect
 import math
 import numbers
@@ -37,12 +36,12 @@ from lockstep.errors import ConfigError, RankMismatchError, suggest, warn
 from lockstep.models.buffer_rules import RULES
 from lockstep.models.language_models import has_shifted_labels, has_unshifted_labels, traits_of
 from lockstep.parallel.sequence.group import unsplit
+from lockstep.ranks import live
 from lockstep.ranks.communicator import Communicator
-from lockstep.ranks.launch import rank_finalizers
 from lockstep.ranks.mesh import ParallelMesh
 from lockstep.ranks.process_group import ProcessGroupCommunicator
 from lockstep.rng import rank_seed, seed_rngs
-from lockstep.strategies import current, ray_setup
+from lockstep.strategies import ray_setup
 from lockstep.strategies.backends.base import Backend, SplitOptions
 from lockstep.strategies.backends.replicated import ReplicatedBackend
 from lockstep.strategies.backends.split import SplitBackend
@@ -112,10 +111,10 @@ class DistributedStrategy(abc.ABC):
             self._cleanup = cleanup.pop_all()
         if config.seed is not None:
             seed_rngs(rank_seed(config.seed, self._parallel_mesh.rng_stream), self.device)
-        current.live.append(self)
-        rank_finalizers.append(self.shutdown)
-        for note in config.notes if comm.rank == 0 else ():
-            warn(note)
+        live.strategies.append(self)
+        if comm.rank == 0:
+            for note in config.notes:
+                warn(note)
 
     # For subclasses
 
@@ -1134,7 +1133,9 @@ class DistributedStrategy(abc.ABC):
     @functools.cached_property
     def accelerator(self) -> Any:
         """An `Accelerator` of `lockstep.integrations.accelerate` over this strategy. The first use is collective."""
-        return importlib.import_module("lockstep.integrations.accelerate").Accelerator(strategy=self)
+        from lockstep.integrations.accelerate import Accelerator
+
+        return Accelerator(strategy=self)
 
     @classmethod
     def is_available(cls) -> bool:
@@ -1227,9 +1228,9 @@ class DistributedStrategy(abc.ABC):
         finally:
             self._training.history.end(is_normal)
             self._training.is_over = True
-            for entries, entry in [(current.live, self), (rank_finalizers, self.shutdown)]:
-                if entry in entries:
-                    entries.remove(entry)
+            # A forked child has forgotten it already.
+            if self in live.strategies:
+                live.strategies.remove(self)
             # Before the engines go, as DeepSpeed's wait for the GPU, which may be stuck in a collective.
             if _is_failure(sys.exception()):
                 self._communicator.abort()

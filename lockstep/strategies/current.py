@@ -1,4 +1,4 @@
-"""Which strategies are alive in this process."""
+"""What happens to running strategies at exit, and methods that use the current one."""
 
 import functools
 import os
@@ -9,17 +9,14 @@ from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from lockstep.internals.python import before_executors_stop, has_ended_normally
+from lockstep.ranks import live
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-live: list[Any] = []
-# A forked child shares none of its parent's connections.
-os.register_at_fork(after_in_child=live.clear)
-
 
 def _finish_at_exit() -> None:
-    for strategy in list(live):
+    for strategy in list(live.strategies):
         try:
             strategy.finish_background_work()
             strategy.training.history.end(has_ended_normally())
@@ -28,7 +25,7 @@ def _finish_at_exit() -> None:
             traceback.print_exc()
             sys.stdout.flush()
             os._exit(1)
-    if live:
+    if live.strategies:
         # gloo's thread needs the GIL to drop the last collective's tensors, and aborts if Python has begun to end.
         time.sleep(0.1)
 
@@ -45,6 +42,6 @@ class also_on_class(Generic[P, T]):
 
     def __get__(self, instance: object, owner: type) -> Callable[P, T]:
         def bound(*args: P.args, **kwargs: P.kwargs) -> T:
-            return self._method(instance or (live[-1] if live else None), *args, **kwargs)
+            return self._method(instance or live.newest(), *args, **kwargs)
 
         return functools.update_wrapper(bound, self._method.__get__(owner))

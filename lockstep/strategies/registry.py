@@ -8,9 +8,9 @@ from lockstep.config import load_config, names
 from lockstep.config.load import Spec
 from lockstep.config.options import OPTIONS
 from lockstep.errors import ConfigError, LockstepError
+from lockstep.ranks import live
 from lockstep.strategies.accelerate import AccelerateStrategy
 from lockstep.strategies.base import DistributedStrategy
-from lockstep.strategies.current import live
 from lockstep.strategies.local import LocalStrategy
 
 
@@ -51,9 +51,9 @@ def current_strategy() -> DistributedStrategy:
     Raises:
         LockstepError: There is none.
     """
-    if not live:
+    if not live.strategies:
         raise LockstepError("No strategy is running in this process. Call lockstep.create_strategy first.")
-    return live[-1]
+    return live.newest()
 
 
 def register_strategy(name: str, factory: Callable[..., DistributedStrategy] | None = None) -> Any:

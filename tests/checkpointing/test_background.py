@@ -8,9 +8,11 @@ import pytest
 import torch
 
 from lockstep import CheckpointError
-from lockstep.checkpointing.format.planning import Item, plan_files
+from lockstep.checkpointing.format.manifest import new_header
+from lockstep.checkpointing.format.planning import Item
+from lockstep.checkpointing.snapshot import Snapshot
+from lockstep.checkpointing.staging import Staging
 from lockstep.checkpointing.storage.local import LocalFolder
-from lockstep.checkpointing.writer import Staging
 from lockstep.shards import Shard
 from tests.support.checkpoints import Counting, counted_step, names_in
 from tests.support.ranks import DISTRIBUTED, every_way, on_ranks
@@ -77,6 +79,15 @@ def test_an_error_is_logged_at_once_and_raised_by_the_next_call(strategy, tmp_pa
     assert "A background save failed" in caplog.text
 
 
+def test_shutdown_finishes_a_save_that_began_after_finish_background_work(strategy, tmp_path):
+    job = Counting(strategy)
+    strategy.finish_background_work()
+    (tmp_path / "file").touch()
+    job.handle.save(tmp_path / "file" / "run", wait=False)
+    with pytest.raises(CheckpointError, match="Not a directory"):
+        strategy.shutdown()
+
+
 def test_saves_of_two_handles_take_turns(tmp_path):
     def run(strategy):
         jobs = {"a": Counting(strategy), "b": Counting(strategy)}
@@ -90,11 +101,18 @@ def test_saves_of_two_handles_take_turns(tmp_path):
 def test_staging_takes_one_shard_of_memory_and_uses_it_again():
     data, staging = torch.zeros(2**20), Staging()
     half = Item("model", "weight", Shard(shape=(2**20,), data=data, replicas=2))
-    [[first]] = staging.copy(plan_files([half]))
+
+    def staged():
+        header = new_header(0, "a test", world_size=2, data_parallel_size=2, seed=0)
+        snapshot = Snapshot(header, {"model": "model"}, [half])
+        snapshot.stage(staging.buffers_for(snapshot.files))
+        return snapshot.files
+
+    [[first]] = staged()
     data += 1
     assert first.data.untyped_storage().nbytes() == data.nbytes // 2
     assert not first.data.any()
-    [[second]] = staging.copy(plan_files([half]))
+    [[second]] = staged()
     assert second.data.data_ptr() == first.data.data_ptr()
     assert second.data.all()
 

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
@@ -14,9 +13,6 @@ from lockstep.checkpointing.foreign.contents import Source, as_values
 from lockstep.checkpointing.foreign.layouts import read_foreign
 from lockstep.checkpointing.foreign.paths import ForeignPath
 from lockstep.checkpointing.foreign.unpickling import load_torch
-from lockstep.checkpointing.format import boxes
-from lockstep.checkpointing.format.manifest import VERSION, PartRecord, TensorRecord, dtype_name
-from lockstep.checkpointing.format.reader import Request
 from lockstep.checkpointing.parts import AveragePart, ModelPart, Part
 from lockstep.checkpointing.parts.base import LoadOptions
 from lockstep.checkpointing.parts.export_recipe import export_metadata
@@ -25,7 +21,7 @@ from lockstep.checkpointing.parts.objects import LoaderPart, ObjectPart, PerRank
 from lockstep.checkpointing.parts.optimizer import OptimizerPart
 from lockstep.checkpointing.parts.schedulers import SchedulerPart
 from lockstep.checkpointing.restore import restore
-from lockstep.checkpointing.streaming import StreamedPart
+from lockstep.checkpointing.streaming import StreamedPart, StreamedReader
 from lockstep.errors import CheckpointError, abridge, warn
 from lockstep.ranks.agreement import together
 from lockstep.shards import Shard
@@ -40,7 +36,7 @@ def load_foreign(
     """Collective. Each rank reads its own shards. `optional` parts stay as they are where the files lack them."""
     sources = dict(only) if isinstance(only, Mapping) else {}
     matching = together(job.comm, "load_foreign", lambda: Matching(path, parts, sources, optional))
-    reader: Any = ForeignReader(path, matching)
+    reader = StreamedReader(path.folder, matching.contents.step, matching.converted)
     step = restore(job, reader, matching.parts, LoadOptions()).step
     if job.comm.rank == 0 and only is None and (left_out := matching.left_out()):
         warn(f"Not carried over from {path}: {abridge(left_out, 20)}.")
@@ -212,35 +208,3 @@ def _live_names(given: Iterable[str], model: LiveModel, keys: list[str]) -> dict
     exported = export_metadata(model, model.shards(), keys).get("weights", {}).values()
     back = {name: key for file in exported for name, key in file.items() if isinstance(key, str)}
     return {name: back.get(plain, plain) for name, plain in names.items()}
-
-
-class ForeignReader:
-    """As much of a `Reader` as parts ask for."""
-
-    def __init__(self, path: Any, matching: Matching) -> None:
-        self.folder, self._converted = path, matching.converted
-        self._sources: list[Source] = []
-        parts = {
-            name: PartRecord(part.kind, {key: self._record(source) for key, source in part.tensors.items()})
-            for name, part in self._converted.items()
-        }
-        self.manifest = SimpleNamespace(parts=parts, step=matching.contents.step, version=VERSION)
-
-    def _record(self, source: Source) -> TensorRecord:
-        self._sources.append(source)
-        return TensorRecord(dtype_name(source.dtype), source.shape, [], key=len(self._sources) - 1)
-
-    def part(self, name: str) -> PartRecord:
-        return self.manifest.parts[name]
-
-    def named_tensors(self, part: str) -> dict[str, TensorRecord]:
-        return dict(self.part(part).tensors)
-
-    def read_documents(self, wanted: Mapping[str, str], devices: Any = None) -> dict[str, Any]:
-        return {part: self._converted[part].document for part in wanted}
-
-    def read(self, requests: Iterable[Request]) -> None:
-        for tensor, out, start, box in requests:
-            source = self._sources[tensor.key]
-            for overlap in boxes.overlaps(source.shape, (), box, start, out):
-                overlap.fill(source.read(overlap.start, overlap.start + overlap.length).contiguous())

@@ -7,8 +7,8 @@ the coordinator's work grows with tensors plus ranks.
 import functools
 import math
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import msgspec
 import torch
@@ -36,6 +36,17 @@ SLICE_BYTES = 2**20
 _DTYPE_NUMBERS = {name: number for number, name in enumerate(DTYPES)}
 
 
+class TensorSource(Protocol):
+    """A tensor that is read a range at a time, so that it need never be in memory in full."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def read(self) -> Callable[[int, int], torch.Tensor]:
+        """From `start` and `stop` to those of its elements, flat."""
+
+
 class Item(NamedTuple):
     """This rank's shard of one tensor in the checkpoint."""
 
@@ -44,6 +55,8 @@ class Item(NamedTuple):
     shard: Shard
     # Bulk items get files of their own part, so that loading one part reads no other's data.
     bulk: bool = True
+    # Where the values come from, if the shard is a meta tensor.
+    source: TensorSource | None = None
 
 
 class WriteItem(NamedTuple):
@@ -54,13 +67,15 @@ class WriteItem(NamedTuple):
     data: torch.Tensor
 
     def entry(self) -> tuple[str, torch.Tensor]:
-        """Its name and shape in a safetensors header."""
+        """Its name in a safetensors header, and its values in the shape that the header gives them."""
         name, shape = f"{self.item.part}/{self.item.name}", self.item.shard.shape
-        if self.data.numel() == math.prod(shape):
-            return name, self.data.reshape(shape)
+        stop = self.start + self.data.numel()
+        data = self.item.source.read(self.start, stop) if self.item.source else self.data
+        if data.numel() == math.prod(shape):
+            return name, data.reshape(shape)
         if box := self.item.shard.box:
             name += f"[{','.join(f'{offset}:{offset + size}' for offset, size in box)}]"
-        return f"{name}[{self.start}:{self.start + self.data.numel()}]", self.data
+        return f"{name}[{self.start}:{stop}]", data
 
 
 def own_range(item: Item) -> range:

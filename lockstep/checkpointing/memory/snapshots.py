@@ -5,9 +5,8 @@ import dataclasses
 
 import msgspec
 
-from lockstep.checkpointing.background import join_writer
+from lockstep.checkpointing.background import BackgroundSaves
 from lockstep.checkpointing.fencing import SeriesFence
-from lockstep.checkpointing.format.planning import plan_files
 from lockstep.checkpointing.handle import CheckpointHandle
 from lockstep.checkpointing.history import History, ModelHistory, Position, new_id
 from lockstep.checkpointing.memory.store import Store
@@ -28,6 +27,7 @@ class Snapshots:
     series: Series
     history: History
     own: ModelHistory
+    background_saves: BackgroundSaves
     # The last that the job has saved here, and the last that it has taken a snapshot of or resumed from.
     saved_step: int = -1
     taken_step: int = -1
@@ -51,7 +51,7 @@ class Snapshots:
         """Collective."""
         self.wait()
         snapshot = handle.capture("snapshot", step, {})
-        pieces = [piece for file in plan_files(snapshot.items) for piece in file]
+        pieces = snapshot.pieces
         position, writer = self.own.positions[self._root], self._writer
         is_ready = (
             writer is not None
@@ -65,12 +65,12 @@ class Snapshots:
             self._set_up(snapshot, position, capacity_for(pieces))
         assert self._writer
         snapshot.header.lineage = self.history.lineage(position, self.own.parent)
-        self._writer.take(snapshot, pieces)
+        self._writer.take(snapshot)
         self.has_written, self.taken_step = True, snapshot.header.step
 
     def _set_up(self, snapshot: Snapshot, position: Position, capacity: int) -> None:
         comm, writer = self.comm, self._writer
-        join_writer(comm)
+        self.background_saves.join()
         if writer:
             self._writer = None
             writer.close()

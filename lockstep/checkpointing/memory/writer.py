@@ -10,7 +10,7 @@ import torch
 from lockstep.checkpointing.format import layout
 from lockstep.checkpointing.format.index import Written, encode_index
 from lockstep.checkpointing.format.manifest import MANIFEST, encode_manifest, host_memory, tensor_key
-from lockstep.checkpointing.format.planning import WriteItem, declare
+from lockstep.checkpointing.format.planning import WriteItem
 from lockstep.checkpointing.format.tensor_files import describe_file
 from lockstep.checkpointing.memory.store import (
     DIRECTORY_VARIABLE,
@@ -21,7 +21,7 @@ from lockstep.checkpointing.memory.store import (
     shared_memory,
     write,
 )
-from lockstep.checkpointing.snapshot import Snapshot, copy_into, merged_manifest, wait_for_copies
+from lockstep.checkpointing.snapshot import Snapshot
 from lockstep.checkpointing.storage import Folder
 from lockstep.checkpointing.writer import gather_reports
 from lockstep.errors import CheckpointError, abridge
@@ -135,17 +135,17 @@ class SnapshotWriter:
                 path, self._capacities[rank], comm.device if rank == comm.rank else None
             )
 
-    def take(self, snapshot: Snapshot, pieces: list[WriteItem]) -> None:
+    def take(self, snapshot: Snapshot) -> None:
         """Collective, after `wait`. The slot that it overwrites is the older one on every machine."""
         slot = self._slots[self._turn]
         snapshot.header.id = slot.id
         (self.store.slot(self._turn) / MANIFEST).unlink(missing_ok=True)
-        staged = copy_into(slot.buffers[self._comm.rank], pieces)
-        wait_for_copies(pieces)
+        snapshot.join_files()
+        snapshot.stage([slot.buffers[self._comm.rank]])
         if self._background is None:
-            self._complete(self._comm, snapshot, staged)
+            self._complete(self._comm, snapshot)
         else:
-            arguments = self._background, snapshot, staged
+            arguments = self._background, snapshot
             self._thread = threading.Thread(target=self._complete, args=arguments, name="lockstep-snapshot")
             self._thread.start()
 
@@ -165,9 +165,9 @@ class SnapshotWriter:
             self._slots.clear()
             self.store.leave()
 
-    def _complete(self, comm: Communicator, snapshot: Snapshot, staged: list[WriteItem]) -> None:
+    def _complete(self, comm: Communicator, snapshot: Snapshot) -> None:
         try:
-            self._commit(comm, snapshot, staged)
+            self._commit(comm, snapshot)
             self.newest, self._turn = (self.store.name, self._turn), 1 - self._turn
             if not self._slots[self._turn].buffers:
                 together(comm, "snapshot", lambda: self._leads and self._remove_earlier(None))
@@ -179,14 +179,14 @@ class SnapshotWriter:
         except BaseException as error:
             self.is_broken, self._failure = True, error
 
-    def _commit(self, comm: Communicator, snapshot: Snapshot, staged: list[WriteItem]) -> None:
+    def _commit(self, comm: Communicator, snapshot: Snapshot) -> None:
         slot, folder = self._slots[self._turn], self.store.slot(self._turn)
         own, peer = slot.buffers[comm.rank], self._peers.get(comm.rank)
         rows = [
             Written(tensor_key(item.part, item.name), 0, data.data_ptr() - own.data_ptr(), data.nbytes)
-            for item, _, data in staged
+            for item, _, data in snapshot.pieces
         ]
-        report = declare(snapshot.items, comm.rank, comm.size)
+        report = snapshot.report(comm.rank)
         index, report.record = encode_index([describe_file("", [host_memory(own)])], [], rows)
         indexes = {comm.rank: index}
         if peer is not None:
@@ -200,9 +200,5 @@ class SnapshotWriter:
 
         together(comm, "snapshot", write_indexes)
         reports = gather_reports(comm, report)
-        manifest = on_coordinator(
-            comm,
-            "snapshot",
-            lambda: encode_manifest(merged_manifest(snapshot.header, snapshot.kinds, reports)),
-        )
+        manifest = on_coordinator(comm, "snapshot", lambda: encode_manifest(snapshot.manifest(reports)))
         together(comm, "snapshot", lambda: write(folder / MANIFEST, manifest) if self._leads else None)

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
+from lockstep.checkpointing.background import BackgroundSaves
 from lockstep.checkpointing.history import History
 from lockstep.data.seeding import Seeding
 from lockstep.ranks.communicator import Communicator
@@ -109,6 +110,7 @@ class LiveJob(Protocol):
     # A `Stateful` that is equal on all ranks, and loads whatever precision it was saved under.
     loss_scaler: Any
     history: History
+    background_saves: BackgroundSaves
 
     @property
     def comm(self) -> Communicator: ...

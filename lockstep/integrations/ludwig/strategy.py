@@ -1,5 +1,6 @@
 """Ludwig's strategy interface, over a Lockstep strategy."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from lockstep.config.load import Spec
 from lockstep.config.options import OPTIONS
 from lockstep.errors import ConfigError
 from lockstep.integrations.ludwig.checkpoint import LockstepCheckpoint
-from lockstep.strategies import current
+from lockstep.ranks import live
 from lockstep.strategies.base import DistributedStrategy
 from lockstep.strategies.registry import create_strategy
 
@@ -28,7 +29,8 @@ LUDWIGS_OWN = {
     "pipeline_parallel_size": "Ludwig calls backward for each batch by itself. Use 'fsdp' or 'zero3'",
 }
 
-_started: list[DistributedStrategy] = []
+# Tells the strategies that Ludwig has started from the script's own.
+_started: weakref.WeakSet[DistributedStrategy] = weakref.WeakSet()
 
 
 def resolve(strategy: Spec = "accelerate", **options: Any) -> StrategyConfig:
@@ -44,12 +46,12 @@ def resolve(strategy: Spec = "accelerate", **options: Any) -> StrategyConfig:
 
 def _running(config: StrategyConfig) -> DistributedStrategy:
     """Ludwig starts a strategy for each model and never shuts one down, so they share one."""
-    if _started and _started[0] in current.live:
-        if _started[0].config == config:
-            return _started[0]
-        _started[0].shutdown()
-    _started[:] = [create_strategy(config)]
-    return _started[0]
+    for strategy in [each for each in _started if each in live.strategies]:
+        if strategy.config == config:
+            return strategy
+        strategy.shutdown()
+    _started.add(strategy := create_strategy(config))
+    return strategy
 
 
 def _passed_on(name: str) -> Callable[..., Any]:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from lockstep.checkpointing import CheckpointHandle
+from lockstep.checkpointing.capture import check_step
 from lockstep.checkpointing.export import ExportOption
-from lockstep.checkpointing.handle import check_step
 from lockstep.checkpointing.history import History
 from lockstep.checkpointing.run import Run, require_new_root
 from lockstep.errors import ConfigError, LockstepError, require_extra, warn

@@ -15,7 +15,7 @@ from lockstep.parallel.pipeline.p2p import StageMessage, TensorSpec
 from lockstep.parallel.pipeline.passes import StagePass
 from lockstep.parallel.pipeline.placeholders import Source
 from lockstep.parallel.pipeline.schedule import Pipeline
-from lockstep.parallel.pipeline.side_effects import Snapshot
+from lockstep.parallel.pipeline.side_effects import ReachableState
 
 
 class Calls:
@@ -26,7 +26,7 @@ class Calls:
     ) -> None:
         self._names = {module: name for name, module in model.named_modules()}
         self._pipeline, self._shared, self._first = pipeline, shared, first
-        self._snapshot: Snapshot | None = None
+        self._snapshot: ReachableState | None = None
         self._weights: dict[tuple[nn.Module, str], torch.Tensor] = {}
 
     def before_own_block(self, block: nn.Module, args: Any, kwargs: Any) -> None:
@@ -104,8 +104,8 @@ class Calls:
                 outputs[source] = _pack(output, source).copy()
         return None if is_held else placeholders.mark(output, frozenset([source]), self._read)
 
-    def _take_snapshot(self, current: StagePass, block: nn.Module, args: Any, kwargs: Any) -> Snapshot:
-        snapshot = Snapshot(block, args, kwargs, self._shared)
+    def _take_snapshot(self, current: StagePass, block: nn.Module, args: Any, kwargs: Any) -> ReachableState:
+        snapshot = ReachableState(block, args, kwargs, self._shared)
         if current.is_trial:
             current.undo.append(snapshot.restore)
         return snapshot

@@ -54,7 +54,7 @@ def _roots(block: nn.Module, shared: Collection[nn.Module]) -> Iterator[tuple[Pa
                 )
 
 
-class Snapshot:
+class ReachableState:
     """The mutable things that a call of `block` can reach. `shared` are the modules that several stages hold."""
 
     def __init__(self, block: nn.Module, args: Any, kwargs: Any, shared: Collection[nn.Module]) -> None:

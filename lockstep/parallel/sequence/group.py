@@ -2,15 +2,15 @@
 
 import contextlib
 import contextvars
-import os
 from collections.abc import Iterator
 
 import torch
 
 from lockstep.data.comparing import are_alike
 from lockstep.errors import RankMismatchError
+from lockstep.ranks import live
 from lockstep.ranks.communicator import name_ranks
-from lockstep.ranks.mesh import MeshDim, ParallelMesh
+from lockstep.ranks.mesh import MeshDim
 
 # A model's own word that it mixes tokens only through attention that crosses ranks.
 OPT_IN_ATTRIBUTE = "supports_sequence_parallel"
@@ -43,19 +43,14 @@ class SequenceGroup:
         return RankMismatchError(f"The {name_ranks(self.dim.ranks)} share each sequence, but {complaint}")
 
 
-# One entry for each running strategy, newest last: None where it has no sequence parallelism.
-live: list[SequenceGroup | None] = []
-os.register_at_fork(after_in_child=live.clear)
-
 is_unsplit = contextvars.ContextVar("is_unsplit", default=False)
 
 
-def group_of(mesh: ParallelMesh) -> SequenceGroup:
-    return next(group for group in live if group and group.comm is mesh.sequence.comm)
-
-
 def current_group() -> SequenceGroup | None:
-    return live[-1] if live and not is_unsplit.get() else None
+    """The current strategy's, or None where sequences are not split."""
+    strategy = live.newest()
+    group = strategy.training.sequence_group if strategy else None
+    return None if group is None or is_unsplit.get() else group
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from lockstep.errors import ConfigError, RankMismatchError, abridge
 from lockstep.internals.torch import own_buffers
 from lockstep.models.blocks import split_into_units
 from lockstep.models.parameters import COMPUTE_TYPES, find_params
-from lockstep.parallel.sequence import group as sequence
+from lockstep.parallel.sequence.group import SequenceGroup
 from lockstep.parallel.sequence.split import SequenceSplit
 from lockstep.ranks.communicator import name_ranks
 from lockstep.ranks.mesh import ParallelMesh
@@ -57,6 +57,7 @@ def agree_on_plan(
     offload: bool,
     mixed_precision: str | None = None,
     splitting: SplitOptions,
+    sequence_group: SequenceGroup | None,
     is_bridged: bool,
 ) -> ModelPlan:
     """Collective, so that a refusal on one rank reaches all of them."""
@@ -65,7 +66,9 @@ def agree_on_plan(
     # Not `dataclasses.replace`, which would find that this contradicts a config file.
     object.__setattr__(config, "mixed_precision", mixed_precision or config.mixed_precision)
     try:
-        plan = _plan_model(module, optimizers, backend, mesh, config, offload=offload, splitting=splitting)
+        plan = _plan_model(
+            module, optimizers, backend, mesh, config, sequence_group, offload=offload, splitting=splitting
+        )
         plan = dataclasses.replace(plan, is_bridged=is_bridged)
         _require_disjoint(optimizers, plan)
         for optimizer in optimizers:
@@ -92,6 +95,7 @@ def _plan_model(
     backend: Backend,
     mesh: ParallelMesh,
     config: StrategyConfig,
+    sequence_group: SequenceGroup | None,
     *,
     offload: bool,
     splitting: SplitOptions,
@@ -106,8 +110,8 @@ def _plan_model(
             )
     units = split_into_units(params, backend.blocks_to_shard(module))
     splits = backend.find_splits(module, splitting)
-    if mesh.sequence.size > 1:
-        splits = [*splits, SequenceSplit(sequence.group_of(mesh))]
+    if sequence_group:
+        splits = [*splits, SequenceSplit(sequence_group)]
     plan = ModelPlan(
         module=module,
         params=params,

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lockstep.checkpointing.background import BackgroundSaves
 from lockstep.checkpointing.history import History
 from lockstep.data.context import DataContext
 from lockstep.errors import ConfigError, LockstepError
@@ -19,7 +20,7 @@ from lockstep.internals.torch import uncompiled
 from lockstep.models.divisors import LossTerms, find_terms
 from lockstep.models.parameters import ParamInfo
 from lockstep.parallel.pipeline.schedule import MicroBatch
-from lockstep.parallel.sequence import group as sequence
+from lockstep.parallel.sequence.group import SequenceGroup
 from lockstep.patches import patched
 from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.watchdog import pointing_to_plan
@@ -53,6 +54,7 @@ class TrainingState:
         self.seed = config.seed
         self.loss_scaler = LossScaler(config.loss_scaling, enabled=config.mixed_precision == "fp16")
         self.history = History()
+        self.background_saves = BackgroundSaves()
         self.models: list[PreparedModel] = []
         self.updates: list[StepState] = []
         self.joined_rows: list[JoinedRows] = []
@@ -65,8 +67,7 @@ class TrainingState:
         self._data = data
         self._at_shutdown: list[Callable[[], Any]] = []
         self._step_guard = register_optimizer_step_pre_hook(self._refuse_direct_step)
-        self._sequence = sequence.SequenceGroup(self.mesh.sequence) if self.mesh.sequence.size > 1 else None
-        sequence.live.append(self._sequence)
+        self.sequence_group = SequenceGroup(self.mesh.sequence) if self.mesh.sequence.size > 1 else None
 
     @property
     def comm(self) -> Communicator:
@@ -94,7 +95,11 @@ class TrainingState:
         mixed_precision: str | None = None,
         splitting: SplitOptions | None = None,
     ) -> None:
-        options: Any = {"offload": offload, "mixed_precision": mixed_precision}
+        options: Any = {
+            "offload": offload,
+            "mixed_precision": mixed_precision,
+            "sequence_group": self.sequence_group,
+        }
         options |= {"splitting": splitting or SplitOptions(), "is_bridged": self.is_bridged}
         bitsandbytes.quantize(module, self.mesh.comm.device)
         plan = planning.agree_on_plan(module, optimizers, self.backend, self.mesh, **options)
@@ -156,9 +161,6 @@ class TrainingState:
     def close(self) -> None:
         self._step_guard.remove()
         self.seeding.close()
-        # A forked child has forgotten it already.
-        if self._sequence in sequence.live:
-            sequence.live.remove(self._sequence)
         while self.models:
             self.release(self.models[-1])
 
@@ -200,8 +202,8 @@ class TrainingState:
         self, loss: torch.Tensor, model: Models, share: float | None = None, retain_graph: bool = False
     ) -> None:
         comm = self.comm
-        if self._sequence:
-            self._sequence.require_same_loss(loss)
+        if self.sequence_group:
+            self.sequence_group.require_same_loss(loss)
         targets = self.targets(model, "backward(loss, model)")
         if not targets:
             raise ConfigError(
@@ -422,7 +424,8 @@ class TrainingState:
         self._at_shutdown.append(callback)
 
     def finish(self) -> None:
-        """Run each callback once, even after one has failed."""
+        """Finish background saves, and then run each callback once, even after one has failed."""
         with contextlib.ExitStack() as callbacks:
             while self._at_shutdown:
                 callbacks.callback(self._at_shutdown.pop())
+            self.background_saves.finish()
