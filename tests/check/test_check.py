@@ -86,6 +86,7 @@ def check(tmp_path, monkeypatch, capfd):
     return run
 
 
+@pytest.mark.also_freed
 def test_a_sound_job_matches_on_every_backend(check):
     code, output, _ = check("job.py:build --json")
     report = json.loads(output)
@@ -97,6 +98,7 @@ def test_a_sound_job_matches_on_every_backend(check):
     assert 0 < report["floor"]["grad_norm"] < 1e-5
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     ("arguments", "backends"),
     [
@@ -131,6 +133,7 @@ def test_with_no_weight_plain_pytorch_counts_labels_too(check):
     assert check("job.py:ragged --backends ddp")[0] == 0
 
 
+@pytest.mark.also_freed
 def test_dropout_and_batch_statistics_are_explained_and_are_no_mismatch(check):
     code, output, _ = check("job.py:with_dropout_and_statistics --backends fsdp")
     assert code == 0
@@ -141,6 +144,7 @@ def test_dropout_and_batch_statistics_are_explained_and_are_no_mismatch(check):
     assert "expected" in output
 
 
+@pytest.mark.also_freed
 def test_a_backend_that_refuses_the_job_fails_the_check_with_its_reason(check):
     code, output, _ = check("job.py:sparse --backends fsdp")
     assert code == 1

@@ -30,6 +30,7 @@ class SlowDisk(LocalFolder):
         super().write(name, chunks)
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     "backend",
     ["local", "fsdp", "zero3", *(pytest.param(b, marks=pytest.mark.full) for b in ["ddp", "zero1", "zero2"])],
@@ -51,6 +52,7 @@ def test_training_goes_on_and_the_checkpoint_holds_the_state_as_of_the_call(back
     assert counted_step(tmp_path) == 1
 
 
+@pytest.mark.also_freed
 @every_way("zero2", "zero3", among=DISTRIBUTED)
 def test_a_script_may_end_with_destroy_process_group_while_its_save_is_written(backend, tmp_path):
     def run(strategy):

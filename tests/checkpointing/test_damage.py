@@ -36,6 +36,7 @@ def job(strategy, tmp_path):
     return job
 
 
+@pytest.mark.also_freed
 def test_any_harm_to_any_file_raises_on_every_rank_and_changes_nothing(tmp_path):
     def run(strategy):
         job = Counting(strategy)

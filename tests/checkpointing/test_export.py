@@ -16,7 +16,7 @@ from lockstep.checkpointing.format.reader import Reader
 from tests.support import models
 from tests.support.checkpoints import identical, names_in
 from tests.support.parity import distance
-from tests.support.ranks import BACKENDS, on_ranks, running
+from tests.support.ranks import BACKENDS, every_backend, on_ranks, running
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -60,6 +60,7 @@ def tiny_tokenizer():
     )
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     "backend",
     [b if b in ("local", "fsdp", "zero3") else pytest.param(b, marks=pytest.mark.full) for b in BACKENDS],
@@ -98,7 +99,7 @@ def test_a_model_and_an_adapter_from_each_backend_give_the_trained_logits(backen
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("backend", BACKENDS)
+@every_backend
 def test_distilgpt2_from_each_backend_gives_the_trained_logits(backend, tmp_path):
     def original():
         return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")

@@ -9,6 +9,7 @@ from tests.support.checkpoints import identical
 from tests.support.ranks import on_ranks
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", ["fsdp", pytest.param("zero3", marks=pytest.mark.full)])
 def test_the_coordinators_state_dict_reaches_all_ranks_or_changes_nothing(backend):
     ids = torch.arange(6)[None]

@@ -235,6 +235,7 @@ def test_a_saves_requests_do_not_grow_with_the_folder(tmp_path, monkeypatch):
     assert requests(30) == requests(6)
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("store", ["disk", pytest.param("s3", marks=pytest.mark.full)])
 def test_sharded_ranks_go_back_and_save_in_the_background(store, tmp_path):
     def run(strategy, root, back, count):

@@ -26,6 +26,7 @@ def test_torch_keeps_wrapped_blocks_under_the_known_attributes():
     assert {name for index in (0, 2) for name, _ in blocks[index].named_children()} == WRAPPER_ATTRIBUTES
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     "backend", ["local", *(pytest.param(name, marks=pytest.mark.full) for name in ["fsdp", "zero3"])]
 )

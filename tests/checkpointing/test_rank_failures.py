@@ -19,6 +19,7 @@ def save_and_wait(handle, path, **options):
     handle.wait()
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", ["fsdp", pytest.param("zero2", marks=pytest.mark.full)])
 def test_a_write_error_on_one_rank_raises_on_all_and_keeps_the_last_checkpoint(backend, tmp_path):
     def run(strategy):
@@ -63,6 +64,7 @@ def test_a_folder_without_permission_fails_both_save_and_resume():
         assert counted_step(f"{root}/step-00000001") == 1
 
 
+@pytest.mark.also_freed
 def test_ranks_without_a_shared_disk_are_told_so(tmp_path):
     def run(strategy):
         job = Counting(strategy)
@@ -78,6 +80,7 @@ def test_ranks_without_a_shared_disk_are_told_so(tmp_path):
     assert files_in(tmp_path) == files_in(tmp_path / "disk0" / "step-00000001")
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", ["ddp", pytest.param("zero3", marks=pytest.mark.full)])
 def test_a_save_on_rank_0_alone_raises_a_rank_mismatch(backend, tmp_path):
     def run(strategy):

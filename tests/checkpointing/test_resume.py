@@ -10,7 +10,7 @@ import lockstep
 from tests.support import models
 from tests.support.checkpoints import ADAMW, SGD, Trainee, identical, joined
 from tests.support.parity import assert_matches
-from tests.support.ranks import BACKENDS, on_ranks
+from tests.support.ranks import BACKENDS, every_backend, on_ranks
 
 JOBS = {"adamw": ADAMW, "sgd": SGD}
 RING = list(itertools.pairwise([*BACKENDS, BACKENDS[0]]))
@@ -30,6 +30,7 @@ def leg(strategy, root, updates):
     return runs
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(("saver", "loader"), RING)
 def test_another_backend_and_world_size_go_on_to_match_an_unbroken_run(saver, loader, tmp_path):
     sizes = (2, 3) if len(saver + loader) % 2 else (3, 2)
@@ -49,6 +50,7 @@ def saved_by_all(tmp_path_factory):
     }
 
 
+@pytest.mark.also_freed
 @pytest.mark.full
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("loader", EVERY_LAYOUT)
@@ -64,8 +66,9 @@ def test_every_backend_on_two_ranks_resumes_every_backend_on_three(loader, saved
         assert_matches(joined(before[saver][name], after[saver][name]), job)
 
 
-@pytest.mark.parametrize("precision", ["bf16", pytest.param("no", marks=pytest.mark.full)])
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.default_cases("ddp-bf16", "fsdp-bf16", "zero2-bf16", "zero3-bf16")
+@pytest.mark.parametrize("precision", ["bf16", "no"])
+@every_backend
 def test_a_resume_with_the_same_configuration_is_bit_exact_with_dropout(backend, precision, tmp_path):
     def run(strategy):
         job = dataclasses.replace(ADAMW, build=functools.partial(models.tiny_lm, dropout=0.3), epochs=3)
@@ -86,6 +89,7 @@ def test_a_resume_with_the_same_configuration_is_bit_exact_with_dropout(backend,
     on_ranks(backend, 2, run, global_batch_size=12, mixed_precision=precision, seed=3)
 
 
+@pytest.mark.also_freed
 @pytest.mark.full
 @pytest.mark.parametrize("backend", ["fsdp", "zero2", "zero3"])
 def test_offloading_can_be_turned_on_and_off_at_a_resume(backend, tmp_path):

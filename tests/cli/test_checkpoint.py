@@ -99,6 +99,7 @@ for words in [["inspect", checkpoint], ["verify", checkpoint], ["export", checkp
 """
 
 
+@pytest.mark.also_freed
 def test_a_zero_checkpoint_is_exported_with_no_gpu_no_deepspeed_and_no_transformers(tmp_path):
     def run(strategy):
         model, optimizer = strategy.prepare(models.tiny_gpt2(), models.adamw)

@@ -43,6 +43,7 @@ def test_an_average_is_the_mean_of_the_weights_with_the_last_integers(strategy, 
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.also_freed
 def test_a_diff_sees_through_the_sharding_and_measures_what_differs(tmp_path):
     def sharded(strategy):
         job = Counting(strategy)

@@ -61,6 +61,7 @@ def test_each_zero_key_that_reaches_the_engine_is_tried_here():
     assert set(ZERO) == set(deepspeed_keys.ZERO) - {"zenflow"}
 
 
+@pytest.mark.default_cases("0", "2", "3")
 @pytest.mark.parametrize("stage", range(4))
 def test_deepspeeds_keys_reach_the_engine_and_together_match_plain_pytorch(stage):
     spec = TOP | {"zero_optimization": {"stage": stage, **keys_of(stage)}}
@@ -95,6 +96,7 @@ def test_each_of_deepspeeds_keys_alone_matches_plain_pytorch(stage):
     train_on([*specs, {"prescale_gradients": True, "zero_optimization": {"stage": stage, **unscattered}}])
 
 
+@pytest.mark.also_freed
 def test_each_sharding_strategy_and_wrap_policy_matches_plain_pytorch():
     settings = [
         {"fsdp_sharding_strategy": "FULL_SHARD", "fsdp_forward_prefetch": True},

@@ -11,7 +11,7 @@ from lockstep import ConfigError, load_config
 from lockstep.strategies.training.optimizers.recipes import build_optimizer
 from tests.support import models
 from tests.support.parity import Job, assert_matches, train
-from tests.support.ranks import BACKENDS, on_ranks
+from tests.support.ranks import every_backend, on_ranks
 
 SETTINGS = {"betas": (0.8, 0.95), "eps": 1e-6, "weight_decay": 0.1}
 
@@ -20,7 +20,8 @@ def adamw(model):
     return torch.optim.AdamW(model.parameters(), lr=2e-3, **SETTINGS)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.default_cases("local", "fsdp", "zero2")
+@every_backend
 def test_all_three_kinds_of_optimizer_argument_match_plain_pytorch(backend):
     job = Job(optimizer=adamw, epochs=1)
 

@@ -101,7 +101,12 @@ def train_as_the_file_says(path):
         return backend_of(strategy, model), Run(strategy.full_state_dict(model), losses, norms)
 
 
-@pytest.mark.parametrize("row", ORDINARY, ids=name_of)
+@pytest.mark.also_freed
+@pytest.mark.parametrize(
+    "row",
+    [pytest.param(row, marks=pytest.mark.full if n % 3 else ()) for n, row in enumerate(ORDINARY)],
+    ids=name_of,
+)
 def test_a_real_file_trains_a_transformer_on_two_ranks(row):
     path = FOLDER / row["file"]
     backend, run = lockstep.launch(train_as_the_file_says, 2, path)[0]

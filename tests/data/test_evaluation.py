@@ -129,6 +129,8 @@ def test_torchmetrics_still_has_the_private_name(name):
     assert tm.MeanMetric()._copy_state_dict().keys() == {"mean_value", "weight"}
 
 
+@pytest.mark.default_cases("ddp", "zero2", "fsdp-tight", "zero3")
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", [*BACKENDS, "fsdp-tight", "zero3-tight"])
 def test_uneven_evaluation_between_updates_matches_and_leaves_training_alone(backend):
     job = Job(rows=models.token_rows(12), epochs=2)

@@ -57,6 +57,7 @@ LOADERS = {
 OPTIONS = {"global_batch_size": 8, "micro_batch_size": 2}
 
 
+@pytest.mark.also_freed
 def test_a_resume_in_a_later_epoch_at_another_world_size_sees_the_rest(tmp_path):
     def run(strategy, steps):
         return {

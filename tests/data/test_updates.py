@@ -11,7 +11,7 @@ import lockstep
 from tests.support import models
 from tests.support.data import train_on
 from tests.support.parity import Job, assert_matches, regression_job, train
-from tests.support.ranks import BACKENDS, DISTRIBUTED, on_ranks, running
+from tests.support.ranks import DISTRIBUTED, every_backend, on_ranks, running
 
 
 def unlabelled(rows, indices):
@@ -30,8 +30,9 @@ RAGGED = {
 }
 
 
-@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.full)])
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.default_cases("ddp-2", "fsdp-2", "zero2-2")
+@pytest.mark.parametrize("size", [2, 3])
+@every_backend
 def test_ragged_data_gives_the_updates_of_plain_pytorch(backend, size):
     def train_all(strategy):
         return [train(strategy, job) for job in RAGGED.values()]
@@ -55,9 +56,11 @@ def random_cases(backend, size, count):
 
 
 QUICK = [("local", 1), ("ddp", 4), ("fsdp", 3), ("zero1", 2), ("zero2", 3), ("zero3", 2)]
-EVERY = [pytest.param(b, size, 8, marks=pytest.mark.full) for b in DISTRIBUTED for size in (1, 2, 3, 4)]
+EVERY = [(backend, size, 8) for backend in DISTRIBUTED for size in (1, 2, 3, 4)]
 
 
+@pytest.mark.default_cases("local-1-4", "ddp-4-4", "zero1-2-4", "zero3-2-4")
+@pytest.mark.also_freed
 @pytest.mark.parametrize(("backend", "size", "count"), [*[(*layout, 4) for layout in QUICK], *EVERY])
 def test_any_dataset_size_batch_size_accumulation_and_world_size_matches(backend, size, count):
     cases = list(random_cases(backend, size, count))
@@ -81,6 +84,7 @@ class Stream(IterableDataset):
         return iter(self.rows)
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     "backend", [pytest.param(b, marks=pytest.mark.full if "zero" in b else []) for b in DISTRIBUTED]
 )

@@ -34,6 +34,7 @@ def holds_no_matrix(model):
     return all(isinstance(parameter, Deferred) for parameter in model.parameters() if parameter.ndim > 1)
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", [*SHARDED_WEIGHTS, "ddp"])
 def test_pretrained_models_come_out_right_one_after_another(backend, folder):
     cases = [(folder / "llama", {}), (folder / "bf16", {"dtype": torch.float32}), (folder / "gpt2", {})]
@@ -63,6 +64,7 @@ def test_pretrained_models_come_out_right_one_after_another(backend, folder):
     assert_matches(trained, job)
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", SHARDED_WEIGHTS)
 def test_changes_between_loading_and_prepare_work(backend, folder):
     import peft
@@ -102,6 +104,7 @@ def test_changes_between_loading_and_prepare_work(backend, folder):
         assert distance(state, changed(change).state_dict()) == 0, change.__name__
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", SHARDED_WEIGHTS)
 def test_a_lazy_model_is_initialised_as_its_code_says_at_any_world_size(backend):
     def run(strategy):
@@ -123,6 +126,7 @@ def test_a_lazy_model_is_initialised_as_its_code_says_at_any_world_size(backend)
     assert distance(logits, plain(IDS).logits.detach()) < 1e-6
 
 
+@pytest.mark.also_freed
 def test_without_lazy_a_new_model_has_the_values_it_would_have_outside():
     def run(strategy):
         with strategy.init_context():
@@ -155,6 +159,7 @@ def test_a_deferred_weight_follows_every_kind_of_initialisation():
     assert 0 < float(lazy[6].abs().max()) <= 0.1
 
 
+@pytest.mark.also_freed
 def test_a_file_that_changed_before_prepare_is_an_error(tmp_path):
     models.tiny_gpt2().save_pretrained(tmp_path)
 

@@ -37,6 +37,7 @@ def test_finetune_on_paragraphs_gives_the_same_losses_however_they_are_regrouped
     assert distance(small, large) < 1e-5
 
 
+@pytest.mark.also_freed
 def test_preference_tuning_learns_the_same_in_one_process_and_sharded(example):
     main = example("preferences").main
     local, sharded = lockstep.launch(main, 1, "local")[0], lockstep.launch(main, 2, "zero3")[0]
@@ -45,6 +46,7 @@ def test_preference_tuning_learns_the_same_in_one_process_and_sharded(example):
     assert distance(local, sharded) < 1e-5
 
 
+@pytest.mark.also_freed
 @pytest.mark.full
 @pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero3"])
 def test_finetuning_distilgpt2_on_two_ranks_lowers_its_loss(backend, tmp_path):

@@ -52,6 +52,7 @@ def leg(strategy, root, updates):
     return run
 
 
+@pytest.mark.default_cases("fsdp-1-zero1-2", "zero3-1-fsdp-tight-2", "zero2-offloaded-cpu", "cpu-ddp-2")
 @pytest.mark.parametrize(("saver", "loader"), RING)
 def test_a_background_save_resumes_elsewhere_to_match_an_unbroken_run(saver, loader, tmp_path):
     before = PLACES[saver](leg, tmp_path, 4, global_batch_size=12)[0]
@@ -72,6 +73,7 @@ def test_a_background_save_holds_the_state_as_of_the_call(backend, tmp_path):
     assert counted_step(tmp_path) == 1
 
 
+@pytest.mark.default_cases("ddp-2", "fsdp-1", "zero3-tight-1")
 @every_layout
 def test_a_resume_restores_the_devices_rng_state_and_is_bit_exact(backend, size, tmp_path):
     def run(strategy):
@@ -98,6 +100,7 @@ def moments(optimizer):
     return [value.to("cpu", copy=True) for state in optimizer.state.values() for value in state.values()]
 
 
+@pytest.mark.default_cases("ddp-1", "fsdp-2", "zero2-1", "zero3-tight-1")
 @every_layout
 def test_a_load_holds_no_second_copy_on_the_device_and_a_failed_one_changes_nothing(backend, size, tmp_path):
     def run(strategy):
@@ -150,6 +153,7 @@ def test_an_object_gets_its_tensors_back_on_the_device_also_when_a_load_is_undon
     assert on_gpus("local", 1, run) == [[("cuda", [2, 2, 2]), ("cuda", [1, 1, 1])]]
 
 
+@pytest.mark.default_cases("local-1", "fsdp-tight-2", "zero3-1")
 @every_layout
 def test_an_export_is_the_trained_model(backend, size, tmp_path):
     job = dataclasses.replace(ADAMW, build=models.tiny_llama, epochs=1)
@@ -165,6 +169,7 @@ def test_an_export_is_the_trained_model(backend, size, tmp_path):
     assert distance(type(job.build()).from_pretrained(tmp_path).state_dict(), trained.weights) == 0
 
 
+@pytest.mark.default_cases("zero1-*", "fsdp-*offload*")
 @pytest.mark.parametrize(
     ("backend", "options"),
     [*((name, {}) for name in DISTRIBUTED), OFFLOADS["fsdp"], OFFLOADS["zero2"]],

@@ -17,6 +17,7 @@ from tests.support.parity import distance
 ROWS = models.token_rows(5, seed=2)
 
 
+@pytest.mark.default_cases("ddp-2", "fsdp-tight-2", "zero2-1", "zero3-2")
 @every_layout
 def test_uneven_evaluation_gives_the_values_of_one_process(backend, size):
     def run(strategy):
@@ -120,6 +121,7 @@ def test_large_results_are_gathered_without_leaving_the_device(options):
         assert rows.equal(wide.repeat(2, 1).double())
 
 
+@pytest.mark.default_cases("local-1", "fsdp-2", "zero1-2", "zero3-tight-2")
 @every_layout
 def test_statistics_are_those_of_the_last_rank_s_batch_and_generate_takes_different_prompts(backend, size):
     prompts = [torch.arange(1, 4)[None], torch.arange(2, 8)[None]]

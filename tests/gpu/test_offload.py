@@ -17,6 +17,7 @@ from tests.support.ranks import on_ranks
 PROMPT = torch.arange(1, 6)[None]
 
 
+@pytest.mark.default_cases("zero1-2", "zero3-both-1", "fsdp-1")
 @every_offload
 def test_offloaded_training_matches_plain_pytorch(backend, options, size):
     assert_jobs_match(JOBS, backend, size, activation_checkpointing=size == 2, **options)
@@ -31,6 +32,7 @@ def test_offload_without_pinned_memory_matches_too(backend):
     assert_jobs_match(JOBS[:2], backend, 1, deepspeed_config={"zero_optimization": zero})
 
 
+@pytest.mark.default_cases("1-fsdp", "2-zero3-both")
 @pytest.mark.parametrize("name", ["fsdp", "zero3-both"])
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_wholly_offloaded_model_leaves_the_device_between_updates(name, size):
@@ -52,6 +54,7 @@ def test_a_wholly_offloaded_model_leaves_the_device_between_updates(name, size):
         assert held < MODEL_BYTES / 10
 
 
+@pytest.mark.default_cases("ddp-2", "fsdp-tight-1", "zero3-tight-1")
 @every_layout
 def test_an_offloaded_frozen_model_rests_on_the_host(backend, size):
     def run(strategy):
@@ -81,6 +84,7 @@ def assert_usable_by_its_device(strategy, model):
     assert whole is None or whole.device.type == "cpu"
 
 
+@pytest.mark.default_cases("zero2-1", "zero3-parameters-2", "fsdp-1")
 @every_offload
 def test_an_offloaded_model_names_the_device_that_it_computes_on(backend, options, size):
     def run(strategy):
@@ -89,6 +93,7 @@ def test_an_offloaded_model_names_the_device_that_it_computes_on(backend, option
     on_gpus(backend, size, run, **options)
 
 
+@pytest.mark.default_cases("local-1", "fsdp-1", "zero3-1")
 @every_layout
 def test_an_offloaded_frozen_model_names_it_too(backend, size):
     def run(strategy):
@@ -107,6 +112,7 @@ def test_copies_of_an_offloaded_model_and_a_released_one_say_where_they_are():
     assert on_gpus("ddp", 1, run) == [{"cpu"}]
 
 
+@pytest.mark.default_cases("True-1")
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_zenflow_takes_the_steps_that_it_takes_on_the_cpu_and_resumes(overlaps, size, tmp_path):

@@ -18,6 +18,7 @@ from tests.support.ranks import DISTRIBUTED, every_way
 from tests.support.stacks import Level, on_two_views, stack_job
 
 
+@pytest.mark.default_cases("ddp-2", "fsdp-tight-2", "zero1-1", "zero2-2", "zero3-2")
 @pytest.mark.parametrize(("backend", "size"), [*LAYOUTS, ("zero0", 1), ("zero0", 2)])
 def test_weights_loss_and_gradient_norm_match_plain_pytorch(backend, size):
     assert_jobs_match(JOBS, backend, size)
@@ -29,12 +30,14 @@ def test_regrouped_rows_and_a_fused_loss_match(backend):
     assert_jobs_match(jobs, backend, 2, fused_loss=True)
 
 
+@pytest.mark.default_cases("ddp", "zero3-tight")
 @pytest.mark.parametrize("backend", [*DISTRIBUTED, "zero0", "fsdp-tight", "zero3-tight"])
 def test_two_ranks_match_over_the_other_transport_too(backend):
     other = "gloo" if gpus.usual_transport(2) == "nccl" else "nccl"
     assert_jobs_match([CLIPPED], backend, 2, process_group_backend=other)
 
 
+@pytest.mark.default_cases("fsdp-tight")
 @pytest.mark.parametrize("backend", ["ddp", "zero2", "fsdp-tight", "zero3-tight"])
 def test_unusual_uses_of_blocks_edits_and_joined_rows_match(backend):
     skipping = stack_job(
@@ -71,7 +74,8 @@ ZERO_SETTINGS = [
 ]
 
 
-@pytest.mark.parametrize("transport", ["gloo", pytest.param("nccl", marks=pytest.mark.full)])
+@pytest.mark.default_cases("3-*fetch_params*-gloo", "2-*reduce_scatter*-gloo")
+@pytest.mark.parametrize("transport", ["gloo", "nccl"])
 @pytest.mark.parametrize(("stage", "settings"), ZERO_SETTINGS, ids=str)
 def test_zero_matches_whatever_its_config_file_says(stage, settings, transport):
     config = {"zero_optimization": {"stage": stage} | settings}
@@ -79,6 +83,7 @@ def test_zero_matches_whatever_its_config_file_says(stage, settings, transport):
     assert_jobs_match([job], f"zero{stage}", 2, deepspeed_config=config, process_group_backend=transport)
 
 
+@pytest.mark.default_cases("ddp", "zero3")
 @pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero2", "zero3"])
 def test_a_model_may_arrive_on_the_device_or_unread_from_a_file(backend, tmp_path):
     job = Job(build=models.tiny_llama, epochs=1)
@@ -99,6 +104,7 @@ def test_hybrid_sharding_matches():
         assert_jobs_match([CLIPPED], "fsdp", 2, fsdp_config=hybrid, offload_optimizer=offloads)
 
 
+@pytest.mark.default_cases("ddp")
 @pytest.mark.parametrize("backend", ["ddp", "fsdp-tight", "zero2", "zero3-tight"])
 def test_sequence_parallelism_matches(backend):
     jobs = [sequence.job(), sequence.job(rows=sequence.packed_rows(9))]
@@ -111,6 +117,7 @@ def test_compiled_blocks_match(backend):
     assert_jobs_match([Job(build=models.tiny_llama, epochs=1)], backend, 1, compile=True)
 
 
+@pytest.mark.default_cases("ddp-1", "fsdp-2", "zero3-tight-1")
 @every_layout
 def test_activation_checkpointing_replays_the_devices_dropout(backend, size):
     job = Job(build=lambda: models.tiny_lm(dropout=0.3), epochs=1)

@@ -43,6 +43,7 @@ def test_a_buffer_has_its_own_size_and_is_unpinned_with_its_last_view():
     launch_on_gpus(run, 1)
 
 
+@pytest.mark.default_cases("zero2", "zero3-both", "fsdp")
 @pytest.mark.parametrize("name", OFFLOADS)
 def test_offload_pins_what_it_needs(name):
     x = torch.ones(2, WIDTH)

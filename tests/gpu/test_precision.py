@@ -55,18 +55,21 @@ def test_half_precision_is_near_fp32_and_not_equal_to_it(precision):
         assert {tensor.dtype for tensor in run.weights.values()} == {torch.float32}
 
 
+@pytest.mark.default_cases("ddp-2-fp16", "fsdp-2-bf16", "zero1-1-fp16", "zero2-1-bf16", "zero3-tight-1-bf16")
 @each_precision
 @pytest.mark.parametrize(("backend", "size"), LAYOUTS[1:])
 def test_the_first_update_is_that_of_one_process_up_to_fp32_rounding(backend, size, precision):
     assert_as_in_one_process(first_updates(backend, size, precision), precision)
 
 
-@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.full)])
+@pytest.mark.default_cases("zero2-1-bf16", "zero3-both-1-bf16", "fsdp-1-bf16")
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @every_offload
 def test_offload_changes_no_rounding(backend, options, size, precision):
     assert_as_in_one_process(first_updates(backend, size, precision, **options), precision)
 
 
+@pytest.mark.default_cases("ddp-1", "fsdp-2", "zero2-1", "zero3-2")
 @every_layout
 def test_fp16_scales_the_loss_and_backs_off_after_an_overflow(backend, size):
     def run(strategy):

@@ -127,10 +127,8 @@ with lockstep.create_strategy(backend, process_group_backend=transport, timeout=
 """
 
 
-@pytest.mark.parametrize(
-    ("backend", "transport"),
-    [("zero3", "nccl"), pytest.param("fsdp", "nccl", marks=pytest.mark.full), ("ddp", "gloo")],
-)
+@pytest.mark.default_cases("zero3-nccl")
+@pytest.mark.parametrize(("backend", "transport"), [("zero3", "nccl"), ("fsdp", "nccl"), ("ddp", "gloo")])
 def test_an_exception_ends_its_process_without_waiting_for_the_other_ranks(backend, transport):
     ranks = start_ranks(FAILING, backend, transport)
     try:

@@ -34,6 +34,16 @@ def large(copies):
     return [copy for copy in copies if copy.elements > 9]
 
 
+@pytest.mark.default_cases(
+    "local-1-no",
+    "ddp-2-bf16",
+    "fsdp-2-bf16",
+    "zero0-2-no",
+    "zero2-1-bf16",
+    "zero3-2-bf16",
+    "fsdp-tight-1-no",
+    "zero3-tight-1-bf16",
+)
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 @pytest.mark.parametrize(("backend", "size"), [*LAYOUTS, ("zero0", 2)])
 def test_an_update_waits_for_the_device_once(backend, size, precision):
@@ -49,6 +59,7 @@ def test_overlap_comm_adds_no_wait(stage):
     assert on_gpus(f"zero{stage}", 2, watch_third_update, deepspeed_config=config, **OPTIONS) == [(1, [])] * 2
 
 
+@pytest.mark.default_cases("zero2-1", "zero3-both-1", "fsdp-2")
 @every_offload
 def test_offload_copies_from_pinned_memory_and_waits_once_more_for_the_gradients(backend, options, size):
     for waits, copies in on_gpus(backend, size, watch_third_update, **OPTIONS | options):
@@ -57,6 +68,7 @@ def test_offload_copies_from_pinned_memory_and_waits_once_more_for_the_gradients
         assert all(copy.is_pinned for copy in copies)
 
 
+@pytest.mark.default_cases("ddp", "fsdp")
 @pytest.mark.parametrize("backend", ["local", "ddp", "fsdp", "zero3"])
 def test_an_offloaded_frozen_model_is_uploaded_with_no_wait(backend):
     def run(strategy):

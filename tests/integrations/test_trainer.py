@@ -73,7 +73,7 @@ def peer(tmp_path_factory):
     return folder, lockstep.launch(causal, 2, None, folder)[0]
 
 
-@every_way("ddp", "fsdp", "zero3-tight", among=WAYS)
+@every_way("fsdp", "zero3-tight", among=WAYS)
 def test_a_trainer_matches_and_resumes_on_another_backend(backend, peer, tmp_path):
     assert_same(lockstep.launch(causal, 2, backend, tmp_path)[0], peer[1])
     assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-5"]

@@ -203,6 +203,7 @@ def of_zero3(engine):
     return missing(engine.optimizer, names.split()) + missing(engine.module.held[0], on_parameter.split())
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     ("backend", "find"), [("ddp", of_ddp), ("fsdp", of_fsdp), ("zero2", of_flat_zero), ("zero3", of_zero3)]
 )

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support import models
 from tests.support.parity import Job, assert_matches, distance, regression_job, train, train_plain
-from tests.support.ranks import BACKENDS, EVERY_WAY, on_ranks
+from tests.support.ranks import EVERY_WAY, every_backend, on_ranks
 from tests.support.unusual_models import (
     Encoder,
     Recurrent,
@@ -83,8 +83,10 @@ JOBS = {
 }
 
 
+@pytest.mark.default_cases("2-ddp", "2-fsdp-tight", "2-zero3")
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", EVERY_WAY)
-@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.full)])
+@pytest.mark.parametrize("size", [2, 3])
 def test_unusual_models_match_plain_pytorch(backend, size, subtests):
     runs = on_ranks(backend, size, lambda s: [train(s, job) for job in JOBS.values()], global_batch_size=12)[
         0
@@ -94,7 +96,8 @@ def test_unusual_models_match_plain_pytorch(backend, size, subtests):
             assert_matches(run, job)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.default_cases("fsdp", "zero2")
+@every_backend
 def test_unused_parameters_zero_steps_them_on_a_zero_gradient(backend):
     job = unused_job(models.sgd)
     run = on_ranks(backend, 2, train, job, global_batch_size=12, unused_parameters="zero")[0]
@@ -107,7 +110,8 @@ def test_unused_parameters_zero_steps_them_on_a_zero_gradient(backend):
     assert distance(run.weights, train_plain(job).weights) > 1e-3
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.default_cases("ddp", "zero3")
+@every_backend
 def test_batch_norm_trains_as_plain_and_all_ranks_evaluate_with_the_statistics_of_one_process(backend):
     batches = [torch.utils.data.default_collate(models.regression_rows(4, seed)) for seed in range(4)]
     probe = torch.ones(2, 5)
@@ -137,7 +141,8 @@ def test_batch_norm_trains_as_plain_and_all_ranks_evaluate_with_the_statistics_o
         assert distance(output, plain.eval()(probe).detach()) < 1e-5
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.default_cases("fsdp", "zero1")
+@every_backend
 def test_a_prepared_model_is_the_same_object_and_starts_from_the_coordinators_weights(backend):
     def run(strategy):
         original = models.tiny_lm(seed=strategy.rank())
@@ -175,7 +180,8 @@ class Codebook(nn.Module):
         return self.encode(x)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.default_cases("zero2", "zero3")
+@every_backend
 def test_hidden_changes_to_buffers_marked_methods_and_a_checkpoint_around_the_model(backend):
     def run(strategy):
         model, optimizer = strategy.prepare(

@@ -364,6 +364,7 @@ def test_a_models_own_checkpointing_is_followed_whether_reentrant_or_not():
     assert rows[0].peak == pytest.approx(rows[1].peak, rel=0.05)
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", ["local", "ddp", "fsdp"])
 def test_an_out_of_memory_error_points_to_the_plan_once(backend):
     def run(strategy):

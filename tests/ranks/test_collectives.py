@@ -59,6 +59,7 @@ def test_each_rank_has_its_own_random_stream_and_rank_0_has_the_seeds():
     assert all(a != b for a, b in zip(first, second, strict=True))
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("adopts", [False, True], ids=["its own group", "the caller's group"])
 def test_any_backend_can_follow_any_other_in_one_process(adopts):
     job = regression_job(epochs=1)
@@ -83,6 +84,8 @@ def test_any_backend_can_follow_any_other_in_one_process(adopts):
         assert_matches(run_, job)
 
 
+@pytest.mark.default_cases("ddp", "fsdp", "zero2", "zero3")
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", DISTRIBUTED)
 def test_after_shutdown_a_whole_model_is_plain_and_a_sharded_one_says_so(backend):
     def run():

@@ -49,6 +49,7 @@ def test_a_dimension_that_does_not_divide_the_world_size_is_refused(sizes):
         ParallelMesh(Place(0, 6), **sizes)
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("is_adopted", [False, True])
 def test_one_strategy_after_another_gets_working_groups(is_adopted):
     def run():

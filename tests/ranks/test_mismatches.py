@@ -27,6 +27,8 @@ def mismatch_of(call):
     return str(caught.value)
 
 
+@pytest.mark.default_cases("ddp", "fsdp", "zero2")
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", DISTRIBUTED)
 def test_ranks_in_different_calls_are_named_and_can_go_on(backend):
     def run(s):
@@ -86,6 +88,7 @@ def test_a_rank_that_died_before_a_roll_call_is_named_on_every_other_rank(tmp_pa
     assert all("rank 2: died or frozen" in (tmp_path / name).read_text() for name in "01")
 
 
+@pytest.mark.also_freed
 def test_different_configurations_models_and_optimizers_are_told_at_set_up():
     def run():
         rank = int(os.environ["RANK"])
@@ -122,6 +125,7 @@ def record_error(path, call):
     path.write_text(mismatch_of(call))
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     "backend",
     ["ddp", "zero3", *(pytest.param(b, marks=pytest.mark.full) for b in ("fsdp", "zero1", "zero2"))],
@@ -146,6 +150,7 @@ def wait_for(path):
         time.sleep(0.05)
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     "backend", ["fsdp", *(pytest.param(b, marks=pytest.mark.full) for b in DISTRIBUTED if b != "fsdp")]
 )
@@ -205,6 +210,7 @@ class Heads(Experts):
         return [expert(x) for expert in self.experts]
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", SHARDED_WEIGHTS)
 def test_the_losses_of_ranks_may_depend_on_different_blocks(backend):
     def run(s):

@@ -27,6 +27,7 @@ def test_every_backend_and_feature_passes_and_leaves_no_file(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.also_freed
 @pytest.mark.usefixtures("without_extras")
 def test_wrong_numbers_and_errors_fail_it_and_missing_libraries_are_named(monkeypatch, tmp_path):
     monkeypatch.setattr(lockstep.DistributedStrategy, "zero_grad", lambda *_: None)

@@ -46,6 +46,7 @@ def shared_loss(model, batch):
     return sequence.cross_entropy(logits, sequence.shift_labels(batch))
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     ("backend", "options"),
     [

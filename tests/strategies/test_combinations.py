@@ -85,6 +85,7 @@ def in_one_process(tmp_path_factory):
     )
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(("backend", "precision", "chosen"), list(cases()))
 def test_a_combination_trains_like_one_process_and_resumes_bit_for_bit(
     backend, precision, chosen, tmp_path, in_one_process

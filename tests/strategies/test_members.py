@@ -7,10 +7,11 @@ from torch import nn
 import lockstep
 from tests.support import models
 from tests.support.parity import distance
-from tests.support.ranks import BACKENDS, SHARDED_WEIGHTS, on_ranks
+from tests.support.ranks import SHARDED_WEIGHTS, every_backend, on_ranks
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.default_cases("local", "fsdp", "zero2", "zero3")
+@every_backend
 def test_answers_are_true_and_syncing_follows_the_coordinator_without_harming_shards(backend):
     def build():
         return nn.Sequential(models.mlp(), nn.BatchNorm1d(3))

@@ -26,6 +26,8 @@ def train_all(strategy):
     return [train(strategy, job) for job in JOBS]
 
 
+@pytest.mark.default_cases("zero2-2-*", "zero3-2-*", "fsdp-2-*")
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     ("backend", "size", "options"),
     [
@@ -33,10 +35,10 @@ def train_all(strategy):
         ("zero3", 2, EVERYTHING),
         ("fsdp", 2, EVERYTHING),
         ("fsdp", 4, {"fsdp_config": {"sharding_strategy": "HYBRID_SHARD", "shard_size": 2}}),
-        pytest.param("zero1", 3, {"offload_optimizer": True}, marks=pytest.mark.full),
-        pytest.param("zero3", 3, {"offload_optimizer": True}, marks=pytest.mark.full),
-        pytest.param("zero3", 1, {"offload_parameters": True}, marks=pytest.mark.full),
-        pytest.param("fsdp", 3, {"offload_optimizer": True}, marks=pytest.mark.full),
+        ("zero1", 3, {"offload_optimizer": True}),
+        ("zero3", 3, {"offload_optimizer": True}),
+        ("zero3", 1, {"offload_parameters": True}),
+        ("fsdp", 3, {"offload_optimizer": True}),
     ],
     ids=str,
 )
@@ -47,6 +49,7 @@ def test_memory_options_match_plain_pytorch(backend, size, options):
         assert_matches(run, job)
 
 
+@pytest.mark.also_freed
 def test_hybrid_sharding_splits_within_a_group_and_repeats_across_groups():
     def run(strategy):
         model, _ = strategy.prepare(models.tiny_lm(), models.sgd)
@@ -58,6 +61,7 @@ def test_hybrid_sharding_splits_within_a_group_and_repeats_across_groups():
     assert torch.equal(torch.cat(rows[2:]), whole)
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", ["zero2", "zero3"])
 def test_offloaded_adam_runs_on_deepspeeds_kernel_and_resumes_bit_for_bit(backend, tmp_path):
     def run(strategy):
@@ -109,6 +113,8 @@ def checkpointing_itself():
     return model
 
 
+@pytest.mark.default_cases("ddp", "fsdp-tight", "zero3")
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", [*BACKENDS, "fsdp-tight", "zero3-tight"])
 def test_activation_checkpointing_runs_each_block_twice_and_keeps_the_gradients(backend):
     builders = [lambda: models.tiny_lm(dropout=0.3), models.tiny_llama, checkpointing_itself, lora]
@@ -142,6 +148,7 @@ def ragged_rows():
     return models.token_rows(12, length=9) + models.token_rows(12, length=6)
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     ("backend", "options"),
     [
@@ -167,6 +174,7 @@ def test_compiled_blocks_match_plain_pytorch_as_the_sequence_length_changes(back
     assert_matches(trained, job)
 
 
+@pytest.mark.also_freed
 @pytest.mark.full
 @pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero3"])
 def test_a_compiled_transformers_model_trains_with_lora_and_checkpointing_and_exports(backend, tmp_path):
@@ -214,6 +222,7 @@ def test_under_a_bridge_packed_rows_keep_the_cache_that_the_library_would_use():
     assert distance(on_ranks("local", 1, run)[0], models.tiny_llama()(**packed).logits.detach()) < 1e-5
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero3"])
 def test_with_no_memory_to_spare_the_numbers_are_the_same(backend, monkeypatch):
     monkeypatch.setattr("lockstep.strategies.backends.base.memory_for_each_rank", lambda *_: 0)

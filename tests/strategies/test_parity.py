@@ -25,6 +25,7 @@ LAYOUTS = [
 ]
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     ("backend", "size", "options"),
     [
@@ -40,6 +41,20 @@ def test_fsdps_collectives_in_place_match(backend, size, options, monkeypatch):
     assert_all_match({"Llama": Job(build=models.tiny_llama, epochs=1)}, backend, size, **options)
 
 
+@pytest.mark.default_cases(
+    "local-1",
+    "ddp-3",
+    "fsdp-1",
+    "fsdp-2",
+    "zero0-2",
+    "zero1-3",
+    "zero2-2",
+    "zero3-1",
+    "zero3-3",
+    "fsdp-tight-3",
+    "zero3-tight-2",
+)
+@pytest.mark.also_freed
 @pytest.mark.parametrize(("backend", "size"), [("local", 1), *LAYOUTS])
 def test_weights_loss_and_gradient_norm_match_plain_pytorch(backend, size):
     def train_all(strategy):

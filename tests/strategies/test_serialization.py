@@ -66,6 +66,7 @@ def extract_after_each_update(strategy, build):
     return [pickle.dumps(copy) for copy in copies]
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     "backend",
     [
@@ -89,6 +90,7 @@ def test_the_driver_gets_a_plain_snapshot_that_trains_on(backend):
             assert distance(plain_updates(model, 1).state_dict(), expected) <= TOLERANCE
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero3"])
 def test_a_copy_from_a_bf16_run_with_recomputation_holds_fp32_masters_and_no_trace_of_either(backend):
     def rank_main(strategy):

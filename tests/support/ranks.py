@@ -30,6 +30,11 @@ def every_way(*by_default, among=EVERY_WAY):
     return pytest.mark.parametrize("backend", cases)
 
 
+def every_backend(test):
+    """Parametrizes `backend` with `BACKENDS`, and marks the test `also_freed`."""
+    return pytest.mark.also_freed(pytest.mark.parametrize("backend", BACKENDS)(test))
+
+
 def on_ranks(backend, size, function, *args, **options):
     """The results of `function(strategy, *args)` on each rank. "local" runs on one, whatever `size` says.
 

@@ -12,17 +12,17 @@ from tests.support import ROOT
 from tests.support.ranks import DISTRIBUTED, TIGHT
 
 PAGE = (ROOT / "docs" / "frameworks.md").read_text()
-QUICK = [("local", 1), ("ddp", 2), ("fsdp", 2), ("zero2", 2)]
-REST = [(backend, size) for backend in DISTRIBUTED for size in (1, 2, 3) if (backend, size) not in QUICK]
+LAYOUTS = [("local", 1), *((backend, size) for backend in DISTRIBUTED for size in (1, 2, 3))]
 
 
-@pytest.mark.parametrize(
-    ("backend", "size"), [*QUICK, *[pytest.param(*layout, marks=pytest.mark.full) for layout in REST]]
-)
+@pytest.mark.default_cases("local-1", "fsdp-2", "zero2-2")
+@pytest.mark.also_freed
+@pytest.mark.parametrize(("backend", "size"), LAYOUTS)
 def test_locksteps_own_strategies_pass_every_check(backend, size):
     assert check_strategy(backend, size, device="cpu", timeout=300) == list(CHECKS)
 
 
+@pytest.mark.also_freed
 @pytest.mark.full
 @pytest.mark.parametrize("backend", TIGHT)
 def test_sharded_strategies_that_free_their_weights_pass_every_check(backend):
@@ -40,6 +40,7 @@ def page(tmp_path, monkeypatch):
         yield defined
 
 
+@pytest.mark.default_cases("3")
 @pytest.mark.parametrize("size", [1, 3])
 def test_the_strategy_in_the_docs_passes_every_check(page, size):
     assert check_strategy("hub", size, path="own.socket", timeout=300) == list(CHECKS)

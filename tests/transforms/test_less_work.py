@@ -33,16 +33,10 @@ def _several_chunks(monkeypatch):
     monkeypatch.setattr(fused_loss, "rows_in_chunk", lambda *_: 5)
 
 
-BY_DEFAULT = [("ddp", 3), ("fsdp-tight", 2), ("zero3", 2)]
-
-
+@pytest.mark.default_cases("zero3-2", "fsdp-tight-2")
 @pytest.mark.parametrize(
     ("backend", "size"),
-    [
-        pytest.param(backend, size, marks=() if (backend, size) in BY_DEFAULT else pytest.mark.full)
-        for backend in EVERY_WAY
-        for size in ((1,) if backend == "local" else (1, 2, 3))
-    ],
+    [(backend, size) for backend in EVERY_WAY for size in ((1,) if backend == "local" else (1, 2, 3))],
 )
 def test_both_options_match_plain_pytorch(backend, size):
     assert_all_match(BOTH, backend, size, fused_loss=True)

@@ -12,7 +12,7 @@ from torch import nn
 
 from tests.support import ROOT, models
 from tests.support.parity import Job, distance, regression_job, train, train_plain
-from tests.support.ranks import BACKENDS, DISTRIBUTED, on_ranks
+from tests.support.ranks import DISTRIBUTED, every_backend, on_ranks
 from tests.support.unusual_models import Encoder, Recurrent, build, lora, unused_job, with_batch_norm
 
 BATCH = torch.utils.data.default_collate(models.regression_rows(4))
@@ -40,6 +40,8 @@ def test_bf16_is_near_fp32_and_not_equal_to_it(local_runs):
         assert {tensor.dtype for tensor in run.weights.values()} == {torch.float32}
 
 
+@pytest.mark.default_cases("zero1", "fsdp-tight")
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", [*DISTRIBUTED, "fsdp-tight", "zero3-tight"])
 def test_the_first_bf16_update_is_that_of_one_process_up_to_fp32_rounding(backend, local_runs):
     """Later ones may round a weight to the other bf16 neighbour. Accumulating in bf16 would miss by 1e-3."""
@@ -50,6 +52,7 @@ def test_the_first_bf16_update_is_that_of_one_process_up_to_fp32_rounding(backen
         assert distance(run.weights, local.weights) < (1e-6 if len(run.losses) == 1 else 2e-3)
 
 
+@pytest.mark.default_cases("bf16")
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_an_lstm_trains_on_a_cpu_without_half_precision_kernels(precision):
     script = f"""
@@ -82,7 +85,8 @@ def tiny_steps(strategy):
     return strategy.full_state_dict(model), kinds
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.default_cases("bf16-ddp", "bf16-zero3", "no-fsdp")
+@every_backend
 @pytest.mark.parametrize("precision", ["bf16", "no"])
 def test_a_model_that_arrives_in_bf16_gets_fp32_masters_and_any_float_input(backend, precision):
     state, output_types = on_ranks(backend, 2, tiny_steps, mixed_precision=precision)[0]
@@ -91,7 +95,8 @@ def test_a_model_that_arrives_in_bf16_gets_fp32_masters_and_any_float_input(back
     assert distance(state["weight"], torch.full((3, 5), 1 - 4e-6, dtype=torch.float64)) < 2e-7
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.default_cases("fsdp", "zero1")
+@every_backend
 def test_masters_start_from_the_unrounded_weights_and_frozen_weights_keep_their_type(backend):
     def build_mixed():
         model = models.tiny_lm()
@@ -105,7 +110,8 @@ def test_masters_start_from_the_unrounded_weights_and_frozen_weights_keep_their_
     torch.testing.assert_close(state, dict(build_mixed().state_dict()), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.default_cases("local", "zero3")
+@every_backend
 def test_fp16_scales_the_loss_and_backs_off_after_an_overflow(backend):
     def run(strategy):
         model, optimizer = strategy.prepare(
@@ -127,7 +133,8 @@ def test_fp16_scales_the_loss_and_backs_off_after_an_overflow(backend):
         assert (results[0][0], results[3][0]) == (2.0**-30, 2.0)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.default_cases("ddp", "zero2")
+@every_backend
 def test_a_gradient_that_is_not_finite_on_one_rank_skips_the_update_on_all(backend):
     def run(strategy):
         model, optimizer = strategy.prepare(models.mlp(), models.adamw)

@@ -37,6 +37,7 @@ def write_sample(folder):
     on_ranks("fsdp", 2, run, seed=0)
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(("backend", "size"), [("local", 1), ("fsdp", 2)])
 @every_version
 def test_a_checkpoint_resumes(fixture, backend, size):

@@ -55,6 +55,7 @@ def root(tmp_path, memory):
     return tmp_path / "run"
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     ("saver", "loader", "left"),
     [
@@ -88,6 +89,7 @@ def test_the_machines_that_are_left_go_on_as_an_unbroken_run(saver, loader, left
     assert names_in(tmp_path) == []
 
 
+@pytest.mark.also_freed
 @every_way("fsdp", among=["ddp", "fsdp", "zero3"])
 def test_a_rank_killed_right_after_the_call_costs_at_most_that_update(backend, tmp_path, memory):
     def run(strategy, machines):

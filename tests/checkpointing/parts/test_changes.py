@@ -36,6 +36,7 @@ CHANGES = [
 ]
 
 
+@pytest.mark.also_freed
 @every_way("local", "fsdp")
 def test_current_settings_go_on_from_the_saved_step_with_the_saved_moments(backend, tmp_path):
     def run(strategy):
@@ -148,6 +149,7 @@ def test_an_optimizer_that_is_not_prepared_refuses_another_kind_and_keeps_curren
     assert optimizer.param_groups[0]["lr"] == 0.2
 
 
+@pytest.mark.also_freed
 @every_way("local", "zero2")
 def test_a_load_that_is_not_strict_takes_what_fits_with_its_optimizer_state(backend, tmp_path, caplog):
     def old():
@@ -181,6 +183,7 @@ def test_a_plain_dict_is_refilled_in_place(strategy, tmp_path):
     assert (progress, own) == ({"best": 0.5, "seen": [1]}, {"rank": 0})
 
 
+@pytest.mark.also_freed
 @every_way("local", "fsdp-tight", "zero3-tight")
 def test_state_that_modules_add_to_their_state_dicts_is_saved_and_restored(backend, tmp_path):
     def run(strategy):

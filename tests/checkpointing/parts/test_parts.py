@@ -24,6 +24,7 @@ def some(*usual):
     return [name if name in usual else pytest.param(name, marks=pytest.mark.full) for name in BACKENDS]
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", some("local", "fsdp"))
 def test_a_checkpoint_of_another_model_lists_the_keys_and_changes_nothing(backend, tmp_path):
     def run(strategy):
@@ -95,6 +96,7 @@ def test_what_cannot_be_saved_whole_is_refused_as_a_part(trainee):
             trainee.strategy.create_checkpoint_handle(trainee.model, extra=part)
 
 
+@pytest.mark.also_freed
 def test_one_process_reads_the_plain_weights_and_optimizer_state_of_sharded_ranks(tmp_path):
     def run(strategy):
         trainee = Trainee.of(strategy)
@@ -122,6 +124,7 @@ def distil(actor, critic, reference, batch):
     return (actor(batch[0]) - reference(batch[0]) - critic(batch[0]) - batch[1]).square().mean()
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     ("saver", "loader"),
     [
@@ -163,6 +166,7 @@ def test_one_handle_holds_several_trained_and_frozen_models(saver, loader, tmp_p
         assert distance(lockstep.read_state_dict(tmp_path, name), model.state_dict()) <= 1e-5
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", some("local", "ddp"))
 def test_the_fp16_loss_scale_survives(backend, tmp_path):
     def skipped_updates(strategy, resumes):
@@ -198,6 +202,7 @@ def test_a_checkpoint_loads_under_another_precision_with_its_masters_unrounded(t
 OPTIMIZERS = ["Adadelta", "Adagrad", "Adam", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"]
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     ("saver", "loader"), [("local", "local"), pytest.param("zero2", "fsdp", marks=pytest.mark.full)]
 )

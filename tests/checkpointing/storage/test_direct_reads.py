@@ -33,6 +33,7 @@ def test_any_range_is_read(start, sizes, tmp_path):
     assert b"".join(buffers) == content[start : start + sum(sizes)]
 
 
+@pytest.mark.also_freed
 def test_shards_load_and_damage_is_found(tmp_path, monkeypatch):
     def run(strategy):
         job = Counting(strategy, width=70)

@@ -43,6 +43,7 @@ def options(server, monkeypatch):
     return server.storage_options | {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
 
 
+@pytest.mark.also_freed
 def test_ranks_write_their_own_parts_and_another_backend_resumes(server, root, options):
     def run(strategy):
         job = Counting(strategy)
@@ -65,6 +66,7 @@ def test_ranks_write_their_own_parts_and_another_backend_resumes(server, root, o
     assert (load(store.cat(f"{export}/model.safetensors"))["vector"] == -10).all()
 
 
+@pytest.mark.also_freed
 def test_a_rank_reads_only_the_blocks_that_it_needs(server, root, options):
     def run(strategy, saves):
         model = strategy.prepare_eval(torch.nn.Embedding(2048, 2048))
@@ -93,6 +95,7 @@ def test_transient_errors_are_retried(strategy, server, root, options):
     assert min(map(uploads.count, uploads)) == 2
 
 
+@pytest.mark.also_freed
 def test_a_server_that_goes_away_in_mid_save_costs_only_that_save(server, root, options):
     def run(strategy):
         def set_faults(**faults):

@@ -206,7 +206,7 @@ def on_the_main_process(build, folder):
     return None
 
 
-@every_way("ddp", "zero2", "fsdp-tight", among=WAYS)
+@every_way("zero2", "fsdp-tight", among=WAYS)
 def test_what_only_the_main_process_does_is_served_by_the_others(backend, tmp_path):
     found, expected = (
         lockstep.launch(on_the_main_process, 2, each, tmp_path / name)[0]
@@ -244,7 +244,7 @@ def averaged(build):
     return weights | {"samples": torch.cat(samples)} if accelerator.is_main_process else None
 
 
-@every_way("ddp", "fsdp-tight", "zero3", among=WAYS)
+@every_way("zero3", "fsdp-tight", among=WAYS)
 def test_the_moving_average_of_diffusers_sees_whole_weights(backend):
     pytest.importorskip("diffusers.training_utils")
     assert_same(lockstep.launch(averaged, 2, on(backend))[0], lockstep.launch(averaged, 2, real)[0])
@@ -283,7 +283,7 @@ def adversaries(build):
     return weights | {"first": first, "freed": maker(rows).detach()}
 
 
-@every_way("ddp", "zero1", "zero3", among=WAYS)
+@every_way("ddp", "zero3", among=WAYS)
 def test_models_and_optimizers_may_arrive_one_by_one_and_step_by_themselves(backend):
     assert_same(lockstep.launch(adversaries, 2, on(backend))[0], lockstep.launch(adversaries, 2, real)[0])
 

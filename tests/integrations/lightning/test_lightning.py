@@ -98,7 +98,7 @@ def kept(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-@every_way("ddp", "fsdp", "zero3-tight", among=WAYS)
+@every_way("ddp", "zero3-tight", among=WAYS)
 def test_a_trainer_matches_and_resumes_on_another_backend(backend, peer, tmp_path):
     assert_same(lockstep.launch(fit, 2, backend, tmp_path)[0], peer[1])
     assert kept(tmp_path) == kept(peer[0])
@@ -130,7 +130,7 @@ class Adversaries(lightning.LightningModule):
         return models.sgd(self.maker), models.sgd(self.judge)
 
 
-@every_way("ddp", "fsdp", among=WAYS)
+@every_way("fsdp", among=WAYS)
 def test_manual_optimization_with_toggled_optimizers_matches(backend):
     def run(backend):
         model, strategy = Adversaries(), strategy_for(backend, DDPStrategy(find_unused_parameters=True))
@@ -192,7 +192,7 @@ def with_fabric(backend, path, resumes=False, precision="32-true"):
     }
 
 
-@every_way("ddp", "fsdp", "zero3-tight", among=WAYS)
+@every_way("fsdp", "zero3-tight", among=WAYS)
 def test_fabric_matches_and_resumes_on_another_backend_and_from_its_own_file(backend, tmp_path):
     expected = lockstep.launch(with_fabric, 2, None, tmp_path / "peer.ckpt")[0]
     assert_same(lockstep.launch(with_fabric, 2, backend, tmp_path / "run")[0], expected)

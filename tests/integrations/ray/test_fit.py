@@ -58,6 +58,7 @@ def test_a_file_on_the_driver_trains_and_ray_keeps_the_best_and_the_latest_check
     run_python("-m", "lockstep", "checkpoint", "verify", latest)
 
 
+@pytest.mark.full
 def test_every_backend_runs_in_a_frameworks_own_trainer_and_sends_its_model_to_the_driver(tmp_path):
     job = jobs.JOB
 

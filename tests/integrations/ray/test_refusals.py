@@ -68,6 +68,13 @@ def test_rays_process_group_gets_the_strategys_timeout():
     assert create_trainer(train_fn, "ddp", timeout=90).backend_config.timeout_s == 90
 
 
+def test_a_framework_gets_the_trainer_that_create_trainer_builds():
+    kind = lockstep.DistributedStrategy
+    trainer_class, arguments = kind.get_trainer_cls(kind.get_ray_trainer_backend(timeout_s=90))
+    theirs, ours = trainer_class(lambda: None, **arguments), create_trainer(train_fn, "ddp", timeout=90)
+    assert (type(theirs), theirs.backend_config) == (type(ours), ours.backend_config)
+
+
 def test_a_frameworks_wrong_arguments_for_the_trainer_are_shown_the_right_ones():
     kind = lockstep.DistributedStrategy
     with pytest.raises(lockstep.ConfigError, match="Did you mean 'timeout_s'"):

@@ -51,6 +51,7 @@ def test_a_group_gets_the_same_samples_and_each_rank_its_slice():
     }
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", ["fsdp", pytest.param("zero3", marks=pytest.mark.full)])
 def test_metrics_count_each_sample_once(backend):
     rows = jobs.padded_rows(5)
@@ -76,6 +77,7 @@ def test_metrics_count_each_sample_once(backend):
         assert distance(logits, everything.logits) < 1e-5
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", ["ddp", "fsdp", pytest.param("zero3", marks=pytest.mark.full)])
 def test_generate_runs_whole_prompts_that_may_differ_between_ranks(backend):
     def continuation(model, rank):

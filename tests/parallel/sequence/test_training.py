@@ -32,6 +32,7 @@ LAYOUTS = [
 ]
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(("backend", "size", "sharing"), LAYOUTS)
 def test_weights_loss_and_gradient_norm_match_plain_pytorch(backend, size, sharing):
     def train_all(strategy):
@@ -43,6 +44,7 @@ def test_weights_loss_and_gradient_norm_match_plain_pytorch(backend, size, shari
         assert all(runs[index].losses == everyone[0][index].losses for runs in everyone)
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", ["fsdp-tight", *[pytest.param(b, marks=full) for b in DISTRIBUTED]])
 def test_activation_checkpointing_does_not_change_the_numbers(backend, monkeypatch):
     # Attention then goes in blocks, as for long sequences. Under left padding, some see no key at all.
@@ -53,6 +55,7 @@ def test_activation_checkpointing_does_not_change_the_numbers(backend, monkeypat
         assert_matches(run, job)
 
 
+@pytest.mark.also_freed
 @full
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
@@ -73,6 +76,7 @@ def test_compiled_blocks_match(backend, checkpoints, compiler):
     assert_matches(jobs.on_shared(backend, 2, run, **options)[0], job)
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     "backend", ["fsdp", pytest.param("ddp", marks=full), pytest.param("zero3", marks=full)]
 )
@@ -116,6 +120,7 @@ def shifted_by_hand(model, batch):
     return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     "backend", ["ddp", pytest.param("fsdp", marks=full), pytest.param("zero3", marks=full)]
 )
@@ -141,6 +146,7 @@ def test_sequences_shorter_than_the_group_match():
     assert_matches(jobs.on_shared("ddp", 4, train, job, sharing=4)[0], job)
 
 
+@pytest.mark.also_freed
 def test_a_checkpoint_moves_between_sizes(tmp_path):
     job = jobs.job(rows=jobs.padded_rows(11), epochs=2)
 

@@ -86,7 +86,7 @@ def test_a_block_may_be_reduced_while_only_some_ranks_wait_for_its_prefetch(back
     assert_all_match({"prefetched": stack_job(levels, seed=207)}, backend, 3, resplit=False, timeout=30)
 
 
-@every_way(*FREED)
+@every_way("zero3-tight")
 def test_ranks_may_skip_different_blocks_without_gradients(backend):
     job = stack_job([Level(skipped_in=(1,))] * 4)
     x = torch.ones(2, 5)

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.support.parity import assert_all_match
-from tests.support.ranks import FREED, every_way
+from tests.support.ranks import every_way
 from tests.support.stacks import CALLS, EXITS, LAYERS, UPDATES, Level, on_two_views, once, stack_job
 
 
@@ -22,7 +22,7 @@ def random_job(seed):
     return f"seed {seed}: {loss.__name__}, {levels}", stack_job(levels, loss, seed)
 
 
-@every_way("ddp", "zero1", *FREED)
+@every_way("zero1", "fsdp-tight", "zero3-tight")
 @pytest.mark.parametrize(
     ("seeds", "size"),
     [

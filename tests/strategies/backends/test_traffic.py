@@ -7,6 +7,7 @@ import pytest
 from tests.support import ROOT
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero1", "zero2", "zero3"])
 @pytest.mark.parametrize("ranks", [8, *(pytest.param(ranks, marks=pytest.mark.full) for ranks in (64, 1024))])
 def test_an_update_sends_no_more_than_the_bare_engine(backend, ranks, blocks_are_freed, monkeypatch):

@@ -16,6 +16,7 @@ from tests.support.traffic import Traffic
 pytestmark = pytest.mark.filterwarnings("error::lockstep.LockstepWarning")
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.full)])
 @every_way("ddp", "zero3-tight")
 def test_running_statistics_are_those_of_one_process(backend, size):
@@ -44,6 +45,7 @@ def test_they_take_one_collective_and_keep_the_order_of_two_passes_and_of_a_plai
         assert distance(found, passes(None)) <= TOLERANCE
 
 
+@pytest.mark.also_freed
 @every_way("zero1", "fsdp-tight")
 def test_buffers_with_a_rule_are_those_of_one_process_and_others_stay_each_rank_s_own(backend):
     results = on_ranks(
@@ -53,6 +55,7 @@ def test_buffers_with_a_rule_are_those_of_one_process_and_others_stay_each_rank_
     assert len({own[-1] for _, own in results}) == len(results)
 
 
+@pytest.mark.also_freed
 @every_way("ddp", among=["ddp", "fsdp", "zero2", "zero3"])
 def test_a_buffer_with_no_rule_raises_and_the_step_can_be_taken_once_it_has_one(backend):
     def run(strategy, how):

@@ -111,6 +111,7 @@ def alone(job):
     return on_ranks("local", 1, seeded_train, job, global_batch_size=job.global_batch_size)[0]
 
 
+@pytest.mark.also_freed
 @every_way("zero2", "fsdp-tight")
 def test_a_noisy_run_is_the_same_on_each_backend_with_activation_checkpointing(backend):
     found = on_ranks(backend, 2, seeded_train, NOISY, global_batch_size=12, activation_checkpointing=True)[0]
@@ -142,6 +143,7 @@ def train_a_leg(strategy, path, stop):
     return strategy.full_state_dict(model)
 
 
+@pytest.mark.also_freed
 def test_a_resume_draws_on_at_any_world_size_and_is_bit_exact_at_the_same(tmp_path):
     def leg(backend, size, name, stop, **options):
         return on_ranks(backend, size, train_a_leg, tmp_path / name, stop, global_batch_size=12, **options)[0]

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from tests.support import models
 from tests.support.parity import distance
-from tests.support.ranks import BACKENDS, on_ranks
+from tests.support.ranks import BACKENDS, every_backend, on_ranks
 
 ROWS = models.regression_rows(22)
 
@@ -142,8 +142,10 @@ def play_all(strategy):
     return results
 
 
+@pytest.mark.default_cases("2-zero2", "2-fsdp-tight")
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", [*BACKENDS, "fsdp-tight", "zero3-tight"])
-@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.full)])
+@pytest.mark.parametrize("size", [2, 3])
 def test_several_models_match_plain_pytorch(backend, size, subtests):
     results = on_ranks(backend, size, play_all, global_batch_size=8)[0]
     for scenario, states in zip(SCENARIOS, results, strict=True):
@@ -152,7 +154,8 @@ def test_several_models_match_plain_pytorch(backend, size, subtests):
                 assert distance(state, plain.state_dict()) < 1e-5
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.default_cases("ddp", "zero3")
+@every_backend
 def test_a_frozen_model_computes_exactly_as_a_trained_one_in_bf16(backend):
     def run(strategy):
         ids = torch.arange(8)[None]

@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 import lockstep
 from tests.support import models
 from tests.support.parity import distance
-from tests.support.ranks import BACKENDS, on_ranks
+from tests.support.ranks import BACKENDS, every_backend, on_ranks
 from tests.support.traffic import Traffic
 
 BATCHES = [default_collate(models.regression_rows(3, seed)) for seed in range(8)]
@@ -82,6 +82,8 @@ def every_way_to_accumulate(strategy):
     return results
 
 
+@pytest.mark.default_cases("local", "ddp", "zero2", "fsdp-tight", "zero3")
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", [*BACKENDS, "zero0", "fsdp-tight", "zero3-tight"])
 def test_no_sync_never_changes_the_result_and_backward_never_steps(backend):
     everyone = on_ranks(backend, 2, every_way_to_accumulate, gradient_accumulation_steps=4, max_grad_norm=0.3)
@@ -94,7 +96,8 @@ def test_no_sync_never_changes_the_result_and_backward_never_steps(backend):
         assert found_loss == pytest.approx(loss, abs=1e-5)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.default_cases("ddp", "fsdp", "zero3")
+@every_backend
 def test_share_zero_adds_nothing_even_from_nan_and_no_weight_skips_the_update(backend):
     def run(strategy):
         model, optimizer = strategy.prepare(models.mlp(), models.sgd)
@@ -112,6 +115,7 @@ def test_share_zero_adds_nothing_even_from_nan_and_no_weight_skips_the_update(ba
     assert distance(state, weights) < 1e-5
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", ["ddp", "zero0", "zero1", "fsdp", "zero2", "zero3"])
 def test_a_window_sends_no_gradients_before_its_last_batch_and_an_update_adds_one_small_collective(
     backend, blocks_are_freed, monkeypatch
@@ -173,6 +177,8 @@ def complete(model, rank):
     )
 
 
+@pytest.mark.default_cases("zero2-True", "fsdp-True", "fsdp-tight-True", "zero3-tight-False")
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     ("backend", "can_gather"),
     [
@@ -196,7 +202,8 @@ def test_ranks_generate_different_lengths_between_updates(backend, can_gather):
     assert distance(everyone[-1][1], plain(batch["input_ids"]).logits.detach()) < 1e-5
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.default_cases("ddp", "fsdp", "zero2", "zero3")
+@every_backend
 def test_changes_that_would_be_lost_are_refused(backend):
     def run(strategy):
         model, optimizer = strategy.prepare(models.tiny_lm(), models.sgd)
@@ -230,7 +237,8 @@ def test_changes_that_would_be_lost_are_refused(backend):
     on_ranks(backend, 2, run, mixed_precision="bf16")
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.default_cases("no-local", "no-zero1", "no-zero3", "bf16-ddp", "bf16-fsdp")
+@every_backend
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 def test_clamping_a_weight_in_place_is_right_or_refused(backend, precision):
     def run(strategy):
@@ -270,6 +278,7 @@ def test_giving_a_weight_new_memory_is_followed_or_refused(backend):
     on_ranks(backend, 1, run)
 
 
+@pytest.mark.also_freed
 def test_a_model_keeps_its_weights_when_the_engine_refuses_to_start():
     def run(strategy):
         model = models.mlp()

@@ -25,14 +25,16 @@ from tests.support.weighting import (
 )
 
 
+@pytest.mark.also_freed
 @pytest.mark.filterwarnings("error::lockstep.LockstepWarning")
-@every_way("local", "ddp", "zero3-tight")
+@every_way("ddp", "zero3-tight")
 def test_a_batch_counts_for_what_its_loss_was_averaged_over(backend):
     for name, run in on_ranks(backend, 2, train_all, global_batch_size=12)[0].items():
         with named(name):
             assert_as_on_whole_batches(run, JOBS[name])
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     "options",
     [
@@ -93,6 +95,7 @@ def train_in_a_plain_loop(strategy, job):
     return Run(strategy.full_state_dict(model), losses, norms)
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize("global_batch_size", [4, 8])
 @every_way("ddp", "fsdp")
 def test_a_plain_loop_weighs_short_batches_and_filler(backend, global_batch_size):
@@ -112,6 +115,7 @@ def test_a_plain_loop_weighs_short_batches_and_filler(backend, global_batch_size
         assert_as_on_whole_batches(found, job)
 
 
+@pytest.mark.also_freed
 @every_way("ddp", "zero2")
 def test_gradients_that_are_read_before_the_step_have_their_final_scale(backend):
     late = [(x, y.clamp(min=0) if number < 24 else y) for number, (x, y) in enumerate(labelled_rows(-100))]
@@ -207,6 +211,7 @@ def test_one_backward_pass_serves_models_whose_other_losses_have_other_divisors(
     torch.testing.assert_close(found, updates(None), rtol=0, atol=TOLERANCE)
 
 
+@pytest.mark.also_freed
 def test_the_result_has_the_weight_that_was_found_and_fp16_skips_no_more_updates():
     rows = [(x.repeat(64, 1), y.repeat(64)) for x, y in labelled_rows(-1, (4,), count=24)]
 

@@ -37,9 +37,8 @@ def unbroken_and_resumed(case, folder, stops):
         return unbroken, ends
 
 
-@pytest.mark.parametrize(
-    "stops", [(3, 4, 9), pytest.param(tuple(range(13)), marks=pytest.mark.full)], ids=["some", "all"]
-)
+@pytest.mark.default_cases("bf16-some", "automatic interval-some", "overlap_step-some")
+@pytest.mark.parametrize("stops", [(3, 4, 9), tuple(range(13))], ids=["some", "all"])
 @pytest.mark.parametrize("name", CASES)
 def test_a_resume_from_any_step_matches_the_unbroken_run(name, stops, tmp_path):
     unbroken, ends = lockstep.launch(unbroken_and_resumed, 2, CASES[name], tmp_path, stops)[0]
@@ -75,6 +74,7 @@ def test_saved_and_exported_weights_are_those_that_the_model_computes_with(saved
         assert parity.distance(dict(state), live) == 0
 
 
+@pytest.mark.also_freed
 @pytest.mark.parametrize(
     "backend", [name if name == "fsdp" else pytest.param(name, marks=pytest.mark.full) for name in BACKENDS]
 )

@@ -44,9 +44,16 @@ def assert_same(ours, native):
     assert jobs.distance(ours, native) <= parity.TOLERANCE
 
 
-@pytest.mark.parametrize(
-    "ranks", [2, pytest.param(1, marks=pytest.mark.full), pytest.param(4, marks=pytest.mark.full)]
+@pytest.mark.default_cases(
+    "selection by *-2",
+    "warm-up-2",
+    "automatic interval-2",
+    "clipping-2",
+    "accumulation-2",
+    "stage 1-2",
+    "bf16-2",
 )
+@pytest.mark.parametrize("ranks", [2, 1, 4])
 @pytest.mark.parametrize("name", CASES)
 def test_every_step_matches_native_deepspeed(name, ranks):
     ours, native = runs(ranks)

@@ -125,7 +125,7 @@ OPTIMIZERS = {
 pytestmark = pytest.mark.filterwarnings("ignore:Polyak couples its parameters")
 
 
-@every_way("ddp", "fsdp", "zero2", "zero3-tight")
+@every_way("ddp", "fsdp", "zero2")
 def test_optimizers_that_need_whole_tensors_match(backend):
     jobs = {name: regression_job(optimizer=build, max_grad_norm=0.5) for name, build in OPTIMIZERS.items()}
     jobs["tied, frozen and scalar"] = Job(optimizer=in_two(torch.optim.Adafactor), epochs=1)

@@ -9,7 +9,7 @@ from torch import nn
 import lockstep
 from tests.support import models
 from tests.support.parity import assert_all_match, assert_matches, distance, regression_job, train
-from tests.support.ranks import BACKENDS, on_ranks
+from tests.support.ranks import BACKENDS, every_backend, on_ranks
 
 BATCH = torch.utils.data.default_collate(models.regression_rows(4))
 
@@ -45,7 +45,8 @@ ELEMENTWISE = {name: job_with(getattr(torch.optim, name)) for name in NAMES} | {
 }
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.default_cases("fsdp", "zero2")
+@every_backend
 def test_elementwise_optimizers_keep_their_algorithm(backend, subtests):
     runs = on_ranks(
         backend, 2, lambda s: [train(s, job) for job in ELEMENTWISE.values()], global_batch_size=12
@@ -55,7 +56,8 @@ def test_elementwise_optimizers_keep_their_algorithm(backend, subtests):
             assert_matches(run, job)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.default_cases("ddp", "zero3")
+@every_backend
 def test_what_cannot_be_right_is_refused_and_leaves_the_model_usable(backend):
     def run(strategy):
         model, other = models.mlp(), models.mlp(1)
@@ -84,7 +86,8 @@ def test_what_cannot_be_right_is_refused_and_leaves_the_model_usable(backend):
     on_ranks(backend, 2, run)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.default_cases("local", "zero1")
+@every_backend
 def test_an_optimizer_built_earlier_keeps_its_identity_state_and_scheduler(backend):
     def start():
         model = models.mlp()
@@ -136,6 +139,8 @@ def against_a_perturbed_input(model, batch):
     return models.regression_loss(model, (batch[0] + 0.1 * slope, batch[1]))
 
 
+@pytest.mark.default_cases("fsdp-tight", "zero3")
+@pytest.mark.also_freed
 @pytest.mark.parametrize("backend", [*BACKENDS, "fsdp-tight", "zero3-tight"])
 def test_gradients_of_inputs_and_double_backward_match_plain_pytorch(backend):
     losses = (against_a_perturbed_input, with_gradient_penalty)
@@ -143,7 +148,7 @@ def test_gradients_of_inputs_and_double_backward_match_plain_pytorch(backend):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("backend", BACKENDS)
+@every_backend
 @pytest.mark.parametrize("name", ["DeepSpeedCPUAdam", "FusedAdam"])
 def test_deepspeeds_own_adam_classes_compute_adamw(backend, name):
     from deepspeed.ops import adam
