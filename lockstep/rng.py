@@ -36,19 +36,37 @@ def seed_rngs(seed: int, device: torch.device = CPU) -> None:
         torch.cuda.manual_seed_all(seed)
 
 
-def capture_rng_state(device: torch.device = CPU) -> dict[str, Any]:
-    state = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
+def draw_seed() -> int:
+    """From torch's global RNG."""
+    return int(torch.randint(2**52, (), device="cpu"))
+
+
+def capture_rng_state(device: torch.device = CPU) -> RngState:
+    return {"python": random.getstate(), "numpy": np.random.get_state(), **capture_torch_rng_state(device)}
+
+
+def restore_rng_state(state: RngState, device: torch.device = CPU) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    restore_torch_rng_state(state, device)
+
+
+def capture_torch_rng_state(device: torch.device) -> RngState:
+    """For each call of a model or a layer, where Python's and NumPy's would take too long."""
+    state = {"torch": torch.get_rng_state()}
     if device.type == "cuda":
         state["cuda"] = torch.cuda.get_rng_state(device)
     return state
 
 
-def restore_rng_state(state: dict[str, Any], device: torch.device = CPU) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
+def restore_torch_rng_state(state: RngState, device: torch.device) -> None:
     torch.set_rng_state(state["torch"])
     if device.type == "cuda" and "cuda" in state:
         torch.cuda.set_rng_state(state["cuda"], device)
+
+
+def torch_rng_checksum(state: RngState) -> int:
+    return zlib.crc32(torch.cat(list(state.values())).numpy().data)
 
 
 def fingerprints(state: RngState) -> dict[str, int]:
@@ -95,3 +113,22 @@ class ForkedRng:
                 yield
             finally:
                 self.state = capture_rng_state(self._device)
+
+
+@contextlib.contextmanager
+def torch_rng_of_rank(rank: int, device: torch.device) -> Iterator[None]:
+    """Forks torch's RNG state for `rank` alone. It follows from the shared one, so a recomputation draws the same."""
+    shared = capture_torch_rng_state(device)
+    seed = torch_rng_checksum(shared) + rank + 1
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+    fresh = torch_rng_checksum(capture_torch_rng_state(device))
+    try:
+        yield
+    finally:
+        was_used = torch_rng_checksum(capture_torch_rng_state(device)) != fresh
+        restore_torch_rng_state(shared, device)
+        if was_used:
+            # Or else the next fork would repeat this one.
+            draw_seed()

@@ -13,6 +13,11 @@ def box_shape(shape: tuple[int, ...], box: Box) -> tuple[int, ...]:
     return tuple(size for _, size in box) if box else shape
 
 
+def split_sizes(length: int, count: int) -> tuple[int, ...]:
+    """The lengths of `count` parts of `length`, which differ by at most one."""
+    return tuple(length * (index + 1) // count - length * index // count for index in range(count))
+
+
 def cut_box(full: torch.Tensor, box: Box) -> torch.Tensor:
     """A view."""
     return full[tuple(slice(offset, offset + size) for offset, size in box)] if box else full

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lockstep.config import StrategyConfig
-from lockstep.data.comparing import are_alike
 from lockstep.data.counts import Estimate
 from lockstep.data.seeding import Seeding
 from lockstep.errors import LockstepError, RankMismatchError, warn
 from lockstep.patches import do_nothing, patched
+from lockstep.ranks.agreement import are_alike
 from lockstep.ranks.communicator import name_ranks
 from lockstep.ranks.mesh import ParallelMesh
 from lockstep.rng import ForkedRng

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from lockstep.data.comparing import are_alike
 from lockstep.data.context import DataContext
 from lockstep.errors import RankMismatchError
+from lockstep.ranks.agreement import are_alike
 from lockstep.ranks.communicator import name_ranks
 
 # How far to look: levels of wrappers and containers, members of each, and characters of a text.

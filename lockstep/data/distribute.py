@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 
 from lockstep.data.batches import count_samples, guess_samples, to_device
-from lockstep.data.comparing import checksum
 from lockstep.data.context import DIFFERENT_DATA, DataContext, MicroBatchInfo
 from lockstep.data.counts import Counts, Estimate, count_batch
 from lockstep.data.iterators import NOTHING, HostWindow
@@ -18,6 +17,7 @@ from lockstep.data.regrouping import Regrouper
 from lockstep.data.slices import full_batch
 from lockstep.errors import ConfigError, RankMismatchError
 from lockstep.pytree import map_tensors
+from lockstep.ranks.agreement import batch_checksum
 
 Weight = Callable[[Any], Any]
 
@@ -130,7 +130,7 @@ def _weigh(host: HostWindow, weight: Weight | None) -> list[float]:
 def _agree(
     host: HostWindow, own: Counts, context: DataContext, call: str, full: FullWindow | None = None
 ) -> tuple[Agreement, Counts]:
-    content = checksum(full_batch(host.batches)) if context.mesh.batch_sharers > 1 else 0
+    content = batch_checksum(full_batch(host.batches)) if context.mesh.batch_sharers > 1 else 0
     mine = [len(host.batches), host.has_more, host.spare is not NOTHING, host.digest, content]
     rows = context.comm.roll_call(call, [*mine, full.count(host) if full else 0, *own])
     counts, more, spares, digests, contents, full_counts, *weights = zip(*rows, strict=True)

@@ -10,7 +10,7 @@ from torch import nn
 
 from lockstep.models.transform import ModelTransform
 from lockstep.ranks.communicator import Communicator
-from lockstep.shards import Box
+from lockstep.shards import Box, split_sizes
 
 Function = Callable[[], Any]
 
@@ -35,8 +35,10 @@ class Placement:
 
 def box_along(shape: tuple[int, ...], dim: int, rank: int, size: int) -> Box:
     """The `rank`th of `size` slices along `dim`, whose lengths differ by at most one."""
-    start, stop = (shape[dim] * index // size for index in (rank, rank + 1))
-    return tuple((start, stop - start) if index == dim else (0, full) for index, full in enumerate(shape))
+    sizes = split_sizes(shape[dim], size)
+    return tuple(
+        (sum(sizes[:rank]), sizes[rank]) if index == dim else (0, full) for index, full in enumerate(shape)
+    )
 
 
 class ModelSplit(ModelTransform):

@@ -30,7 +30,7 @@ class Row:
     buffers: int
     activations: int
     host: int
-    # What a rank sends in one update with ring collectives, and the whole tensors that those carry.
+    # What a rank sends in one update with ring collectives, and the full tensors that those carry.
     sent: int
     collectives: dict[str, int]
     fits: bool

@@ -28,7 +28,7 @@ class Setting:
     memory: int
     accumulation: int = 1
     offloads: bool = False
-    # Whether FSDP is told to keep neither weights nor gradients whole, even with room to spare.
+    # Whether FSDP is told to keep neither weights nor gradients unsharded, even with room to spare.
     always_reshards: bool = False
 
 
@@ -46,9 +46,12 @@ class Rank:
     Attributes:
         state: The bytes on the device that last from one update to the next.
         host: The bytes that are offloaded.
-        collectives: By name, the bytes of the whole tensors that an update's collectives carry.
+        collectives: By name, the bytes of the full tensors that an update's collectives carry.
         sent: What this rank sends of those, with ring collectives.
     """
+
+    # Whether the step sees only this rank's shard of each gradient.
+    shards_gradients = True
 
     def __init__(self, trace: Trace, setting: Setting) -> None:
         self.setting = setting
@@ -80,6 +83,7 @@ class Rank:
                 self._repeats, self.is_last = repeats, left == 1
                 self._replay(in_flight=each * (min(self.trace.depth, left) - 1))
         self._reduce_subgroups()
+        self._broadcast_replicated_gradients()
         self.step()
 
     def _replay(self, in_flight: int) -> None:
@@ -87,10 +91,10 @@ class Rank:
         self.forward()
         for kind, subject, peak, live in self.trace.events:
             self._activations = peak + in_flight
-            self.unshard_for_read(0)
+            self.note_peak()
             self._activations = live + in_flight
             if isinstance(subject, ParamInfo) and subject in self._holders:
-                self.unshard_for_read(compute_bytes([subject]))
+                self.allocate_briefly(compute_bytes([subject]))
                 self.hold(subject, FP32 * subject.numel)
             else:
                 getattr(self, kind)(*([subject] if subject else []))
@@ -107,14 +111,25 @@ class Rank:
         for holders in set(self._holders.values()) - {1}:
             params = [info for info, count in self._holders.items() if count == holders and info.is_trained]
             size = FP32 * count_trained(params)
-            self.unshard_for_read(size + size // holders)
+            self.allocate_briefly(size + size // holders)
             self.traffic(Traffic("reduce-scatter", size, holders))
             self.traffic(Traffic("all-gather", compute_bytes(params), holders))
+
+    def _broadcast_replicated_gradients(self) -> None:
+        """A tensor-parallel group takes its first rank's, each rank for its own shard of them."""
+        shards = dict.fromkeys(self.trained, self.devices if self.shards_gradients else 1) | self._holders
+        size = sum(
+            FP32 * info.numel // count
+            for info, count in shards.items()
+            if info.is_trained and info not in self.trace.tensor_parallel
+        )
+        if size:
+            self.traffic(Traffic("broadcast", size, self.setting.sizes.tensor))
 
     def hold(self, key: object, size: int) -> None:
         self._buffer_bytes += size - self._buffers.get(key, 0)
         self._buffers[key] = size
-        self.unshard_for_read(0)
+        self.note_peak()
 
     def holds(self, key: object) -> bool:
         return key in self._buffers
@@ -122,9 +137,12 @@ class Rank:
     def free(self, key: object) -> None:
         self._buffer_bytes -= self._buffers.pop(key, 0)
 
-    def unshard_for_read(self, size: int) -> None:
+    def allocate_briefly(self, size: int) -> None:
         """Allocate `size` bytes and free them again."""
         self.peak = max(self.peak, (self.state, self._buffer_bytes + size, self._activations), key=sum)
+
+    def note_peak(self) -> None:
+        self.allocate_briefly(0)
 
     def send(self, collective: str, size: int) -> None:
         self.traffic(Traffic(collective, size, self.devices))
@@ -144,7 +162,7 @@ class Rank:
         else:
             self.state += size
 
-    def fits_whole(self, size: int) -> bool:
+    def fits_unsharded(self, size: int) -> bool:
         return not self.setting.offloads and size <= SPARE_MEMORY * self.setting.memory
 
     def forward(self) -> None:
@@ -175,13 +193,15 @@ def _copied(params: Iterable[ParamInfo]) -> int:
 
 
 class DdpRank(Rank):
+    shards_gradients = False
+
     def __init__(self, trace: Trace, setting: Setting) -> None:
         super().__init__(trace, setting)
         # Gradients are views of DDP's buckets, which are never freed.
         self.state += (FP32 + MOMENTS + FP32) * self.numel + self.frozen_bytes + _copied(self.trace.params)
 
     def gradient(self, info: ParamInfo) -> None:
-        self.unshard_for_read(FP32 * info.numel + _copied([info]))
+        self.allocate_briefly(FP32 * info.numel + _copied([info]))
 
     def step(self) -> None:
         self.send("all-reduce", FP32 * self.numel)
@@ -209,7 +229,7 @@ class Zero1Rank(Rank):
         self.filled = 0
 
     def gradient(self, info: ParamInfo) -> None:
-        self.unshard_for_read(FP32 * info.numel + _copied([info]))
+        self.allocate_briefly(FP32 * info.numel + _copied([info]))
         self.hold(info, FP32 * info.numel)
         self.ready.add(info)
         while self.waiting and self.waiting[-1] in self.ready:
@@ -228,7 +248,7 @@ class Zero1Rank(Rank):
         if self.filled:
             self.hold("gradient shard", FP32 * self.shard)
             # DeepSpeed flattens the bucket into a copy, and all-reduces that.
-            self.unshard_for_read(FP32 * self.filled)
+            self.allocate_briefly(FP32 * self.filled)
             self.send("all-reduce", FP32 * self.filled)
         while self.in_bucket:
             self.free(self.in_bucket.pop())
@@ -249,7 +269,7 @@ class Zero2Rank(Zero1Rank):
 
 
 class ShardedRank(Rank):
-    """The schedule that FSDP and ZeRO-3 share. The parameters outside the blocks stay whole for a whole pass."""
+    """The schedule that FSDP and ZeRO-3 share. Only the blocks are resharded after forward."""
 
     keeps_weights: bool
 
@@ -327,15 +347,17 @@ class FsdpRank(ShardedRank):
         self.place(((FP32 + MOMENTS) * self.numel + self.frozen_bytes) // self.devices)
         self.host += FP32 * self.numel // self.devices if setting.offloads else 0
         may_keep = not setting.always_reshards
-        self.keeps_weights = may_keep and self.fits_whole(compute_bytes(self.trace.params))
-        self.keeps_gradients = may_keep and setting.accumulation > 1 and self.fits_whole(FP32 * self.numel)
+        self.keeps_weights = may_keep and self.fits_unsharded(compute_bytes(self.trace.params))
+        self.keeps_gradients = (
+            may_keep and setting.accumulation > 1 and self.fits_unsharded(FP32 * self.numel)
+        )
 
     def after_gather(self, size: int, next_size: int, is_backward: bool) -> None:
         if is_backward:
             self.hold("arriving", next_size)
         else:
             # FSDP keeps an all-gather's output until the next one has been copied out.
-            self.unshard_for_read(size)
+            self.allocate_briefly(size)
             self.hold("last output", size)
 
     def backward(self) -> None:
@@ -344,7 +366,7 @@ class FsdpRank(ShardedRank):
 
     def gradient(self, info: ParamInfo) -> None:
         if self.keeps_gradients:
-            self.unshard_for_read(
+            self.allocate_briefly(
                 compute_bytes([info]) + (0 if self.holds(info) or not _copied([info]) else FP32 * info.numel)
             )
         self.hold(info, FP32 * info.numel if self.keeps_gradients else compute_bytes([info]))
@@ -361,7 +383,7 @@ class FsdpRank(ShardedRank):
             self.free(info)
         # Beside it lies the output, and under offload also the sum so far, which is uploaded to be added.
         uploads = self.setting.offloads and self.setting.accumulation > 1
-        self.unshard_for_read((copies + uploads) * size // self.devices)
+        self.allocate_briefly((copies + uploads) * size // self.devices)
         if not self.setting.offloads:
             self.hold(("gradient shard", unit), size // self.devices)
 
@@ -377,7 +399,7 @@ class Zero3Rank(ShardedRank):
         weights = _copied(self.trained) + self.frozen_bytes
         self.place(((FP32 + MOMENTS + FP32) * self.numel + weights) // self.devices)
         self.state += FP32 * self.bucket
-        self.keeps_weights = self.fits_whole(compute_bytes(self.trace.params))
+        self.keeps_weights = self.fits_unsharded(compute_bytes(self.trace.params))
         self.in_bucket: list[ParamInfo] = []
         self.filled = 0
 
@@ -400,7 +422,7 @@ class Zero3Rank(ShardedRank):
     def _reduce_bucket(self) -> None:
         # DeepSpeed interleaves several gradients by rank in a copy, and widens one that the bucket can't hold.
         if len(self.in_bucket) > 1 or (self.filled > self.bucket and _copied(self.in_bucket)):
-            self.unshard_for_read(FP32 * self.filled)
+            self.allocate_briefly(FP32 * self.filled)
         self.send("reduce-scatter", FP32 * self.filled)
         while self.in_bucket:
             self.free(self.in_bucket.pop())

@@ -1,8 +1,7 @@
 """Rank 0's part of a model under model parallelism, with collectives that only allocate and report their size."""
 
-import contextlib
-import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,19 +12,46 @@ from lockstep.parallel.expert.dispatch import Dispatcher
 from lockstep.parallel.expert.split import ExpertSplit
 from lockstep.parallel.pipeline.stages import StageLayout, lay_out
 from lockstep.parallel.splits import ModelSplit, Placement, placement_of
-from lockstep.parallel.tensor import collectives
 from lockstep.parallel.tensor.split import TensorSplit
-from lockstep.patches import Patches, patched
+from lockstep.patches import Patches, do_nothing
 from lockstep.ranks.communicator import UnconnectedCommunicator
-from lockstep.ranks.mesh import ParallelMesh
+from lockstep.ranks.mesh import MeshDim, ParallelMesh
 from lockstep.rng import CPU
 
 
 class Traffic(NamedTuple):
     collective: str
-    # The bytes of the whole tensor, and the ranks of the group.
+    # The bytes of the full tensor, and the ranks of the group.
     size: int
     ranks: int
+
+
+@dataclasses.dataclass
+class CountingDim(MeshDim):
+    """A dimension of the mesh whose collectives send nothing."""
+
+    report: Callable[[Traffic], None]
+
+    def all_reduce_(self, tensor: torch.Tensor) -> None:
+        self.report(Traffic("all-reduce", tensor.nbytes, self.size))
+
+    def all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        everyone = [torch.empty_like(tensor) for _ in range(self.size)]
+        self.report(Traffic("all-gather", tensor.nbytes * self.size, self.size))
+        return everyone
+
+    def all_to_all(self, sent: torch.Tensor, sent_lengths: list[int], lengths: list[int]) -> torch.Tensor:
+        self.report(Traffic("all-to-all", sent.nbytes, self.size))
+        return sent.new_empty(sum(lengths))
+
+
+class EvenDispatcher(Dispatcher):
+    """As if the router chose all experts equally often. Its real choices have no values here."""
+
+    def exchange_counts(self, ids: torch.Tensor) -> tuple[list[int], torch.Tensor]:
+        experts = self.dim.size * self.own_count
+        counts = torch.arange(len(ids)).remainder(experts).bincount(minlength=experts).view(self.dim.size, -1)
+        return counts.sum(1).tolist(), counts
 
 
 class Parts:
@@ -43,17 +69,20 @@ class Parts:
         mesh = ParallelMesh(
             world, tensor_size=sizes.tensor, expert_size=sizes.expert, pipeline_size=sizes.pipeline
         )
+        # Told of each collective that the model makes.
+        self.report: Callable[[Traffic], None] = do_nothing
+        mesh.tensor, mesh.expert = (
+            CountingDim(**vars(dim), report=lambda traffic: self.report(traffic))
+            for dim in (mesh.tensor, mesh.expert)
+        )
         self._sizes = sizes
-        self._report: Callable[[Traffic], None] = lambda _: None
         self._splits: list[ModelSplit] = []
         if sizes.tensor > 1:
             self._splits.append(
                 TensorSplit(model, mesh, plan=options.get("tp_plan"), blocks=blocks, compiles=False)
             )
         if sizes.expert > 1:
-            experts: Any = types.SimpleNamespace(size=sizes.expert, all_to_all=self._all_to_all)
-            mesh.expert.comm = experts
-            self._splits.append(ExpertSplit(model, mesh))
+            self._splits.append(ExpertSplit(model, mesh, dispatcher=EvenDispatcher))
         self.stages: StageLayout | None = None
         if sizes.pipeline > 1:
             self.stages = lay_out(model, blocks, sizes.pipeline, options.get("blocks_per_stage"), devices)
@@ -63,32 +92,7 @@ class Parts:
     def place(self, parameter: torch.Tensor) -> Placement:
         return placement_of(parameter, self._splits)
 
-    @contextlib.contextmanager
-    def reporting(self, report: Callable[[Traffic], None]) -> Iterator[None]:
-        ranks = self._sizes.tensor
-        absent = types.SimpleNamespace(
-            all_reduce=lambda full, group: report(Traffic("all-reduce", full.nbytes, ranks)),
-            all_gather=lambda _, own, group: report(Traffic("all-gather", own.nbytes * ranks, ranks)),
-        )
-        with (
-            patched(self, "_report", report),
-            patched(collectives, "dist", absent),
-            patched(Dispatcher, "exchange_counts", _even_counts),
-        ):
-            yield
-
     def report_split_head(self, input_bytes: int, widening: float) -> None:
         """The collectives of an output layer that is not run: of its logits, and of its input's gradient."""
-        self._report(Traffic("all-gather", int(input_bytes * widening), self._sizes.tensor))
-        self._report(Traffic("all-reduce", input_bytes, self._sizes.tensor))
-
-    def _all_to_all(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
-        self._report(Traffic("all-to-all", rows.nbytes, self._sizes.expert))
-        return rows.new_empty(sum(received))
-
-
-def _even_counts(dispatcher: Any, ids: torch.Tensor) -> tuple[list[int], torch.Tensor]:
-    """As if the router chose all experts equally often."""
-    ranks, own = dispatcher.comm.size, dispatcher.own_count
-    counts = torch.arange(len(ids)).remainder(ranks * own).bincount(minlength=ranks * own).view(ranks, own)
-    return counts.sum(1).tolist(), counts
+        self.report(Traffic("all-gather", int(input_bytes * widening), self._sizes.tensor))
+        self.report(Traffic("all-reduce", input_bytes, self._sizes.tensor))

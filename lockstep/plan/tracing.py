@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -13,7 +12,7 @@ from torch import nn
 
 from lockstep.config.parallel_sizes import ParallelSizes
 from lockstep.errors import ConfigError, LockstepError
-from lockstep.internals.fake_tensors import NEEDS_VALUES, FakeTensor, FakeTensorMode
+from lockstep.internals.fake_tensors import NEEDS_VALUES, FakeTensor, FakeTensorMode, tracing_as_on_a_gpu
 from lockstep.internals.torch import (
     TorchDispatchMode,
     first_argument_is_written,
@@ -25,16 +24,17 @@ from lockstep.internals.torch import (
 from lockstep.internals.transformers import replace_loss
 from lockstep.models.blocks import ShardingUnit, repeated_blocks, split_into_units
 from lockstep.models.parameters import ParamInfo, find_params
+from lockstep.parallel.splits import Placement
 from lockstep.patches import Patches, patched
 from lockstep.plan.splitting import Parts, Traffic
 from lockstep.plan.workload import JOB, Workload
 from lockstep.pytree import tensors_in
+from lockstep.rng import CPU
 from lockstep.transforms.fused_loss import rows_in_chunk
 from lockstep.transforms.language_calls import LanguageModelCalls
 from lockstep.transforms.precision import HalfPrecisionLayers, autocast, widen
 from lockstep.transforms.recompute import ActivationCheckpointing
 
-CPU = torch.device("cpu")
 # A result that depends on no weight is really computed up to this size, since models branch on masks and positions.
 LARGEST_REAL_BYTES = 2**24
 # `fused_loss` holds about this many fp32 chunks of logits at once.
@@ -62,6 +62,8 @@ class Trace:
     # The parameters that other ranks hold than the backend's own: spread experts, and those that stages share.
     experts: frozenset[ParamInfo]
     tied: frozenset[ParamInfo] = frozenset()
+    # The parameters of which the ranks of a tensor-parallel group hold different slices.
+    tensor_parallel: frozenset[ParamInfo]
     # The micro-batches whose activations a pipeline's stage holds at once.
     depth: int = 1
 
@@ -146,7 +148,8 @@ class Tracer:
         self._blocks = repeated_blocks(model)
         self._buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
         self.parts = Parts(model, self._blocks, sizes, devices, workload.splitting)
-        self._experts: set[int] = set()
+        # By the id of each fake parameter.
+        self._placements: dict[int, Placement] = {}
         self._params = self._make_fake(model, workload.optimized)
         self._units = split_into_units(self._params, self._blocks)
         self._patches = Patches()
@@ -169,7 +172,7 @@ class Tracer:
                 where = self.parts.place(parameter)
                 shape = [length for _, length in where.box] or parameter.shape
                 fakes[id(parameter)] = fake = nn.Parameter(self._fake(shape, parameter.dtype), is_trained)
-                self._experts |= {id(fake)} if where.serves_other_ranks else set()
+                self._placements[id(fake)] = where
             put_parameter(module, name, fakes.get(id(parameter), parameter))
         for module in model.modules():
             for name, buffer in list(own_buffers(module).items()):
@@ -192,9 +195,15 @@ class Tracer:
 
     def trace(self) -> Trace:
         allocations = Allocations(self._fake_mode)
-        reporting = self.parts.reporting(functools.partial(allocations.mark, "traffic"))
+        reporting = patched(self.parts, "report", functools.partial(allocations.mark, "traffic"))
         try:
-            with self._marking(allocations), reporting, _as_on_a_gpu(), torch.enable_grad(), allocations:
+            with (
+                self._marking(allocations),
+                reporting,
+                tracing_as_on_a_gpu(),
+                torch.enable_grad(),
+                allocations,
+            ):
                 loss = self._workload.loss(self._workload.model, self._workload.batch)
                 allocations.mark("backward")
                 loss.backward()
@@ -211,13 +220,15 @@ class Tracer:
                 f"A forward and backward pass without weights raised {type(error).__name__}: {error}. If the "
                 f"model takes other inputs than token ids, give a function that returns {JOB}."
             ) from error
+        placements = {info: self._placements[id(info.given)] for info in self._params}
         return Trace(
             params=self._params,
             units=self._units,
             buffer_bytes=self._buffer_bytes,
             events=allocations.events,
             block_output_bytes=allocations.block_output_bytes,
-            experts=frozenset(info for info in self._params if id(info.given) in self._experts),
+            experts=frozenset(info for info, where in placements.items() if where.serves_other_ranks),
+            tensor_parallel=frozenset(info for info, where in placements.items() if where.is_tensor_parallel),
         )
 
     @contextlib.contextmanager
@@ -234,7 +245,9 @@ class Tracer:
                 allocations.mark("block_backward", unit)
 
         def after_block(unit: ShardingUnit, _: nn.Module, args: Any, output: Any) -> None:
-            for tensor in () if is_in_backward_pass() else tensors_in(output):
+            if is_in_backward_pass():
+                return
+            for tensor in tensors_in(output):
                 if tensor.grad_fn:
                     allocations.block_output_bytes = tensor.nbytes
                     tensor.register_hook(lambda _: allocations.mark("block_backward", unit))
@@ -262,23 +275,6 @@ class Tracer:
         """As a prepared model computes: under autocast, with fp32 outputs."""
         with autocast(CPU, self._compute):
             return widen(forward(*args, **kwargs))
-
-
-@contextlib.contextmanager
-def _as_on_a_gpu() -> Iterator[None]:
-    """With dropout, attention on a CPU keeps all its probabilities, which a GPU's fused kernels never do."""
-    attention = nn.functional.scaled_dot_product_attention
-
-    def fused(
-        query: Any, key: Any, value: Any, attn_mask: Any = None, _: float = 0.0, *args: Any, **kwargs: Any
-    ) -> Any:
-        kwargs.pop("dropout_p", None)
-        return attention(query, key, value, attn_mask, 0.0, *args, **kwargs)
-
-    # Fake tensors log a traceback for each error that they raise.
-    silenced = patched(logging.getLogger(FakeTensor.__module__), "disabled", True)
-    with patched(nn.functional, "scaled_dot_product_attention", fused), silenced:
-        yield
 
 
 class ChunkedLoss(torch.autograd.Function):

@@ -1,10 +1,12 @@
 """The mesh: which ranks share a batch, hold copies of a parameter, reduce a gradient, and share an RNG stream."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from lockstep.config import StrategyConfig
@@ -31,6 +33,34 @@ class MeshDim:
     def group(self) -> Any:
         """Its process group. None without torch.distributed, and for a kind of parallelism that is not in use."""
         return self.comm.group if isinstance(self.comm, ProcessGroupCommunicator) else None
+
+    # What `functional.py` is built on. `torch.compile` traces the first two, and not the communicator's own.
+
+    def all_reduce_(self, tensor: torch.Tensor) -> None:
+        """Sum a contiguous `tensor` in place."""
+        with self._watched():
+            dist.all_reduce(tensor, group=self._group_for(tensor))
+
+    def all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """Every rank's contiguous `tensor`. They have one shape."""
+        everyone = [torch.empty_like(tensor) for _ in range(self.size)]
+        with self._watched():
+            dist.all_gather(everyone, tensor, group=self._group_for(tensor))
+        return everyone
+
+    def all_to_all(self, sent: torch.Tensor, sent_lengths: list[int], lengths: list[int]) -> torch.Tensor:
+        return self.comm.all_to_all(sent, sent_lengths, lengths)
+
+    def _group_for(self, tensor: torch.Tensor) -> Any:
+        comm = self.comm
+        assert isinstance(comm, ProcessGroupCommunicator)
+        # On CPUs, too, the host's group is left to the roll calls, which explain a mismatch.
+        return comm.group if tensor.device.type == comm.device.type else comm.group_for(tensor)
+
+    def _watched(self) -> contextlib.AbstractContextManager[None]:
+        if torch.compiler.is_compiling():
+            return contextlib.nullcontext()
+        return self.comm.inside(f"a {self.name}-parallel collective")
 
 
 class ParallelMesh:

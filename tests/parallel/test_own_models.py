@@ -10,10 +10,14 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import lockstep
+from lockstep.models.transform import ModelTransform
+from lockstep.parallel.tensor.split import TensorSplit
+from lockstep.patches import Patches
 from tests.parallel.own_model import PLAN, Block, Net
 from tests.support import models
 from tests.support.model_parallel import cases, family, ragged_rows, sizes
-from tests.support.parity import Job, assert_all_match, regression_job
+from tests.support.parity import Job, assert_all_match, assert_matches, regression_job, train
 from tests.support.ranks import on_ranks
 
 
@@ -55,6 +59,38 @@ def test_plans_of_the_users_own_match(backend, size):
         ),
     }
     assert_all_match(jobs, backend, size, tensor_parallel_size=2)
+
+
+class DoublingLinear(nn.Linear):
+    """Like many kernels, it shapes its output by the layer's attributes."""
+
+    def forward(self, x):
+        flat = torch.addmm(self.bias, x.reshape(-1, self.in_features), self.weight.T, alpha=2)
+        return flat.view(*x.shape[:-1], self.out_features)
+
+
+class SwapLinearLayers(ModelTransform):
+    def apply(self, model, patches):
+        for module in model.modules():
+            if type(module) is nn.Linear:
+                patches.set_class(module, DoublingLinear)
+
+
+def test_a_transform_that_swaps_linear_layers_takes_effect_in_their_slices(monkeypatch):
+    def swap_then_split(split, model, patches):
+        SwapLinearLayers().apply(model, patches)
+        apply(split, model, patches)
+
+    def swapped():
+        SwapLinearLayers().apply(model := Net(), Patches())
+        return model
+
+    apply = TensorSplit.apply
+    monkeypatch.setattr(TensorSplit, "apply", swap_then_split)
+    plan = PLAN | {"first": "rowwise_split_input", "last": "colwise_gather_output"}
+    job = regression_job(build=Net, splitting={"tp_plan": plan}, epochs=1)
+    run = on_ranks("ddp", 2, train, job, tensor_parallel_size=2, global_batch_size=job.global_batch_size)[0]
+    assert_matches(run, regression_job(build=swapped, epochs=1))
 
 
 def stack():
@@ -123,6 +159,16 @@ def test_a_rank_whose_experts_get_no_tokens_matches(backend, size):
         "experts": regression_job(build=only_experts),
     }
     assert_all_match(jobs, backend, size, expert_parallel_size=2)
+
+
+def test_a_gradient_of_a_gradient_through_experts_is_refused():
+    def run(strategy):
+        model, _ = strategy.prepare(Net(OneSidedMixture), models.sgd)
+        x = torch.ones(2, 5, requires_grad=True)
+        with pytest.raises(lockstep.LockstepError, match="Leave out create_graph=True"):
+            torch.autograd.grad(model(x).sum(), x, create_graph=True)
+
+    on_ranks("ddp", 2, run, expert_parallel_size=2)
 
 
 @pytest.mark.parametrize("recomputes", cases(True, False))

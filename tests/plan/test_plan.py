@@ -191,7 +191,12 @@ def test_tensor_parallelism_splits_the_state_and_all_reduces_activations():
     assert row.collectives == {
         "all-reduce": (10 - is_embedding_whole) * 4 * 64 * 64,
         "all-gather": 4 * 64 * 512,
+        "broadcast": kept // 4,
     }
+    # The gradients of replicated weights are broadcast once in an update, and under FSDP only each rank's shard.
+    options |= {"devices": 4, "accumulation_steps": 3}
+    rows = first_rows(plan("llama", sizes=ParallelSizes(tensor=2), **options))
+    assert [rows[name].collectives["broadcast"] for name in ("ddp", "fsdp")] == [kept // 4, kept // 8]
 
 
 def test_experts_are_spread_and_their_tokens_travel():

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from lockstep.data.comparing import are_alike
-from lockstep.errors import ConfigError, RankMismatchError
+from lockstep.errors import ConfigError
 from lockstep.patches import Patches
+from lockstep.ranks import agreement
 from lockstep.ranks.communicator import name_ranks
 from lockstep.ranks.mesh import ParallelMesh
 
@@ -34,16 +34,13 @@ def own_plan(members: list[nn.Module]) -> dict[str, str] | None:
 
 
 def require_same_loss(mesh: ParallelMesh, loss: Any) -> None:
-    """The loop deals the batches, so only the loss shows whether a tensor-parallel group got the same. Collective."""
-    if mesh.tensor.size == 1 or not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-        return
-    losses = [theirs for (theirs,) in mesh.tensor.comm.roll_call("backward", [float(loss.detach())])]
-    if not all(are_alike(losses[0], other) for other in losses):
-        raise RankMismatchError(
-            f"Under tensor parallelism the {name_ranks(mesh.tensor.ranks)} share each batch, but their losses differ "
-            f"({', '.join(f'{value:.6g}' for value in losses)}). Split the data, and seed what loads it, by the "
-            "strategy's data_parallel_rank() and not by the global rank."
+    """The loop loads the batches, so only the loss shows whether a tensor-parallel group got the same. Collective."""
+    if mesh.tensor.size > 1 and isinstance(loss, torch.Tensor) and loss.numel() == 1:
+        advice = (
+            "Split the data, and seed what loads it, by the strategy's data_parallel_rank() and not by the global "
+            "rank."
         )
+        agreement.require_same_loss(mesh.tensor, loss, advice)
 
 
 def require_whole_groups(mesh: ParallelMesh, calls_model: bool) -> None:

@@ -13,7 +13,9 @@ IS_WEIGHT = "lockstep_is_expert_weight"
 
 
 def mark(results: torch.Tensor, weights: Iterable[torch.Tensor]) -> None:
-    for tensor in (results, *weights) if results.requires_grad else ():
+    if not results.requires_grad:
+        return
+    for tensor in (results, *weights):
         if tensor.requires_grad:
             node: Any = get_gradient_edge(tensor).node
             node.metadata[IS_WEIGHT] = tensor is not results

@@ -4,68 +4,57 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
-from lockstep.errors import RankMismatchError
+from lockstep.errors import LockstepError, RankMismatchError
 from lockstep.parallel.expert import direct_reads
 from lockstep.patches import patched
-from lockstep.ranks.communicator import Communicator
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, rows: torch.Tensor, sent: list[int], received: list[int], comm: Communicator, counts: Any
-    ) -> torch.Tensor:
-        ctx.way_back, ctx.counts = (received, sent, comm), counts
-        return _exchange(rows, sent, received, comm)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        # The gradient of a batch with no weight may be NaN, and other ranks would add it to theirs.
-        own = gradient if ctx.counts() else torch.zeros_like(gradient)
-        return _exchange(own, *ctx.way_back), None, None, None, None
-
-
-def _exchange(rows: torch.Tensor, sent: list[int], received: list[int], comm: Communicator) -> torch.Tensor:
-    width = rows.shape[1]
-    flat = comm.all_to_all(rows.reshape(-1), [n * width for n in sent], [n * width for n in received])
-    return flat.view(-1, width)
+from lockstep.ranks.functional import Split, all_to_all
+from lockstep.ranks.mesh import MeshDim
 
 
 class Dispatcher:
-    """Stands in for the `forward` of a module that has all of a layer's experts in stacked weights."""
+    """Replaces the `forward` of a module that has all of a layer's experts in stacked weights."""
 
-    def __init__(self, experts: Any, number: int, comm: Communicator, has_weight: Callable[[], bool]):
+    def __init__(self, experts: Any, number: int, dim: MeshDim, has_weight: Callable[[], bool]):
         self._experts = experts
         self._forward = experts.forward
-        self._number, self.comm, self._has_weight = number, comm, has_weight
-        self.own_count = int(self._experts.num_experts) // comm.size
+        self._number, self.dim, self._has_weight = number, dim, has_weight
+        self.own_count = int(self._experts.num_experts) // dim.size
 
     def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         tokens, top_k = hidden.reshape(-1, hidden.shape[-1]), chosen.shape[-1]
         ids, order = chosen.reshape(-1).sort(stable=True)
-        sent, counts = self.exchange_counts(ids)
-        received = counts.sum(1).tolist()
+        sent_counts, counts = self.exchange_counts(ids)
+        sent, received = Split(0, sent_counts), Split(0, counts.sum(1).tolist())
         rows = tokens[order // top_k]
         # A NaN in a batch with no weight must not reach the experts' gradients. Its own loss still shows it.
         rows.detach().nan_to_num_(0.0, 0.0, 0.0)
-        arrived = _AllToAll.apply(rows, sent, received, self.comm, lambda: True)
-        local_ids = torch.arange(self.own_count, device="cpu").repeat(self.comm.size)
+        arrived = all_to_all(rows, self.dim, scatter=sent, gather=received)
+        local_ids = torch.arange(self.own_count, device="cpu").repeat(self.dim.size)
         results = self._compute(arrived, local_ids.repeat_interleave(counts.view(-1)), weights.dtype)
-        returned = _AllToAll.apply(results, received, sent, self.comm, self._has_weight)
+        returned = all_to_all(results, self.dim, scatter=received, gather=sent)
+        if returned.requires_grad:
+            returned.register_hook(self._gradient_to_send)
         direct_reads.mark(returned, self._experts.parameters())
         by_token = returned[order.argsort()].view(-1, top_k, returned.shape[-1])
         total = (by_token * weights.reshape(-1, top_k, 1)).sum(1)
         return total.to(hidden.dtype).view(*hidden.shape[:-1], total.shape[-1])
 
+    def _gradient_to_send(self, gradient: torch.Tensor) -> torch.Tensor:
+        """The gradient of a batch with no weight may be NaN, and other ranks would add it to theirs."""
+        if torch.is_grad_enabled():
+            raise LockstepError(
+                "Under expert parallelism, a gradient that passes through the experts can't be differentiated again. "
+                "Leave out create_graph=True, or expert_parallel_size."
+            )
+        return gradient if self._has_weight() else torch.zeros_like(gradient)
+
     def exchange_counts(self, ids: torch.Tensor) -> tuple[list[int], torch.Tensor]:
         """The rows for each rank, and those from each rank for each expert here. It is the one wait for the device."""
-        size, width = self.comm.size, self.own_count + 1
+        size, width = self.dim.size, self.own_count + 1
         mine = ids.new_zeros(size * self.own_count).index_add_(0, ids, torch.ones_like(ids)).view(size, -1)
         mine = torch.cat([mine, mine.new_full((size, 1), self._number)], 1)
-        theirs = self.comm.all_to_all(mine.view(-1), [width] * size, [width] * size)
+        theirs = self.dim.all_to_all(mine.view(-1), [width] * size, [width] * size)
         mine, theirs = torch.stack([mine, theirs.view(size, width)]).cpu()
         if (theirs[:, -1] != self._number).any():
             raise RankMismatchError(

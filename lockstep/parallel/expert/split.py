@@ -32,8 +32,10 @@ def is_stack_of_experts(module: nn.Module) -> bool:
 class ExpertSplit(ModelSplit):
     joins_every_pass = True
 
-    def __init__(self, model: nn.Module, mesh: ParallelMesh) -> None:
-        self._mesh = mesh
+    def __init__(
+        self, model: nn.Module, mesh: ParallelMesh, *, dispatcher: type[Dispatcher] = Dispatcher
+    ) -> None:
+        self._mesh, self._dispatcher = mesh, dispatcher
         self._has_weight = True
         stacks: dict[str, Any] = {n: m for n, m in model.named_modules() if is_stack_of_experts(m)}
         self._stacks = list(stacks.values())
@@ -66,7 +68,7 @@ class ExpertSplit(ModelSplit):
 
     def apply(self, model: nn.Module, patches: Patches) -> None:
         for number, stack in enumerate(self._stacks):
-            dispatcher = Dispatcher(stack, number, self._mesh.expert.comm, lambda: self._has_weight)
+            dispatcher = self._dispatcher(stack, number, self._mesh.expert, lambda: self._has_weight)
             # The lengths of the all-to-alls differ in every pass.
             forward = torch.compiler.disable(dispatcher.forward)
             signature = inspect.signature(type(stack).forward)

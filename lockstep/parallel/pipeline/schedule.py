@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from lockstep.errors import ConfigError
-from lockstep.parallel import rng
 from lockstep.parallel.pipeline import placeholders
 from lockstep.parallel.pipeline.passes import StageDone, StagePass
 from lockstep.patches import patched
 from lockstep.ranks.mesh import ParallelMesh
 from lockstep.ranks.process_group import ProcessGroupCommunicator
-from lockstep.rng import ForkedRng, derive_seed
+from lockstep.rng import ForkedRng, derive_seed, draw_seed
 
 NO_COLLECTIVES = (
     "can't be called inside forward_backward's function under a pipeline: the stages are at different "
@@ -60,7 +59,7 @@ class Pipeline:
         # What the function draws before it calls the model must be the same on all stages.
         is_seeded = all(batch.has_own_rng for batch in batches)
         ((seed,), *_) = comm.roll_call(
-            f"forward_backward of {count} micro-batches", [is_seeded or rng.draw_seed()]
+            f"forward_backward of {count} micro-batches", [is_seeded or draw_seed()]
         )
         ahead = mesh.pipeline.size - mesh.pipeline.rank - 1
         in_flight: collections.deque[StagePass] = collections.deque()

@@ -17,7 +17,6 @@ from torch import nn
 from lockstep.errors import ConfigError, LockstepError
 from lockstep.internals.torch import is_in_backward_pass, own_parameters
 from lockstep.internals.transformers import captured_outputs, is_cache
-from lockstep.parallel import rng
 from lockstep.parallel.pipeline import p2p, placeholders
 from lockstep.parallel.pipeline.caches import StageCaches
 from lockstep.parallel.pipeline.calls import Calls
@@ -26,6 +25,7 @@ from lockstep.parallel.pipeline.schedule import Pipeline
 from lockstep.parallel.pipeline.stages import lay_out
 from lockstep.parallel.splits import Function, ModelSplit, Placement
 from lockstep.patches import Hook, Patches
+from lockstep.ranks.agreement import sync_torch_rng_state
 
 ONE_CALL = (
     "Under a pipeline, forward_backward's function makes one call of one model, with gradients, in which each block "
@@ -148,7 +148,7 @@ class PipelineSplit(ModelSplit):
     def _evaluate(self, module: nn.Module, function: Function, enter: Callable[[Function], Any]) -> Any:
         """Outside `forward_backward`, the stages take turns and all get the output."""
         comm = self._mesh.pipeline.comm
-        rng.align(comm, f"a call of {type(module).__name__}")
+        sync_torch_rng_state(comm, f"a call of {type(module).__name__}")
         with torch.no_grad():
             if module not in self._around_blocks:
                 source = min(self._layout.stages_of[module])

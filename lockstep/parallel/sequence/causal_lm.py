@@ -9,17 +9,16 @@ from typing import Any
 import torch
 
 from lockstep.data.batches import IGNORED_LABEL
-from lockstep.data.comparing import checksum
 from lockstep.data.origins import is_as_added, origin_of
 from lockstep.data.slices import TOKEN_FIELDS, cut, next_labels, slice_lengths
 from lockstep.errors import ConfigError
 from lockstep.internals import transformers_attention as internals
 from lockstep.internals.transformers import CACHE_ARGUMENTS
 from lockstep.parallel.sequence import layers
-from lockstep.parallel.sequence.collectives import all_gather, all_reduce
 from lockstep.parallel.sequence.group import SequenceGroup, is_unsplit, unsplit
 from lockstep.patches import Patches
 from lockstep.pytree import tensors_in
+from lockstep.ranks.agreement import batch_checksum
 
 INPUTS = ("inputs_embeds", *TOKEN_FIELDS)
 
@@ -86,7 +85,9 @@ class Forward:
         # A few features tell embeddings apart.
         full_tensors = origins or [value[..., :4] if value.ndim == 3 else value for value in inputs.values()]
         group = self._group
-        lengths, *facts = group.columns("a forward pass", tokens.shape[1], is_sliced, checksum(full_tensors))
+        lengths, *facts = group.columns(
+            "a forward pass", tokens.shape[1], is_sliced, batch_checksum(full_tensors)
+        )
         if any(len(set(column)) > 1 for column in facts):
             raise group.mismatch(
                 "passed different tokens to the model. Give them all the same whole batch, split by "
@@ -116,8 +117,9 @@ class Forward:
         tokens = inputs.get("input_ids", inputs.get("inputs_embeds"))
         assert tokens is not None
         arguments = dict(given)
-        for name in () if is_sliced else inputs.keys() & {"input_ids", "inputs_embeds", "token_type_ids"}:
-            arguments[name] = own(inputs[name])
+        if not is_sliced:
+            for name in inputs.keys() & {"input_ids", "inputs_embeds", "token_type_ids"}:
+                arguments[name] = own(inputs[name])
 
         def own_part(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.split(lengths, dim=1)[group.rank].contiguous()
@@ -149,7 +151,7 @@ class Forward:
             output = self._forward(**arguments, **{layers.KEYWORD: shared})
 
         if output.get("loss") is not None:
-            output["loss"] = all_reduce(output["loss"], group)
+            output["loss"] = group.all_reduce(output["loss"])
         if not is_sliced:
             self._join_outputs(output, lengths, kept)
         if has_cache:
@@ -169,17 +171,17 @@ class Forward:
                     f"{lengths[self._group.rank]} tokens. Pass only slices, or only whole sequences."
                 )
             elif name in ("attention_mask", "position_ids", "labels", "shift_labels"):
-                full[name] = all_gather(tensor, self._group, lengths)
+                full[name] = self._group.all_gather(tensor, lengths)
         return full
 
     def _join_outputs(self, output: Any, lengths: list[int], kept: Any) -> None:
         for name in ("logits", "last_hidden_state"):
             if output.get(name) is not None:
-                output[name] = all_gather(output[name], self._group, lengths)
+                output[name] = self._group.all_gather(output[name], lengths)
         if output.get("hidden_states") is not None:
             states = output["hidden_states"]
             output["hidden_states"] = tuple(
-                s if s is None else all_gather(s, self._group, lengths) for s in states
+                s if s is None else self._group.all_gather(s, lengths) for s in states
             )
         if kept is not None:
             output["logits"] = output["logits"][:, slice(-kept, None) if isinstance(kept, int) else kept]

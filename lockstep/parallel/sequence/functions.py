@@ -7,13 +7,12 @@ import torch
 from torch.nn import functional as F
 
 from lockstep.data.batches import IGNORED_LABEL
-from lockstep.data.comparing import checksum
 from lockstep.data.origins import full_tensor, is_as_added, mark, origin_of
 from lockstep.data.slices import cut, full_batch, next_labels, slice_batch
 from lockstep.errors import ConfigError
 from lockstep.parallel.sequence import ulysses
-from lockstep.parallel.sequence.collectives import all_gather, all_reduce
 from lockstep.parallel.sequence.group import SequenceGroup, current_group
+from lockstep.ranks.agreement import batch_checksum
 
 T = TypeVar("T")
 
@@ -185,25 +184,25 @@ def _split(group: SequenceGroup, x: Any, dim: int) -> Any:
 
 @torch.compiler.disable
 def _gather(group: SequenceGroup, x: torch.Tensor, dim: int) -> torch.Tensor:
-    return all_gather(x, group, _sizes_of_slices(group, "lockstep.sequence.gather", x, x.shape[dim]), dim)
+    return group.all_gather(x, _sizes_of_slices(group, "lockstep.sequence.gather", x, x.shape[dim]), dim)
 
 
 @torch.compiler.disable
 def _total(group: SequenceGroup, x: torch.Tensor) -> torch.Tensor:
     if len(set(_sizes_of_slices(group, "lockstep.sequence.total", x, x.numel()))) > 1:
         raise group.mismatch("gave tensors of different sizes to total. Sum over the slice's tokens first.")
-    return all_reduce(x, group)
+    return group.all_reduce(x)
 
 
 @torch.compiler.disable
 def _ratio_of_totals(group: SequenceGroup, summed: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
     # This is also right for whole sequences, where both totals are N times too large.
     group.comm.roll_call("lockstep.sequence.cross_entropy")
-    return all_reduce(summed, group) / all_reduce(count, group)
+    return group.all_reduce(summed) / group.all_reduce(count)
 
 
 def _sizes_of_slices(group: SequenceGroup, call: str, x: torch.Tensor, size: int) -> list[int]:
-    sizes, contents = group.columns(call, size, checksum(x) if group.last_output_was_full else -1)
+    sizes, contents = group.columns(call, size, batch_checksum(x) if group.last_output_was_full else -1)
     if len(set(contents)) == 1 and contents[0] >= 0:
         raise ConfigError(
             f"{call} would count this tensor {group.size} times: the model was given whole sequences, and so "

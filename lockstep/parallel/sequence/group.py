@@ -2,13 +2,12 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from lockstep.data.comparing import are_alike
 from lockstep.errors import RankMismatchError
-from lockstep.ranks import live
+from lockstep.ranks import agreement, functional, live
 from lockstep.ranks.communicator import name_ranks
 from lockstep.ranks.mesh import MeshDim
 
@@ -30,14 +29,18 @@ class SequenceGroup:
     def lengths(self, call: str, own: int) -> list[int]:
         return [int(length) for length in self.columns(call, own)[0]]
 
+    def all_gather(self, tensor: torch.Tensor, lengths: Sequence[int], dim: int = 1) -> torch.Tensor:
+        return functional.all_gather(tensor, self.dim, dim, lengths, partial_grad=True)
+
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        return functional.all_reduce(tensor, self.dim, partial_grad=True)
+
     def require_same_loss(self, loss: torch.Tensor) -> None:
-        (losses,) = self.columns("backward", float(loss.detach()))
-        if not all(are_alike(losses[0], other) for other in losses):
-            raise self.mismatch(
-                f"their losses differ ({', '.join(f'{value:.6g}' for value in losses)}), as those of their "
-                "own slices would. Use the model's own loss, or compute the whole sequence's with "
-                "cross_entropy, total or gather from lockstep.sequence."
-            )
+        advice = (
+            "Each may be the loss of one slice. Use the model's own loss, or compute the whole sequence's with "
+            "cross_entropy, total or gather from lockstep.sequence."
+        )
+        agreement.require_same_loss(self.dim, loss, advice)
 
     def mismatch(self, complaint: str) -> RankMismatchError:
         return RankMismatchError(f"The {name_ranks(self.dim.ranks)} share each sequence, but {complaint}")

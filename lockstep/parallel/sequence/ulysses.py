@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from lockstep.errors import ConfigError
-from lockstep.parallel.sequence.collectives import Split, all_to_all
 from lockstep.parallel.sequence.group import SequenceGroup
+from lockstep.ranks.functional import Split, all_to_all
 
 
 def require_divisible(heads: int, size: int) -> None:
@@ -32,13 +32,16 @@ def to_heads(
         if copies > 1:
             by_token = by_token.repeat_interleave(copies, dim=2)
         heads = Split(2, [by_token.shape[2] // group.size] * group.size)
-        results.append(all_to_all(by_token, group, old=Split(1, lengths), new=heads).transpose(1, 2))
+        results.append(
+            all_to_all(by_token, group.dim, scatter=heads, gather=Split(1, lengths)).transpose(1, 2)
+        )
     return results
 
 
 def to_slices(output: torch.Tensor, group: SequenceGroup, lengths: Sequence[int]) -> torch.Tensor:
     """From (batch, sequence, this rank's heads, width) to (batch, slice, heads, width)."""
-    return all_to_all(output, group, old=Split(2, [output.shape[2]] * group.size), new=Split(1, lengths))
+    heads = Split(2, [output.shape[2]] * group.size)
+    return all_to_all(output, group.dim, scatter=Split(1, lengths), gather=heads)
 
 
 def own_heads(tensor: torch.Tensor, dim: int, group: SequenceGroup) -> torch.Tensor:

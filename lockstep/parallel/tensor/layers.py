@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional as F
 
-from lockstep.internals.torch import base_of, trained_places
+from lockstep.internals.torch import base_of, own_parameters, trained_places
 from lockstep.internals.transformers import place_of_wanted_attentions
-from lockstep.parallel import rng
 from lockstep.parallel.splits import box_along
-from lockstep.parallel.tensor.collectives import AllGather, AllReduce, CopyToTensorParallel, Scatter
 from lockstep.parallel.tensor.partial_grads import PartialGradTracker
-from lockstep.parallel.tensor.plans import Layer, is_transposed
+from lockstep.parallel.tensor.plans import Layer
 from lockstep.patches import patched
+from lockstep.ranks.functional import all_gather, all_reduce, all_reduce_grad, scatter
 from lockstep.ranks.mesh import MeshDim
+from lockstep.rng import torch_rng_of_rank
+from lockstep.shards import split_sizes
 
 
 class Region:
@@ -55,8 +55,8 @@ class Region:
         return output
 
     def _all_heads(self, own: torch.Tensor) -> torch.Tensor:
-        full = AllGather.apply(own.movedim(1, -1), own.shape[1] * self._dim.size, self._dim)
-        return self._tracker.mark(full, is_split=False).movedim(-1, 1).contiguous()
+        full = all_gather(own, self._dim, 1, [own.shape[1]] * self._dim.size)
+        return self._tracker.mark(full, is_split=False)
 
     def enter(self, tensor: torch.Tensor) -> torch.Tensor:
         """Queries, keys and values have one input, whose gradient then takes one all-reduce."""
@@ -65,7 +65,7 @@ class Region:
         for given, entered in self._entered or ():
             if given is tensor:
                 return entered
-        entered = CopyToTensorParallel.apply(tensor, self._dim)
+        entered = all_reduce_grad(tensor, self._dim)
         if self._entered is not None:
             self._entered.append((tensor, entered))
         return entered
@@ -83,7 +83,7 @@ class Region:
 
     @torch.compiler.disable
     def _begin_fork(self) -> None:
-        self._fork.enter_context(rng.forked(self._dim.rank, self._device))
+        self._fork.enter_context(torch_rng_of_rank(self._dim.rank, self._device))
 
     @torch.compiler.disable
     def _end_fork(self) -> None:
@@ -91,20 +91,37 @@ class Region:
 
 
 class SplitLayer:
-    """Each style is a method, which stands in for the layer's `forward`."""
+    """Each style is a method, which replaces the layer's `forward` and calls it on this rank's slice."""
 
     def __init__(self, layer: Layer, region: Region, tracker: PartialGradTracker, dim: MeshDim) -> None:
         self._module: Any = layer.module
         self._name, self._width = layer.name, layer.width
         self._forward = layer.module.forward
-        self._is_transposed = is_transposed(layer.module)
+        self._sizes = split_sizes(layer.width, dim.size)
+        self._split_keys, self._features_attribute = list(layer.dims), layer.features_attribute
         self._region, self._tracker, self._dim = region, tracker, dim
 
-    def _linear(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        weight = self._module.weight
-        output = F.linear(x, weight.T if self._is_transposed else weight, bias)
-        self._tracker.mark_weights([weight] if bias is None else [weight, bias])
+    def _linear(self, x: torch.Tensor) -> torch.Tensor:
+        """The layer's own matmul, which a transform may have replaced with another kernel."""
+        module = self._module
+        if self._features_attribute is None:
+            output = self._forward(x)
+        else:
+            with patched(module, self._features_attribute, self._sizes[self._dim.rank]):
+                output = self._forward(x)
+        self._tracker.mark_weights([getattr(module, key) for key in self._split_keys])
         return output
+
+    def _linear_without_bias(self, x: torch.Tensor) -> torch.Tensor:
+        """Each rank has one term of a sum, to which the bias is added once. Not every layer's class takes None."""
+        if self._module.bias is None:
+            return self._linear(x)
+        parameters = own_parameters(self._module)
+        bias, parameters["bias"] = parameters["bias"], torch.zeros_like(self._module.bias)
+        try:
+            return self._linear(x)
+        finally:
+            parameters["bias"] = bias
 
     def _lookup(self, ids: torch.Tensor) -> torch.Tensor:
         found = self._forward(ids)
@@ -112,8 +129,8 @@ class SplitLayer:
         return found
 
     def _columns(self, x: torch.Tensor) -> torch.Tensor:
-        self._tracker.require_whole(x, f"the input of {self._name}")
-        return self._linear(self._region.enter(x), self._module.bias)
+        self._tracker.require_replicated(x, f"the input of {self._name}")
+        return self._linear(self._region.enter(x))
 
     def _begin_split(self, output: torch.Tensor) -> torch.Tensor:
         if not output.requires_grad and torch.is_grad_enabled() and self._region.has_other_trained:
@@ -125,11 +142,11 @@ class SplitLayer:
         return self._tracker.mark(output, is_split=True)
 
     def _rows(self, x: torch.Tensor) -> torch.Tensor:
-        output = self._tracker.mark(AllReduce.apply(self._linear(x, None), self._dim), is_split=False)
+        output = self._tracker.mark(all_reduce(self._linear_without_bias(x), self._dim), is_split=False)
         return output if self._module.bias is None else output + self._module.bias.to(output.dtype)
 
     def _gathered(self, own: torch.Tensor) -> torch.Tensor:
-        return self._tracker.mark(AllGather.apply(own, self._width, self._dim), is_split=False)
+        return self._tracker.mark(all_gather(own, self._dim, -1, self._sizes), is_split=False)
 
     def colwise(self, x: torch.Tensor) -> torch.Tensor:
         output = self._begin_split(self._columns(x))
@@ -142,7 +159,7 @@ class SplitLayer:
     def packed_colwise(self, x: torch.Tensor) -> torch.Tensor:
         """A slice of each half. The weights' own slice is one box, as a checkpoint needs, so outputs are exchanged."""
         halves = self.colwise_gather_output(x).unflatten(-1, (2, -1))
-        return self._begin_split(Scatter.apply(halves, self._dim).flatten(-2))
+        return self._begin_split(scatter(halves, self._dim, -1).flatten(-2))
 
     def rowwise(self, x: torch.Tensor) -> torch.Tensor:
         self._region.leave()
@@ -150,8 +167,8 @@ class SplitLayer:
         return self._rows(x)
 
     def rowwise_split_input(self, x: torch.Tensor) -> torch.Tensor:
-        self._tracker.require_whole(x, f"the input of {self._name}")
-        return self._rows(Scatter.apply(x, self._dim))
+        self._tracker.require_replicated(x, f"the input of {self._name}")
+        return self._rows(scatter(x, self._dim, -1))
 
     def embedding_rowwise(self, ids: torch.Tensor) -> torch.Tensor:
         ((start, count),) = box_along((self._width,), 0, self._dim.rank, self._dim.size)
@@ -161,7 +178,7 @@ class SplitLayer:
         own_padding = padding - start if padding is not None and 0 <= padding - start < count else None
         with patched(self._module, "padding_idx", own_padding):
             found = self._lookup((ids - start).masked_fill(is_foreign, 0))
-        total = AllReduce.apply(found.masked_fill(is_foreign.unsqueeze(-1), 0), self._dim)
+        total = all_reduce(found.masked_fill(is_foreign.unsqueeze(-1), 0), self._dim)
         return self._tracker.mark(total, is_split=False)
 
     def embedding_colwise(self, ids: torch.Tensor) -> torch.Tensor:
@@ -171,7 +188,7 @@ class SplitLayer:
         """A layer inside a split region, such as a norm over each head."""
         places = [(table, name, table[name]) for table, name in trained_places(self._module)]
         for table, name, weight in places:
-            table[name] = self._tracker.mark(CopyToTensorParallel.apply(weight, self._dim), is_split=True)
+            table[name] = self._tracker.mark(all_reduce_grad(weight, self._dim), is_split=True)
         try:
             return self._forward(*args, **kwargs)
         finally:

@@ -14,7 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from lockstep.errors import LockstepError
 from lockstep.parallel.splits import LAYER_WEIGHTS
-from lockstep.parallel.tensor.collectives import summed
+from lockstep.ranks.functional import all_reduce
 from lockstep.ranks.mesh import MeshDim
 
 # In a node's metadata: whether its gradient differs between the ranks.
@@ -36,7 +36,9 @@ class PartialGradTracker:
 
     def mark_weights(self, weights: Iterable[torch.Tensor]) -> None:
         """A layer's own use of them lies below its output's mark, so a walk that gets here has found another."""
-        for weight in weights if self.are_watched and torch.is_grad_enabled() else ():
+        if not (self.are_watched and torch.is_grad_enabled()):
+            return
+        for weight in weights:
             if weight.requires_grad:
                 get_gradient_edge(weight).node.metadata[IS_SPLIT] = True  # type: ignore[index]
 
@@ -45,15 +47,15 @@ class PartialGradTracker:
         if self.are_watched and tensor.grad_fn is not None and not self._is_split(tensor.grad_fn):
             raise LockstepError(
                 f"The tp_plan has {name} as 'rowwise', but its input does not come from a 'colwise' layer. For an "
-                "input that all ranks hold whole, use 'rowwise_split_input'."
+                "input that all ranks hold in full, use 'rowwise_split_input'."
             )
 
-    def require_whole(self, tensor: torch.Tensor, what: str) -> None:
+    def require_replicated(self, tensor: torch.Tensor, what: str) -> None:
         if self.are_watched and tensor.grad_fn is not None and self._is_split(tensor.grad_fn):
             raise LockstepError(
                 f"Under tensor parallelism, {what} depends on a tensor of which each rank has only a slice: a split "
                 "weight that is read directly, or a 'colwise' layer's output that no 'rowwise' layer has joined. "
-                "Leave those layers out of the tp_plan. An output is also whole with 'colwise_gather_output', and "
+                "Leave those layers out of the tp_plan. An output is also replicated with 'colwise_gather_output', and "
                 "'rowwise_split_input' for the layer after it."
             )
 
@@ -79,6 +81,6 @@ class PartialGradTracker:
 
     def _sum(self, slots: list[int], gradients: tuple[Any, ...], _: object) -> tuple[Any, ...]:
         return tuple(
-            summed(gradient, self._dim) if slot in slots and gradient is not None else gradient
+            all_reduce(gradient, self._dim) if slot in slots and gradient is not None else gradient
             for slot, gradient in enumerate(gradients)
         )

@@ -11,9 +11,7 @@ from torch import nn
 from lockstep.config.parallel_sizes import sizes_dividing
 from lockstep.errors import ConfigError, abridge, suggest
 from lockstep.internals.torch import forward_pre_hooks, plain_name
-from lockstep.models.kinds import (
-    without_peft,
-)
+from lockstep.models.kinds import without_peft
 
 # For each style, the dimension of the weight that it splits.
 LINEAR_STYLES = {
@@ -36,7 +34,7 @@ SYNONYMS = {
     "unit_colwise": "colwise",
     "unit_rowwise": "rowwise",
 }
-# These mark a module of experts. It stays whole, with all that a plan says of its parts.
+# These mark a module of experts. It stays replicated, with all that a plan says of its parts.
 EXPERT_STYLES = ("moe_tp_experts", "megamoe_experts")
 
 OWN_PLAN = (
@@ -71,13 +69,21 @@ class Layer:
 
     @property
     def width(self) -> int:
-        """The whole length of what is split. Ask before the weights are."""
+        """The full length of what is split. Ask before the weights are."""
         return self.module.weight.shape[self.dims["weight"]] if self.dims else 0
+
+    @property
+    def features_attribute(self) -> str | None:
+        """Where a linear layer keeps that length, if its `forward` may read it. `nn.Linear`'s doesn't."""
+        if self.style not in LINEAR_STYLES or type(self.module).forward is nn.Linear.forward:
+            return None
+        names = ("nf", "nx") if is_transposed(self.module) else ("out_features", "in_features")
+        return names[LINEAR_STYLES[self.style]]
 
 
 def is_transposed(module: nn.Module) -> bool:
     """GPT-2's linear layers."""
-    return type(module).__name__ == "Conv1D"
+    return any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
 
 
 def find_layers(model: nn.Module, plan: Any, blocks: Sequence[nn.Module]) -> list[Layer]:
@@ -174,7 +180,7 @@ def _layers_within(name: str, named: Any, style: str, parent: nn.Module) -> list
                 f"Tensor parallelism splits layers with plain LoRA adapters, and {name} has another kind, such as "
                 "DoRA. Use LoRA, or leave out tensor_parallel_size."
             )
-        # Between an input and an output that are both whole, the adapter stays whole.
+        # Between an input and an output that are both replicated, the adapter is too.
         outer = {"colwise": named.lora_B, "packed_colwise": named.lora_B, "rowwise": named.lora_A}.get(
             style, {}
         )
@@ -215,7 +221,7 @@ def _checked(layer: Layer) -> Layer:
     if layer.style in EMBEDDING_STYLES:
         fits = isinstance(module, nn.Embedding) and module.max_norm is None and not module.scale_grad_by_freq
     else:
-        fits = type(module).forward is nn.Linear.forward or is_transposed(module)
+        fits = type(module).forward is nn.Linear.forward or type(module).__name__ == "Conv1D"
     has_own_weight = "weight" in dict(module.named_parameters(recurse=False)) and not forward_pre_hooks(
         module
     )
@@ -228,7 +234,7 @@ def _checked(layer: Layer) -> Layer:
 
 
 def check_sizes(layers: list[Layer], size: int, ranks: int) -> None:
-    """Heads stay whole, and layers that hand on slices are cut evenly. The others need only a row for each rank."""
+    """No head is cut, and layers that hand on slices are cut evenly. The others need only a row for each rank."""
     counts: dict[str, int] = {}
     for layer in layers:
         if layer.style in ("colwise", "rowwise"):

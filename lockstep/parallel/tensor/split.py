@@ -11,13 +11,13 @@ from torch import nn
 
 from lockstep.errors import warn
 from lockstep.internals.torch import is_compiled
-from lockstep.parallel import rng
 from lockstep.parallel.splits import Function, ModelSplit, Placement, box_along
 from lockstep.parallel.tensor import plans
 from lockstep.parallel.tensor.gather_on_read import GatherOnRead
 from lockstep.parallel.tensor.layers import Region, SplitLayer
 from lockstep.parallel.tensor.partial_grads import PartialGradTracker
 from lockstep.patches import Patches
+from lockstep.ranks.agreement import sync_torch_rng_state
 from lockstep.ranks.mesh import ParallelMesh
 
 
@@ -32,12 +32,8 @@ class TensorSplit(ModelSplit):
             id(getattr(layer.module, key)): dim for layer in self._layers for key, dim in layer.dims.items()
         }
         self._tracker = PartialGradTracker(mesh.tensor)
-        inside = {module for block in blocks for module in block.modules()}
-        self._reads = {
-            layer.module: GatherOnRead(layer, self._tracker, mesh.tensor)
-            for layer in self._layers
-            if layer.style in plans.REPLICATED_ON_BOTH_SIDES and layer.module not in inside
-        }
+        self._in_blocks = {module for block in blocks for module in block.modules()}
+        self._reads: dict[nn.Module, GatherOnRead] = {}
         self._compiles = compiles or any(map(is_compiled, model.modules()))
         self._has_trained = False
 
@@ -57,14 +53,16 @@ class TensorSplit(ModelSplit):
             region = Region(parent, layers, self._tracker, dim, self._mesh.comm.device)
             for layer in layers:
                 forward = getattr(SplitLayer(layer, region, self._tracker, dim), layer.style)
-                if layer.module in self._reads:
-                    forward = functools.partial(self._reads[layer.module].own_pass, forward)
+                if layer.style in plans.REPLICATED_ON_BOTH_SIDES and layer.module not in self._in_blocks:
+                    # Only now, since an earlier transform may have changed the layer's class.
+                    self._reads[layer.module] = reads = GatherOnRead(layer, self._tracker, dim)
+                    forward = functools.partial(reads.own_forward, forward)
                 patches.replace(layer.module, "forward", functools.partial(_by_position, forward))
             if len(layers) > 1 and type(parent).forward is not nn.Module.forward:
                 patches.wrap(parent, "forward", region.forward)
 
     def call(self, module: nn.Module, function: Function, enter: Callable[[Function], Any]) -> Any:
-        rng.align(self._mesh.tensor.comm, f"a call of {type(module).__name__}")
+        sync_torch_rng_state(self._mesh.tensor.comm, f"a call of {type(module).__name__}")
         with self._stance():
             return enter(functools.partial(self._with_gather_on_read, function))
 
@@ -77,7 +75,7 @@ class TensorSplit(ModelSplit):
     def backward_pass(
         self, loss: torch.Tensor, *, has_weight: bool
     ) -> contextlib.AbstractContextManager[Any]:
-        self._tracker.require_whole(loss, "the loss")
+        self._tracker.require_replicated(loss, "the loss")
         self._has_trained = True
         return self._stance()
 

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from lockstep.data.comparing import are_alike
 from lockstep.errors import LockstepError, RankMismatchError, abridge
+from lockstep.ranks.agreement import are_alike
 from lockstep.ranks.communicator import Communicator, describe_by_rank
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lockstep.data.comparing import are_alike
+from lockstep.ranks.agreement import are_alike
 from lockstep.rng import ForkedRng
 from lockstep.strategies.training.optimizers.elementwise import class_label, wrapped_optimizers
 from lockstep.strategies.training.optimizers.rebinding import blank_state, placeholder, rebind
