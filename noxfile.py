@@ -81,7 +81,7 @@ def tests(session: nox.Session) -> None:
 @nox.session(venv_backend="none")
 def full(session: nox.Session) -> None:
     """Whole matrices, real launchers and pretrained models. Name a folder of tests to run only its part."""
-    python = shared_environment(session, "all", "test", "clouds")
+    python = shared_environment(session, "all", "test", "clouds", "bench")
     # Beside a CPU-only PyTorch, torchvision breaks the libraries that import it, so only timm's tests see it.
     vision = ROOT / ".nox" / "vision"
     if not vision.exists():
@@ -108,9 +108,9 @@ def versions(session: nox.Session, end: str) -> None:
 
 @nox.session(venv_backend="none")
 def bench(session: nox.Session) -> None:
-    """One workload through Lockstep and its peers."""
+    """A benchmark by its name, or else one workload through Lockstep and its peers. `-- --help` lists them."""
     python = shared_environment(session, "deepspeed,hf", "bench")
-    session.run(python, "benchmarks/training.py", *session.posargs)
+    session.run(python, "-m", "benchmarks", *(session.posargs or ["training"]))
 
 
 @nox.session(venv_backend="none")

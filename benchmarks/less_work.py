@@ -1,238 +1,147 @@
 """What `max_tokens` and `fused_loss` gain on rows of natural lengths, and what Lockstep's own loop costs.
 
-    python benchmarks/less_work.py
-    python benchmarks/less_work.py --device cuda --ranks 1     # a 1.1B model in bf16, compiled
-
-The rows are functions of Python's standard library. Each one's first line and docstring have no labels.
+The rows are functions of Python's standard library. With `--device cuda`, the model is a compiled 1.1B Llama in bf16.
 """
 
-import argparse
-import ast
+import dataclasses
 import functools
-import random
+import itertools
 import statistics
-import sysconfig
 import tempfile
-import time
 from pathlib import Path
+from typing import Annotated, Any, Literal
 
-import accelerate
 import torch
-import torch.distributed as dist
 import transformers
-from sequence_memory import Allocations
+import typer
 from torch import nn
 from torch.utils.data import DataLoader
 
 import lockstep
+from benchmarks.common.memory import Allocations
+from benchmarks.common.options import Rounds, Size, Tiny, Updates, commas
+from benchmarks.common.peers import Accelerate, Lockstep
+from benchmarks.common.processes import CPU_RANKS, import_libraries
+from benchmarks.common.reports import plot_bars, print_table, ratios, with_range
+from benchmarks.common.timing import in_rounds, now, take_turns
+from benchmarks.common.workloads import LLAMA_1B, LLAMA_4M, LanguageModel, function_rows, pad_rows
 
-SIZES = {
-    "cpu": {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "num_attention_heads": 4},
-    "cuda": {
-        "hidden_size": 2048,
-        "intermediate_size": 5632,
-        "num_hidden_layers": 22,
-        "num_attention_heads": 32,
-    },
-}
-# Rows in a padded micro-batch, rows in an update, the longest row, and max_tokens.
-BATCHES = {"cpu": (4, 16, 512, 1024), "cuda": (8, 128, 2048, 8192)}
+PARTS = ("ragged", "memory", "own-cost")
 TRAINERS = ("group_by_length", "batch_rebalance", "flattened")
-OURS = "Lockstep, both options"
+
+Rows = list[dict[str, list]]
+# The time and the loss at the start and after each update.
+Marks = list[tuple[float, float | None]]
 
 
-def llama(device, vocabulary=50_257):
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(vocab_size=vocabulary, use_cache=False, **SIZES[device])
-    return transformers.LlamaForCausalLM(config)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Ragged(LanguageModel):
+    """`batch_size` is that of a padded micro-batch, and `length` that of the longest row."""
+
+    global_batch_size: int
+    max_tokens: int
 
 
-def functions(tokenizer, count, longest):
-    found = []
-    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-h]*.py")):
-        lines = path.read_text("utf-8").splitlines(keepends=True)
-        for node in ast.walk(ast.parse("".join(lines))):
-            if isinstance(node, ast.FunctionDef) and (body := node.body[bool(ast.get_docstring(node)) :]):
-                middle = max(body[0].lineno - 1, node.lineno)
-                found.append((lines[node.lineno - 1 : middle], lines[middle : node.end_lineno]))
-    rows = []
-    for parts in random.Random(0).sample(found, count):
-        # GPT-2 spends a token on each space of an indentation.
-        prompt, answer = (
-            tokenizer("".join(line.lstrip(" ") for line in part))["input_ids"] for part in parts
-        )
-        prompt = prompt[: longest // 2]
-        rows.append(
-            {"input_ids": (prompt + answer)[:longest], "labels": ([-100] * len(prompt) + answer)[:longest]}
-        )
-    return rows
+GPT2_WORDS = {"vocabulary": 50_257, "key_value_heads": None, "weight_decay": 0.0}
+ON_CPU = {"heads": 4, "batch_size": 4, "length": 512, "global_batch_size": 16, "max_tokens": 1024}
+ON_GPU = {"batch_size": 8, "global_batch_size": 128, "max_tokens": 8192}
+WORKLOADS = {
+    "cpu": Ragged(**vars(LLAMA_4M) | GPT2_WORDS | ON_CPU),
+    "cuda": Ragged(**vars(LLAMA_1B) | GPT2_WORDS | ON_GPU),
+}
 
 
-def collate(rows):
-    fills = {"input_ids": 0, "labels": -100, "attention_mask": 0}
-    rows = [row | {"attention_mask": [1] * len(row["labels"])} for row in rows]
-    pad = functools.partial(nn.utils.rnn.pad_sequence, batch_first=True)
-    return {
-        name: pad([torch.tensor(row[name]) for row in rows], padding_value=fill)
-        for name, fill in fills.items()
-    }
-
-
-def now(device):
-    if device == "cuda":
-        torch.cuda.synchronize()
-    if dist.is_initialized():
-        dist.barrier()
-    return time.perf_counter()
-
-
-def adamw(model):
-    return torch.optim.AdamW(model.parameters(), 1e-4, weight_decay=0.0, fused=True)
-
-
-def with_lockstep(rows, device, backend):
-    """Like the others, it returns the time and the loss after each update."""
-    size, update, _, limit = BATCHES[device]
-    options = {"mixed_precision": "bf16", "compile": True} if device == "cuda" else {}
-    with lockstep.create_strategy(
-        backend, device=device, global_batch_size=update, fused_loss=True, **options
-    ) as strategy:
-        model, optimizer = strategy.prepare(llama(device), adamw)
-        loader = strategy.prepare_loader(DataLoader(rows, size, collate_fn=collate))
-        marks = [(now(device), None)]
-        for window in strategy.accumulate(loader, lockstep.count_tokens, max_tokens=limit):
-            for batch in window:
-                strategy.backward(model(**batch).loss, model)
-            loss = strategy.step(optimizer, max_grad_norm=1.0).loss
-            strategy.zero_grad(optimizer)
-            marks.append((now(device), loss))
+def with_lockstep(workload: Ragged, rows: Rows, backend: str) -> Marks:
+    size = workload.global_batch_size
+    ours = Lockstep(workload, backend, global_batch_size=size, fused_loss=True, compile=workload.bf16)
+    ours.read_from(DataLoader(rows, workload.batch_size, collate_fn=pad_rows), max_tokens=workload.max_tokens)
+    marks: Marks = [(now(), None)]
+    for _ in range(len(rows) // size):
+        loss = ours.update()
+        marks.append((now(), loss))
     return marks
 
 
-def with_accelerate(rows, device):
-    size, update, *_ = BATCHES[device]
-    accelerator = accelerate.Accelerator(
-        cpu=device == "cpu", mixed_precision="bf16" if device == "cuda" else "no"
-    )
-    ranks, model = accelerator.num_processes, llama(device).to(accelerator.device)
-    accelerator.gradient_accumulation_steps = steps = update // (size * ranks)
-    model, optimizer, loader = accelerator.prepare(
-        model, adamw(model), DataLoader(rows, size, collate_fn=collate)
-    )
-    marks, total = [(now(device), None)], 0.0
-    for batch in loader:
-        own = rows[(len(marks) - 1) * update :][:update]
-        tokens = sum(label != -100 for row in own for label in row["labels"][1:])
-        with accelerator.accumulate(model):
-            loss = model(**batch, num_items_in_batch=tokens).loss
-            accelerator.backward(loss * steps * ranks)
-            total += loss.detach()
-            if accelerator.sync_gradients:
-                accelerator.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-        if accelerator.sync_gradients:
-            marks.append((now(device), float(accelerator.reduce(total, "sum"))))
-            total = 0.0
+def with_accelerate(workload: Ragged, rows: Rows) -> Marks:
+    peer, size = Accelerate(workload, "ddp", best=True), workload.global_batch_size
+    batches = iter(peer.accelerator.prepare(DataLoader(rows, workload.batch_size, collate_fn=pad_rows)))
+    marks: Marks = [(now(), None)]
+    for first in range(0, len(rows), size):
+        # Accelerate averages the micro-batches, so each divides by their mean number of labels.
+        labels = sum(label != -100 for row in rows[first : first + size] for label in row["labels"][1:])
+        divisor = {"num_items_in_batch": labels * workload.batch_size / size}
+        loss = peer.update({**batch, **divisor} for batch in itertools.islice(batches, workload.accumulation))
+        marks.append((now(), float(peer.accelerator.reduce(loss, "mean"))))
     return marks
 
 
-def with_trainer(rows, device, way, ranks):
+def with_trainer(workload: Ragged, rows: Rows, way: str) -> Marks:
     """With grouping, its updates hold other rows, so it has no losses to compare."""
-    size, update, *_ = BATCHES[device]
-    marks = []
+    marks: Marks = []
 
     class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *_, **__):
-            marks.append((now(device), None))
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            marks.append((now(), None))
 
-    settings = {"per_device_train_batch_size": size, "gradient_accumulation_steps": update // (size * ranks)}
-    settings |= {
-        "use_cpu": device == "cpu",
-        "bf16": device == "cuda",
-        "learning_rate": 1e-4,
-        "num_train_epochs": 1,
-    }
-    settings |= {
-        "save_strategy": "no",
-        "report_to": "none",
-        "ddp_find_unused_parameters": False,
-        "disable_tqdm": True,
-    }
-    settings["train_sampling_strategy"] = "sequential" if way == "flattened" else way
-    collator = transformers.DataCollatorWithFlattening() if way == "flattened" else collate
+        on_epoch_begin = on_step_end
+
     with tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(folder, **settings)
-        trainer = transformers.Trainer(llama(device), arguments, collator, rows, callbacks=[Clock()])
+        arguments = transformers.TrainingArguments(
+            folder,
+            per_device_train_batch_size=workload.batch_size,
+            gradient_accumulation_steps=workload.accumulation,
+            use_cpu=workload.device == "cpu",
+            bf16=workload.bf16,
+            learning_rate=workload.learning_rate,
+            num_train_epochs=1,
+            save_strategy="no",
+            report_to="none",
+            ddp_find_unused_parameters=False,
+            disable_tqdm=True,
+            train_sampling_strategy="sequential" if way == "flattened" else way,
+        )
+        collator = transformers.DataCollatorWithFlattening() if way == "flattened" else pad_rows
+        trainer = transformers.Trainer(workload.build_model(), arguments, collator, rows, callbacks=[Clock()])
         trainer.remove_callback(transformers.PrinterCallback)
-        Clock.on_epoch_begin = Clock.on_step_end
         trainer.train()
     return marks
 
 
-def ragged(arguments):
-    device, ranks = arguments.device, arguments.ranks
-    _, update, longest, _ = BATCHES[device]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.tokenizer)
-    rows = functions(tokenizer, update * arguments.updates, longest)
-    lengths = [len(row["labels"]) for row in rows]
+CONTENDERS = {
+    **{f"Lockstep, both options, {b}": functools.partial(with_lockstep, backend=b) for b in ("ddp", "fsdp")},
+    "Accelerate": with_accelerate,
+    **{f"Trainer, {way}": functools.partial(with_trainer, way=way) for way in TRAINERS},
+}
+
+
+def ragged(workload: Ragged, rows: Rows, ranks: int, rounds: int, plot: Path | None) -> None:
+    lengths, updates = [len(row["labels"]) for row in rows], len(rows) // workload.global_batch_size
     labelled = sum(label != -100 for row in rows for label in row["labels"]) / sum(lengths)
-    print(
-        f"{len(rows)} rows: median {statistics.median(lengths)} tokens, longest {max(lengths)}, {labelled:.0%} labelled"
-    )
-    contenders = {f"{OURS}, {name}": (with_lockstep, name) for name in ("ddp", "fsdp")}
-    contenders |= {"Accelerate": (with_accelerate,)} | {
-        f"Trainer, {way}": (with_trainer, way, ranks) for way in TRAINERS
-    }
-    rates, losses = {name: [] for name in contenders}, {}
-    for number in range(arguments.rounds):
-        for name, (function, *more) in contenders.items():
-            # On a GPU the rows go through twice, and the first time is for compiling.
-            passes = 2 if device == "cuda" else 1
-            marks = lockstep.launch(function, ranks, rows * passes, device, *more)[0]
-            rates[name].append(sum(lengths) / (marks[-1][0] - marks[-1 - arguments.updates][0]))
-            print(f"Round {number + 1}, {name}: {rates[name][-1]:.0f} useful tokens/s")
-            losses[name] = [loss for _, loss in marks if loss is not None]
+    middle = statistics.median(lengths)
+    print(f"{len(rows)} rows: median {middle} tokens, longest {max(lengths)}, {labelled:.0%} labelled")
+    # On a GPU the rows go through twice, and the first time is for compiling.
+    passes = 2 if workload.device == "cuda" else 1
+    rates: dict[str, list[float]] = {name: [] for name in CONTENDERS}
+    losses = {}
+    for _, name in in_rounds(CONTENDERS, rounds):
+        marks = lockstep.launch(CONTENDERS[name], ranks, workload, rows * passes)[0]
+        rates[name].append(sum(lengths) / (marks[-1][0] - marks[-1 - updates][0]))
+        print(f"{name}: {rates[name][-1]:.0f} useful tokens/s", flush=True)
+        losses[name] = [loss for _, loss in marks if loss is not None]
     for own in filter(None, losses.values()):
-        torch.testing.assert_close(own, losses["Accelerate"], rtol=1e-4 if device == "cpu" else 2e-2, atol=0)
-    report(rates, arguments.plot)
+        torch.testing.assert_close(own, losses["Accelerate"], rtol=2e-2 if workload.bf16 else 1e-4, atol=0)
+    peers = [[rates["Accelerate"]], [rates[f"Trainer, {way}"] for way in TRAINERS]]
+    table = ([name, *(with_range(ratios(own, *each)) for each in peers)] for name, own in rates.items())
+    print_table(["useful tokens/s", "over Accelerate", "over Trainer's best"], table)
+    if plot:
+        medians = {name: statistics.median(ratios(own, rates["Accelerate"])) for name, own in rates.items()}
+        plot_bars(plot, medians, "useful tokens/s, over Accelerate's", "{:.2f}")
 
 
-def median_and_range(ratios, digits):
-    return f"{statistics.median(ratios):.{digits}f} ({min(ratios):.{digits}f} to {max(ratios):.{digits}f})"
-
-
-def report(rates, path):
-    """Each ratio is the median over the rounds, with its range."""
-    best = [max(each) for each in zip(*(rates[f"Trainer, {way}"] for way in TRAINERS), strict=True)]
-    over_accelerate = {}
-    print("| useful tokens/s | over Accelerate | over Trainer's best |\n|---|---|---|")
-    for name, own in rates.items():
-        ratios = [[a / b for a, b in zip(own, peer, strict=True)] for peer in (rates["Accelerate"], best)]
-        cells = [median_and_range(each, 2) for each in ratios]
-        print(f"| {name} | {' | '.join(cells)} |")
-        over_accelerate[name] = statistics.median(ratios[0])
-    if path:
-        plot(over_accelerate, path)
-
-
-def plot(ratios, path):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7, 2.2), layout="constrained")
-    axes = figure.subplots()
-    colours = ["tab:blue" if name.startswith(OURS) else "silver" for name in ratios]
-    axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color=colours), fmt="%.2f", padding=3)
-    axes.invert_yaxis()
-    axes.margins(x=0.1)
-    axes.set_xlabel("useful tokens/s, over Accelerate's")
-    figure.savefig(path, dpi=110)
-
-
-def activations(fused_loss):
+def activations(workload: LanguageModel, fused_loss: bool) -> int:
     with lockstep.create_strategy("local", device="cpu", fused_loss=fused_loss) as strategy:
-        model, _ = strategy.prepare(llama("cpu", 128_000), lambda m: torch.optim.SGD(m.parameters()))
-        ids = torch.randint(128_000, (1, 1024))
+        model, _ = strategy.prepare(workload.build_model(), lambda m: torch.optim.SGD(m.parameters()))
+        ids = torch.randint(workload.vocabulary, (1, workload.length))
         # This allocates the gradients.
         strategy.backward(model(ids[:, :8], labels=ids[:, :8]).loss, model)
         with Allocations() as allocations:
@@ -240,65 +149,78 @@ def activations(fused_loss):
     return allocations.peak
 
 
-def memory(_):
-    fused, whole = (lockstep.launch(activations, 1, each)[0] for each in (True, False))
-    print(
-        f"Peak activations at 128,000 words: {fused / whole:.2f} of those without fused_loss ({whole >> 20} MiB)"
-    )
+def memory(workload: LanguageModel) -> None:
+    fused, plain = (lockstep.launch(activations, 1, workload, each)[0] for each in (True, False))
+    row = [f"{workload.length:,} tokens, {workload.vocabulary:,} words", plain >> 20, fused / plain]
+    print_table(["peak activations", "MiB without fused_loss", "with it, over that"], [row])
 
 
-def twelve_layers(is_prepared, updates=400):
+def twelve_layers(is_prepared: bool, updates: int) -> float:
     """The median of Lockstep's time over bare DDP's, for updates that take turns."""
 
-    def build():
+    def build() -> nn.Module:
         return nn.Sequential(*(nn.Linear(512, 512) for _ in range(12)))
 
+    def our_update(_: int) -> None:
+        for batch in next(windows):
+            strategy.backward(model(batch).square().mean(), model)
+        strategy.step(optimizer)
+        strategy.zero_grad(optimizer)
+
+    def bare_update(_: int) -> None:
+        bare(inputs).square().mean().backward()
+        bare_optimizer.step()
+        bare_optimizer.zero_grad()
+
+    adamw = functools.partial(WORKLOADS["cpu"].build_optimizer, fused=True)
     with lockstep.create_strategy("ddp", device="cpu") as strategy:
-        (model, optimizer), bare = (
-            strategy.prepare(build(), adamw),
-            nn.parallel.DistributedDataParallel(build()),
-        )
-        theirs, x, ratios = adamw(bare), torch.randn(32, 512), []
-        batches = [x] * updates
+        model, optimizer = strategy.prepare(build(), adamw)
+        bare = nn.parallel.DistributedDataParallel(build())
+        bare_optimizer, inputs = adamw(bare), torch.randn(32, 512)
+        batches = [inputs] * updates
         if is_prepared:
-            batches = strategy.prepare_loader(
-                DataLoader(batches * strategy.size(), 1, collate_fn=lambda rows: rows[0])
-            )
+            loader = DataLoader(batches * strategy.size(), 1, collate_fn=lambda rows: rows[0])
+            batches = strategy.prepare_loader(loader)
         windows = strategy.accumulate(batches)
-        for _ in range(updates):
-            began = now("cpu")
-            for batch in next(windows):
-                strategy.backward(model(batch).square().mean(), model)
-            strategy.step(optimizer)
-            strategy.zero_grad(optimizer)
-            middle = now("cpu")
-            bare(x).square().mean().backward()
-            theirs.step()
-            theirs.zero_grad()
-            ratios.append((middle - began) / (now("cpu") - middle))
-    return statistics.median(ratios)
+        return statistics.median(
+            ratios(*take_turns([our_update, bare_update], range(updates), rotates=False))
+        )
 
 
-def own_cost(arguments):
-    for label, is_prepared in [("a list", False), ("a prepared loader", True)]:
-        ratios = [lockstep.launch(twelve_layers, 2, is_prepared)[0] for _ in range(arguments.rounds)]
-        print(f"Twelve layers, {label}: {median_and_range(ratios, 3)} times bare DDP's time")
+def own_cost(updates: int, rounds: int) -> None:
+    def medians(is_prepared: bool) -> list[float]:
+        return [lockstep.launch(twelve_layers, CPU_RANKS, is_prepared, updates)[0] for _ in range(rounds)]
+
+    sources = {"a list": False, "a prepared loader": True}
+    rows = ([name, with_range(medians(is_prepared), 3)] for name, is_prepared in sources.items())
+    print_table(["twelve layers, from", "over bare DDP's time"], rows)
 
 
-def main():
-    parts = {"ragged": ragged, "memory": memory, "own-cost": own_cost}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--device", choices=SIZES, default="cpu")
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--updates", type=int, default=6)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--tokenizer", default="distilbert/distilgpt2", help="a name or folder of GPT-2's")
-    parser.add_argument("--plot", type=Path)
-    arguments = parser.parse_args()
-    for name in arguments.parts:
-        parts[name](arguments)
+def main(
+    parts: Annotated[Any, commas("What to measure.", choices=PARTS)] = PARTS,
+    device: Literal["cpu", "cuda"] = "cpu",
+    ranks: Size = CPU_RANKS,
+    updates: Updates = 6,
+    rounds: Rounds = 3,
+    tokenizer: Annotated[str, typer.Option(help="A name or folder of GPT-2's.")] = "distilbert/distilgpt2",
+    plot: Annotated[Path | None, typer.Option(help="Where to draw the ragged part.")] = None,
+    tiny: Tiny = False,
+) -> None:
+    def sized(workload: Ragged) -> Ragged:
+        return workload.shrink() if tiny else workload
 
-
-if __name__ == "__main__":
-    main()
+    workload = sized(WORKLOADS[device])
+    steps, rest = divmod(workload.global_batch_size, workload.batch_size * ranks)
+    if rest:
+        raise typer.BadParameter(f"--ranks must divide {workload.global_batch_size // workload.batch_size}.")
+    if device == "cpu":
+        import_libraries()
+    if "ragged" in parts:
+        # A rehearsal's tokens are bytes, so that it downloads nothing.
+        encode = str.encode if tiny else transformers.AutoTokenizer.from_pretrained(tokenizer).encode
+        rows = function_rows(encode, workload.global_batch_size * updates, workload.length)
+        ragged(workload.replace(accumulation=steps), rows, ranks, rounds, plot)
+    if "memory" in parts:
+        memory(sized(WORKLOADS["cpu"].replace(vocabulary=128_000, length=1024)))
+    if "own-cost" in parts:
+        own_cost(4 if tiny else 400, rounds)

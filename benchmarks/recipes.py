@@ -1,9 +1,5 @@
-"""What Muon, an average and the resume of a stream cost, as ratios within one run.
+"""What Muon, an EMA and the resume of a stream cost, as ratios within one run."""
 
-python benchmarks/recipes.py
-"""
-
-import argparse
 import gc
 import statistics
 import tempfile
@@ -15,50 +11,49 @@ import psutil
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import LlamaConfig, LlamaForCausalLM
 
 import lockstep
-from lockstep.host_memory import give_back_free_pages
+from benchmarks.common.memory import trim_heap
+from benchmarks.common.options import Backends, Rounds, Size, Tiny
+from benchmarks.common.processes import busiest_rank, import_libraries
+from benchmarks.common.reports import print_table
+from benchmarks.common.workloads import LanguageModel
+
+LLAMA = LanguageModel(vocabulary=1024, width=128, layers=6, key_value_heads=2)
+# The samples before the earlier of the two resumes, and in a batch.
+FEW, BATCH = 1_000, 500
 
 
-def llama(width: int) -> LlamaForCausalLM:
-    sizes = {"hidden_size": width, "intermediate_size": width * 11 // 4, "num_hidden_layers": 6}
-    return LlamaForCausalLM(
-        LlamaConfig(vocab_size=1024, num_attention_heads=8, num_key_value_heads=2, **sizes)
-    )
-
-
-def muon(backend: str) -> tuple[int, int]:
+def muon(backend: str) -> dict[str, float]:
     """The bytes of this rank's Muon state, and the floating-point operations of its step."""
     with lockstep.create_strategy(backend, device="cpu") as strategy:
         model, optimizer = strategy.prepare(
-            llama(128), lambda m: torch.optim.Muon([p for p in m.model.layers.parameters() if p.ndim == 2])
+            LLAMA.build_model(),
+            lambda m: torch.optim.Muon([p for p in m.model.layers.parameters() if p.ndim == 2]),
         )
-        ids = torch.arange(16).view(1, -1)
-        strategy.backward(model(ids, labels=ids).loss, model)
+        strategy.backward(LLAMA.loss(model, LLAMA.window(0, 0)[0]), model)
         with FlopCounterMode(display=False) as counter:
             strategy.step(optimizer)
-        return sum(
-            state["momentum_buffer"].nbytes for state in optimizer.state.values()
-        ), counter.get_total_flops()
+        held = sum(state["momentum_buffer"].nbytes for state in optimizer.state.values())
+        return {"state": held, "work": counter.get_total_flops()}
 
 
-def resident() -> int:
+def private_bytes() -> int:
     gc.collect()
-    give_back_free_pages()
+    trim_heap()
     return psutil.Process().memory_full_info().uss
 
 
-def average(backend: str) -> float:
+def ema(backend: str, workload: LanguageModel) -> float:
     """The growth of this rank's memory, in fp32 shards of the model."""
     with lockstep.create_strategy(backend, device="cpu") as strategy:
-        model = llama(1024)
-        shard = 4 * sum(p.numel() for p in model.parameters()) / strategy.size()
+        model = workload.build_model()
+        shard = 4 * model.num_parameters() / strategy.size()
         model, _ = strategy.prepare(model, lambda m: torch.optim.SGD(m.parameters()))
-        before = resident()
-        ema = strategy.create_ema(model, 0.999)
-        ema.update()
-        return (resident() - before) / shard
+        before = private_bytes()
+        average = strategy.create_ema(model, 0.999)
+        average.update()
+        return (private_bytes() - before) / shard
 
 
 class Numbers(IterableDataset):
@@ -76,43 +71,41 @@ class Numbers(IterableDataset):
         self.done = state["done"]
 
 
-def resume(workers: int) -> float:
-    """The time from `load` to the first batch after a million samples, over that after a thousand."""
+def resume(workers: int, many: int, rounds: int) -> float:
+    """The time from `load` to the first batch after `many` samples, over that after `FEW`."""
     with lockstep.create_strategy("local", device="cpu") as strategy, tempfile.TemporaryDirectory() as folder:
         model = strategy.prepare_eval(torch.nn.Linear(1, 1))
 
         def job() -> tuple[Any, Any]:
-            loader = strategy.prepare_loader(DataLoader(Numbers(), 500, num_workers=workers))
+            loader = strategy.prepare_loader(DataLoader(Numbers(), BATCH, num_workers=workers))
             return loader, strategy.create_checkpoint_handle(model, loader=loader)
 
+        seconds: dict[int, list[float]] = {FEW: [], many: []}
         loader, handle = job()
-        for count, _ in zip(range(500, 1_000_001, 500), loader, strict=False):
-            if count in (1_000, 1_000_000):
+        for count, _ in zip(range(BATCH, many + 1, BATCH), loader, strict=False):
+            if count in seconds:
                 handle.save(f"{folder}/{count}")
-        seconds: dict[int, list[float]] = {1_000: [], 1_000_000: []}
-        for count in [*seconds] * 25:
+        for count in [*seconds] * rounds:
             loader, handle = job()
             began = time.perf_counter()
             handle.load(f"{folder}/{count}")
             assert next(iter(loader))[0] == count // max(workers, 1) + 1
             seconds[count].append(time.perf_counter() - began)
-        return statistics.median(seconds[1_000_000]) / statistics.median(seconds[1_000])
+        return statistics.median(seconds[many]) / statistics.median(seconds[FEW])
 
 
-def main() -> None:
-    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter).parse_args()
-    (whole,) = lockstep.launch(muon, 1, "local")
-    print(
-        "| the busiest of 4 ranks | Muon's state | Muon's work | an average, in shards |\n|---|---|---|---|"
-    )
-    for backend in ("ddp", "fsdp", "zero2", "zero3"):
-        parts = zip(*lockstep.launch(muon, 4, backend), strict=True)
-        state, work = (max(part) / total for part, total in zip(parts, whole, strict=True))
-        print(f"| `{backend}` | {state:.2f} | {work:.2f} | {max(lockstep.launch(average, 4, backend)):.2f} |")
-    for workers in (0, 2):
-        ratio = lockstep.launch(resume, 1, workers)[0]
-        print(f"With {workers} workers, a resume at sample 1,000,000 takes {ratio:.2f} times that at 1,000.")
+def main(
+    backends: Backends = "ddp,fsdp,zero2,zero3", ranks: Size = 4, rounds: Rounds = 25, tiny: Tiny = False
+) -> None:
+    import_libraries()
+    averaged, many = (LLAMA, 2 * FEW) if tiny else (LLAMA.replace(width=1024), 1_000_000)
+    alone = busiest_rank(muon, 1, "local")
 
+    def row(backend: str) -> list[Any]:
+        shares = [value / alone[name] for name, value in busiest_rank(muon, ranks, backend).items()]
+        return [backend, *shares, max(lockstep.launch(ema, ranks, backend, averaged))]
 
-if __name__ == "__main__":
-    main()
+    headings = [f"the busiest of {ranks} ranks", "Muon's state", "Muon's work", "an EMA, in shards"]
+    print_table(headings, map(row, backends))
+    rows = ([workers, lockstep.launch(resume, 1, workers, many, rounds)[0]] for workers in (0, 2))
+    print_table(["workers", f"a resume at sample {many:,}, over one at {FEW:,}"], rows)

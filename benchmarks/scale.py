@@ -1,13 +1,11 @@
 """The work of one rank in a job of thousands, simulated in one process.
 
-    python benchmarks/scale.py
-
 A save is the coordinator's own: planning, writing its tiny shards, and committing all ranks' reports. A load is
 the last rank's of a job half as large, up to its first read of data. The peer is the planner of
 `torch.distributed.checkpoint`. Each contender runs in a fresh process, which is stopped at a limit on time and memory.
 """
 
-import argparse
+import functools
 import multiprocessing
 import os
 import pickle
@@ -15,12 +13,13 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import psutil
 import torch
 import torch.distributed as dist
+import typer
 from torch import nn
 from torch.distributed.checkpoint import metadata as dcp_metadata
 from torch.distributed.checkpoint import planner as dcp_planner
@@ -29,6 +28,8 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.utils.data import DataLoader
 
 import lockstep
+from benchmarks.common.options import Tiny, commas
+from benchmarks.common.reports import print_table
 from lockstep.checkpointing import open_folder
 from lockstep.checkpointing.format.manifest import BLOCK_BYTES, MANIFEST, Manifest
 from lockstep.checkpointing.format.planning import Item, WriteResult
@@ -156,7 +157,7 @@ def shuffle(samples: int) -> Iterator[None]:
     next(iter(strategy.prepare_loader(DataLoader(range(samples), shuffle=True))))
 
 
-def measure(options: argparse.Namespace, contender: Contender, *args: Any) -> tuple[float, float, bool]:
+def measure(seconds: float, gib: float, contender: Contender, *args: Any) -> tuple[float, float, bool]:
     """Seconds, the rise of resident memory in bytes, and whether it finished within the limits."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
@@ -179,7 +180,7 @@ def measure(options: argparse.Namespace, contender: Contender, *args: Any) -> tu
             rise = max(rise, psutil.Process(child.pid).memory_info().rss - before)
             if is_done:
                 return receiver.recv(), rise, True
-            if time.perf_counter() - began > options.seconds or rise > options.gib * 2**30:
+            if time.perf_counter() - began > seconds or rise > gib * 2**30:
                 return time.perf_counter() - began, rise, False
     finally:
         child.kill()
@@ -190,38 +191,35 @@ def cell(seconds: float, rise: float, is_done: bool) -> str:
     return f"{'' if is_done else 'stopped at '}{seconds:.2f} s, {rise / 2**20:.0f} MiB"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument(
-        "--jobs", nargs="+", default=["64x1000", "4096x1000", "512x50000"], help="RANKSxPARAMETERS"
-    )
-    parser.add_argument("--seconds", type=float, default=30, help="at which a contender is stopped")
-    parser.add_argument("--gib", type=float, default=3, help="likewise")
-    options = parser.parse_args()
+def parse_job(job: str) -> tuple[int, int]:
+    ranks, parameters = job.split("x")
+    return int(ranks), int(parameters)
+
+
+def main(
+    jobs: Annotated[Any, commas("Each as RANKSxPARAMETERS.", parse_job)] = "64x1000,4096x1000,512x50000",
+    seconds: Annotated[float, typer.Option(help="The time at which a contender is stopped.")] = 30,
+    gib: Annotated[float, typer.Option(help="The memory at which a contender is stopped.")] = 3,
+    tiny: Tiny = False,
+) -> None:
     torch.set_num_threads(1)
     with lockstep.create_strategy("local", device="cpu") as strategy:
         strategy.prepare(nn.Linear(1, 1), lambda model: torch.optim.SGD(model.parameters()))
+    run = functools.partial(measure, seconds, gib)
 
-    print("| ranks x parameters | save | dcp's | load | dcp's | manifest |\n" + "|---" * 6 + "|")
-    for job in options.jobs:
+    def checkpoint_row(job: tuple[int, int]) -> list[str]:
         with tempfile.TemporaryDirectory() as folder:
-            args = *map(int, job.split("x")), Path(folder)
-            save, their_save = measure(options, our_save, *args), measure(options, dcp_save, *args)
-            cells = [cell(*save), cell(*their_save), cell(*measure(options, our_load, *args))]
-            cells.append(cell(*measure(options, dcp_load, *args)) if their_save[2] else "not reached")
-            print(
-                f"| {job} | {' | '.join(cells)} | {(Path(folder) / MANIFEST).stat().st_size / 2**20:.2f} MiB |"
-            )
-    print("\n| ranks | prepare, with 1,000 parameters | the watchdog's survey |\n|---|---|---|")
-    for ranks in (256, 1024, 4096):
-        print(
-            f"| {ranks} | {cell(*measure(options, prepare, ranks))} | {cell(*measure(options, survey, ranks))} |"
-        )
-    samples = 20_000_000
-    print(
-        f"\nA shuffled order of {samples:,}: {measure(options, shuffle, samples)[1] / samples:.1f} bytes a sample."
-    )
+            args = *job, Path(folder)
+            save, their_save, load = (run(contender, *args) for contender in (our_save, dcp_save, our_load))
+            their_load = cell(*run(dcp_load, *args)) if their_save[2] else "not reached"
+            manifest = f"{Path(folder, MANIFEST).stat().st_size / 2**20:.2f} MiB"
+        return ["x".join(map(str, job)), cell(*save), cell(*their_save), cell(*load), their_load, manifest]
 
-
-if __name__ == "__main__":
-    main()
+    world_sizes, samples = (256, 1024, 4096), 20_000_000
+    if tiny:
+        jobs, world_sizes, samples = [(8, 20)], (8, 16, 32), 100_000
+    headings = ["ranks x parameters", "save", "dcp's", "load", "dcp's", "manifest"]
+    print_table(headings, map(checkpoint_row, jobs))
+    rows = ([ranks, cell(*run(prepare, ranks)), cell(*run(survey, ranks))] for ranks in world_sizes)
+    print_table(["ranks", "prepare, with 1,000 parameters", "the watchdog's survey"], rows)
+    print(f"\nA shuffled order of {samples:,}: {run(shuffle, samples)[1] / samples:.1f} bytes a sample.")

@@ -1,41 +1,32 @@
 """What a manager's save costs in a long series, over what it costs in a short one.
 
-    python benchmarks/series.py --keep 60 500
-
-The model is tiny, so the time is the manager's own. The two series are saved to in turn, once both are full.
+The model is tiny, so the time is the manager's own. The series are saved to in turn, once all are full.
 """
 
-import argparse
+import functools
 import statistics
 import tempfile
-import time
+from typing import Annotated, Any
 
 import torch
 
 import lockstep
+from benchmarks.common.options import Rounds, commas
+from benchmarks.common.reports import print_table
+from benchmarks.common.timing import take_turns
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--keep", type=int, nargs=2, default=[60, 500])
-    parser.add_argument("--rounds", type=int, default=40)
-    options = parser.parse_args()
+def main(keep: Annotated[Any, commas("The series' lengths.", int)] = "60,500", rounds: Rounds = 40) -> None:
     with tempfile.TemporaryDirectory(dir=".") as root, lockstep.create_strategy("local") as strategy:
         handle = strategy.create_checkpoint_handle(strategy.prepare_eval(torch.nn.Linear(2, 2)))
-        managers = {keep: lockstep.CheckpointManager(handle, f"{root}/{keep}", keep) for keep in options.keep}
-        times: dict[int, list[float]] = {keep: [] for keep in managers}
-        full = max(options.keep) + 1
-        for step in range(full + options.rounds):
-            for keep, manager in managers.items():
-                start = time.perf_counter()
-                if step >= full - keep - 1:
-                    manager.save(step, wait=True)
-                times[keep].append(time.perf_counter() - start)
-    short, long = (statistics.median(each[full:]) for each in times.values())
-    print(f"{1000 * short:.1f} ms and {1000 * long:.1f} ms a save: {long / short:.2f} times")
-
-
-if __name__ == "__main__":
-    main()
+        full, saves = max(keep) + 1, []
+        for index, length in enumerate(keep):
+            manager = lockstep.CheckpointManager(handle, f"{root}/{index}", length)
+            saves.append(functools.partial(manager.save, wait=True))
+            for step in range(full - length - 1, full):
+                saves[-1](step)
+        times = [
+            statistics.median(each) for each in take_turns(saves, range(full, full + rounds), rotates=False)
+        ]
+    rows = ([length, 1000 * own, own / times[0]] for length, own in zip(keep, times, strict=True))
+    print_table(["keep", "ms a save", "over the first"], rows)

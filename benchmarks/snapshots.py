@@ -1,19 +1,15 @@
 """What snapshots cost and save: the stall, the memory, the work lost to a fault, and the goodput that follows.
 
-    python benchmarks/snapshots.py --size 2 --json snapshots.json
-
 Two `torchrun` agents on this machine stand for two machines. Each has one FSDP rank and shared memory of its own, and
 the copy to the peer goes over loopback. The state is that of fp32 layers under AdamW. A worker is killed, then one
-with only a checkpoint to go on from, and last an agent with its memory. It needs about 8 times `--size` of memory.
+with only a checkpoint to go on from, and last an agent with its memory. It needs about 9 times `--size` of memory.
 """
 
-import argparse
 import contextlib
 import json
 import math
 import os
 import shutil
-import socket
 import statistics
 import subprocess
 import sys
@@ -21,13 +17,20 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import psutil
 import torch
-from checkpoints import LAYER_BYTES, adamw, build, settle, timed
+import typer
 
 import lockstep
+from benchmarks.common.memory import empty_page_cache
+from benchmarks.common.options import Json, Rounds
+from benchmarks.common.peers import BareCopy
+from benchmarks.common.processes import free_port
+from benchmarks.common.reports import print_table, ratios, write_json
+from benchmarks.common.timing import timed
+from benchmarks.common.workloads import LinearLayers
 
 FAULT_SECONDS = 3600
 
@@ -38,11 +41,11 @@ def note(folder: Path, strategy: Any, event: str, **facts: Any) -> None:
             print(json.dumps({"event": event, "time": time.time(), **facts}), file=file)
 
 
-def worker(folder: Path, layers: int, rows: int, rounds: int) -> None:
+def train(folder: Path, workload: LinearLayers, rows: int, rounds: int) -> None:
     """Measures on its first start. Then it trains until it is killed."""
     began = psutil.Process().create_time()
     strategy = lockstep.create_strategy("fsdp", timeout=120)
-    model, optimizer = strategy.prepare(build(layers), adamw)
+    model, optimizer = strategy.prepare(workload.build_model(), workload.build_optimizer)
     handle = strategy.create_checkpoint_handle(model, optimizer=optimizer)
     checkpoints = lockstep.CheckpointManager(handle, folder / "run", keep=1)
     ready, step = time.time(), checkpoints.resume()
@@ -50,7 +53,7 @@ def worker(folder: Path, layers: int, rows: int, rounds: int) -> None:
 
     def update() -> None:
         nonlocal step
-        inputs = torch.randn(rows // strategy.size(), model[0][0].in_features, device=strategy.device)
+        inputs = torch.randn(rows // strategy.size(), workload.width, device=strategy.device)
         strategy.backward(model(inputs).square().mean(), model)
         strategy.step(optimizer)
         strategy.zero_grad(optimizer)
@@ -61,14 +64,8 @@ def worker(folder: Path, layers: int, rows: int, rounds: int) -> None:
 
     if not step:
         update()
-        shard = [piece.shard.data for piece in handle.capture("benchmark", 0, {}).items if piece.bulk]
-        room = [torch.zeros_like(each, device="cpu", pin_memory=each.is_cuda) for each in shard]
+        bare_copy = BareCopy(workload, strategy.device)
         times: dict[str, list[float]] = {}
-
-        def bare_copy() -> None:
-            for target, source in zip(room, shard, strict=True):
-                target.copy_(source, non_blocking=True)
-
         # The first round allocates, and is left out.
         for _ in range(rounds + 1):
             for name, action in [
@@ -84,15 +81,10 @@ def worker(folder: Path, layers: int, rows: int, rounds: int) -> None:
             ]:
                 times.setdefault(name, []).append(slowest(action))
         files = Path(os.environ["LOCKSTEP_SNAPSHOT_DIR"]).rglob("*")
-        shards = sum(file.stat().st_size for file in files) / sum(each.nbytes for each in shard)
-        note(
-            folder,
-            strategy,
-            "measured",
-            shards=shards,
-            times={name: each[1:] for name, each in times.items()},
-        )
-        del room, shard
+        shards = sum(file.stat().st_size for file in files) * strategy.size() / workload.state_bytes
+        times = {name: each[1:] for name, each in times.items()}
+        note(folder, strategy, "measured", shards=shards, times=times)
+        del bare_copy
     while True:
         update()
         checkpoints.snapshot(step)
@@ -103,18 +95,19 @@ class Job:
     def __init__(self, folder: Path, memory: Path, arguments: list[str]) -> None:
         self.folder, self.memory, self._arguments = folder, memory, arguments
         (folder / "events").touch()
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            self._port = server.getsockname()[1]
+        self._port = free_port()
 
     @contextlib.contextmanager
     def agent(self, number: int) -> Iterator[psutil.Popen]:
         meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{self._port}", "--local-addr=127.0.0.1"]
         meeting += [f"--rdzv-conf=is_host={int(number == 0)}", "--nnodes=1:2", "--max-restarts=9"]
         variables = {"LOCKSTEP_SNAPSHOT_DIR": str(self.memory / str(number)), "GLOO_SOCKET_IFNAME": "lo"}
-        command = [sys.executable, "-m", "torch.distributed.run", *meeting, __file__, *self._arguments]
+        command = [sys.executable, "-m", "torch.distributed.run", *meeting, "-m", "benchmarks", "snapshots"]
         with (self.folder / "log").open("a") as log:
             environment = os.environ | variables | {"OMP_NUM_THREADS": "1"}
-            process = psutil.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
+            process = psutil.Popen(
+                [*command, *self._arguments], env=environment, stdout=log, stderr=subprocess.STDOUT
+            )
         try:
             yield process
         finally:
@@ -169,7 +162,7 @@ def summarize(
 ) -> dict[str, float]:
     times = measured["times"]
     median = {name: statistics.median(each) for name, each in times.items()}
-    update, ratios = median["update"], map(float.__truediv__, times["snapshot stall"], times["bare copy"])
+    update = median["update"]
 
     def cost(kind: str) -> float:
         return median[f"{kind} stall"] + max(0, median[f"update beside a {kind}"] - update)
@@ -177,7 +170,7 @@ def summarize(
     save_lag = median["update beside a save"] + median["rest of a save"]
     figures = {f"{name}, s": value for name, value in median.items()}
     figures |= {
-        "stall over a bare copy": statistics.median(ratios),
+        "stall over a bare copy": statistics.median(ratios(times["snapshot stall"], times["bare copy"])),
         "shards of memory a rank": measured["shards"],
     }
     for fault in ("process", "machine"):
@@ -199,36 +192,32 @@ def summarize(
     return figures
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--size", type=float, default=2, help="GB of state")
-    parser.add_argument("--rows", type=int, default=2048, help="in an update, which set how long it takes")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument(
-        "--save-interval", type=float, default=1800, help="seconds, for the job without snapshots"
-    )
-    parser.add_argument("--json", type=Path)
-    parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.worker:
-        return worker(
-            options.worker, max(1, round(options.size * 1e9 / LAYER_BYTES)), options.rows, options.rounds
-        )
+def main(
+    size: Annotated[float, typer.Option(help="GB of state.")] = 2,
+    rows: Annotated[int, typer.Option(min=2, help="In an update, which set how long it takes.")] = 2048,
+    rounds: Rounds = 5,
+    save_interval: Annotated[float, typer.Option(help="Seconds, for the job without snapshots.")] = 1800,
+    json: Json = None,
+    worker: Annotated[Path | None, typer.Option(hidden=True)] = None,
+) -> None:
+    if worker:
+        train(worker, LinearLayers.with_state(size, at_least=1), rows, rounds)
+        return
     with contextlib.ExitStack() as stack:
         folder, memory = (
             Path(stack.enter_context(tempfile.TemporaryDirectory(dir=each))).resolve()
             for each in (".", "/dev/shm")
         )
-        job = Job(folder, memory, [*sys.argv[1:], "--worker", str(folder)])
+        job = Job(
+            folder, memory, [f"--size={size}", f"--rows={rows}", f"--rounds={rounds}", f"--worker={folder}"]
+        )
         first, second = (stack.enter_context(job.agent(number)) for number in (0, 1))
         measured = job.wait_for("measured")
 
         def lose_snapshots() -> None:
             kill(second)
             (folder / "run" / "lockstep-run.json").unlink()
-            settle(folder / "run")
+            empty_page_cache(folder / "run")
 
         def lose_machine() -> None:
             kill(second, with_parent=True)
@@ -237,17 +226,7 @@ def main() -> None:
         faults = {"process": job.recover(lambda: kill(second)), "checkpoint": job.recover(lose_snapshots)}
         faults["machine"] = job.recover(lose_machine)
         kill(first, with_parent=True)
-    figures = summarize(measured, faults, options.save_interval)
-    for name, value in figures.items():
-        print(f"| {name} | {value:.3f} |")
-    for name, recovery in faults.items():
-        print(f"| recovery: {name} | {', '.join(f'{key} {value:.3g}' for key, value in recovery.items())} |")
-    if options.json:
-        options.json.write_text(
-            json.dumps({"figures": figures, "faults": faults, "measured": measured}, indent=2)
-        )
-    return None
-
-
-if __name__ == "__main__":
-    main()
+    figures = summarize(measured, faults, save_interval)
+    print_table(["figure", "measured"], ([name, f"{value:.3f}"] for name, value in figures.items()))
+    print_table(["recovery", *faults["process"]], ([name, *each.values()] for name, each in faults.items()))
+    write_json(json, {"figures": figures, "faults": faults, "measured": measured})

@@ -1,9 +1,8 @@
 """`lockstep plan` against the peaks that the CUDA allocator measures."""
 
-import importlib
-
 import pytest
 
+from benchmarks import plan
 from tests.support import gpus
 
 # These take a few megabytes, which a real GPU's library workspaces would dwarf.
@@ -15,12 +14,10 @@ LARGE = ["gpu-weights", "gpu-activations", "gpu-tight"]
 @pytest.mark.parametrize(
     "case", [*SMALL, *(pytest.param(name, marks=pytest.mark.real_gpu) for name in LARGE)]
 )
-def test_the_peak_is_within_15_percent_of_a_measured_one(case, monkeypatch):
+def test_the_peak_is_within_15_percent_of_a_measured_one(case):
     if case in SMALL and not gpus.IS_SIMULATED:
         pytest.skip("It is sized for the simulated device.")
-    monkeypatch.syspath_prepend(gpus.ROOT / "benchmarks")
-    benchmark = importlib.import_module("plan")
-    chosen = (benchmark.CASES | benchmark.GPU_CASES)[case]
-    predicted = benchmark.predict(chosen, benchmark.BACKENDS)
-    measured = {backend: benchmark.measure(chosen, backend) for backend in predicted}
+    chosen = plan.ALL_CASES[case]
+    predicted = plan.predict(chosen, plan.BACKENDS)
+    measured = {backend: plan.measure(chosen, backend) for backend in predicted}
     assert predicted == pytest.approx(measured, rel=0.15)

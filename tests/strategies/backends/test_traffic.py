@@ -1,18 +1,15 @@
 """An update sends what the bare engine sends, and at most two small collectives more."""
 
-import importlib
-
 import pytest
 
-from tests.support import ROOT
+from benchmarks import collectives
 
 
 @pytest.mark.also_freed
 @pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero1", "zero2", "zero3"])
 @pytest.mark.parametrize("ranks", [8, *(pytest.param(ranks, marks=pytest.mark.full) for ranks in (64, 1024))])
-def test_an_update_sends_no_more_than_the_bare_engine(backend, ranks, blocks_are_freed, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    ours, bare = importlib.import_module("collectives").compare(backend, ranks, bare_frees=blocks_are_freed)
+def test_an_update_sends_no_more_than_the_bare_engine(backend, ranks, blocks_are_freed):
+    ours, bare = collectives.compare(backend, ranks, bare_frees=blocks_are_freed)
     if backend == "zero3":
         # Whole blocks are gathered, and where they fit only once for each update.
         assert 0 < ours["bytes"] <= bare["bytes"]

@@ -4,17 +4,15 @@ The ranks that `size` leaves over are data parallel, under DDP or `fully_shard`.
 has neither.
 """
 
-import contextlib
 import functools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from contenders import Window, join
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import (
@@ -24,15 +22,16 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 from torch.nn import functional as F
-from torch.nn.parallel import DistributedDataParallel
-from workload import MAX_GRAD_NORM, Workload
+
+from benchmarks.common import peers
+from benchmarks.common.workloads import MAX_GRAD_NORM, LanguageModel, Window
 
 
 class ByHand:
     model: Any
-    # The ranks that read different batches, and this one's place among them.
-    data_size: int
-    data_rank: int
+
+    def __init__(self, workload: LanguageModel) -> None:
+        self.workload, self.device = workload, peers.join_ranks(workload)
 
     def update(self, window: Window) -> tuple[float, float]:
         """The update's loss and gradient norm."""
@@ -40,22 +39,11 @@ class ByHand:
 
     def forward_backward(self, window: Window) -> torch.Tensor:
         """Returns a loss whose mean over the ranks is the update's."""
-        total = torch.zeros(())
-        for batch in window:
-            is_last = batch is window[-1]
-            if isinstance(self.model, FSDPModule):
-                self.model.set_requires_gradient_sync(is_last)
-                self.model.set_reshard_after_backward(is_last)
-            waits = isinstance(self.model, DistributedDataParallel) and not is_last
-            with self.model.no_sync() if waits else contextlib.nullcontext():
-                loss = self.model(**batch).loss / len(window)
-                loss.backward()
-            total += loss.detach()
-        return total
+        return peers.accumulate(self.workload, self.model, window)
 
     def build_optimizer(self, *groups: dict[str, Any]) -> None:
         """Each group says how many ranks hold `copies` of a gradient, and may have a `factor` that they still lack."""
-        self.optimizer = torch.optim.AdamW(groups, lr=1e-4, fused=True)
+        self.optimizer = torch.optim.AdamW(groups, lr=self.workload.learning_rate, fused=True)
 
     @torch.no_grad()
     def step(self, loss: torch.Tensor) -> tuple[float, float]:
@@ -80,24 +68,9 @@ def local(tensor: Any) -> torch.Tensor:
 
 
 def data_parallel(
-    model: nn.Module,
-    blocks: Iterable[nn.Module],
-    backend: str,
-    mesh: DeviceMesh,
-    ignored: Iterable[nn.Parameter] = (),
+    model: nn.Module, blocks: Iterable[nn.Module], backend: str, mesh: DeviceMesh, **options: Any
 ) -> nn.Module:
-    ignored = set(ignored)
-    if mesh.size() == 1:
-        return model
-    if backend == "ddp":
-        names = [name for name, parameter in model.named_parameters() if parameter in ignored]
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
-        return DistributedDataParallel(
-            model, process_group=mesh.get_group(), gradient_as_bucket_view=True, broadcast_buffers=False
-        )
-    for module in [*blocks, model]:
-        fully_shard(module, mesh=mesh, reshard_after_forward=False, ignored_params=ignored)
-    return model
+    return model if mesh.size() == 1 else peers.data_parallel(model, blocks, backend, mesh, **options)
 
 
 def named(model: nn.Module, *parts: str) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
@@ -109,10 +82,9 @@ def named(model: nn.Module, *parts: str) -> tuple[list[nn.Parameter], list[nn.Pa
 class TensorByHand(ByHand):
     """A Llama's own `tp_plan`. DDP takes no DTensors, so data parallelism is by `fully_shard` alone."""
 
-    def __init__(self, workload: Workload, backend: str, size: int) -> None:
-        join(workload)
+    def __init__(self, workload: LanguageModel, backend: str, size: int) -> None:
+        super().__init__(workload)
         mesh = init_device_mesh("cpu", (dist.get_world_size() // size, size), mesh_dim_names=("dp", "tp"))
-        self.data_size, self.data_rank = mesh["dp"].size(), mesh["dp"].get_local_rank()
         model = workload.build_model()
         whole = {"hidden_states": Replicate()}
         plan = {
@@ -132,7 +104,7 @@ class TensorByHand(ByHand):
         self.model = data_parallel(model, model.model.layers, "fsdp", mesh["dp"])
         split, others = named(model, "_proj", "embed_tokens", "lm_head")
         self.build_optimizer({"params": split, "copies": 1}, {"params": others, "copies": size})
-        if self.data_size == 1:
+        if mesh["dp"].size() == 1:
             # A split embedding's gradient comes back whole on each rank, and would count twice in the norm.
             table: Any = model.model.embed_tokens.weight
             table.register_hook(lambda gradient: gradient.redistribute(placements=table.placements))
@@ -182,9 +154,9 @@ class SpreadExperts(nn.Module):
 
 
 class ExpertsByHand(ByHand):
-    def __init__(self, workload: Workload, backend: str, size: int) -> None:
-        join(workload)
-        self.data_size, self.data_rank = ranks, _ = dist.get_world_size(), dist.get_rank()
+    def __init__(self, workload: LanguageModel, backend: str, size: int) -> None:
+        super().__init__(workload)
+        ranks = dist.get_world_size()
         mesh = init_device_mesh("cpu", (ranks // size, size), mesh_dim_names=("replicas", "ep"))
         self.replicas = replicas = mesh["replicas"]
         self.shards_experts = backend == "fsdp" and replicas.size() > 1
@@ -199,7 +171,7 @@ class ExpertsByHand(ByHand):
         self.experts, _ = named(model, ".experts.")
         ignored = [] if self.shards_experts else self.experts
         everyone = init_device_mesh("cpu", (ranks,))
-        self.model = data_parallel(model, model.model.layers, backend, everyone, ignored)
+        self.model = data_parallel(model, model.model.layers, backend, everyone, ignored=ignored)
         # An expert's gradient is a sum over the ranks that sent it tokens.
         copies, factor = (1, 1 / size) if self.shards_experts else (replicas.size(), 1 / ranks)
         self.build_optimizer(
@@ -236,10 +208,9 @@ class LlamaStage(nn.Module):
 
 
 class PipelineByHand(ByHand):
-    def __init__(self, workload: Workload, backend: str, size: int) -> None:
-        device = join(workload)
+    def __init__(self, workload: LanguageModel, backend: str, size: int) -> None:
+        super().__init__(workload)
         mesh = init_device_mesh("cpu", (size, dist.get_world_size() // size), mesh_dim_names=("pp", "dp"))
-        self.data_size, self.data_rank = mesh["dp"].size(), mesh["dp"].get_local_rank()
         llama, number = workload.build_model(), mesh["pp"].get_local_rank()
         part = LlamaStage(llama, number, size)
         self.model = data_parallel(part, part.blocks, backend, mesh["dp"])
@@ -253,10 +224,12 @@ class PipelineByHand(ByHand):
             "input_args": hidden if number else ids,
             "output_args": hidden if number < size - 1 else logits,
         }
-        self.stage = PipelineStage(self.model, number, size, device, group=mesh["pp"].get_group(), **shapes)
+        self.stage = PipelineStage(
+            self.model, number, size, self.device, group=mesh["pp"].get_group(), **shapes
+        )
         loss = functools.partial(llama.loss_function, vocab_size=workload.vocabulary)
         self.schedule = Schedule1F1B(self.stage, workload.accumulation, loss, scale_grads=False)
-        copies = self.data_size if backend == "ddp" else 1
+        copies = mesh["dp"].size() if backend == "ddp" else 1
         self.build_optimizer(
             {"params": part.parameters(), "copies": copies, "factor": 1 / workload.accumulation}
         )

@@ -1,0 +1,1 @@
+"""Benchmarks of Lockstep beside its peers. Run them from the root of the repository."""

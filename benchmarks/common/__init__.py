@@ -1,0 +1,1 @@
+"""What the benchmarks share: workloads, peers, processes, measurements and reports."""
