@@ -14,6 +14,7 @@ import torch
 
 from lockstep.errors import LockstepError
 from lockstep.internals.torch import (
+    TO_COPY,
     first_argument_is_written,
     is_view_operation,
     outside_subclasses,
@@ -25,7 +26,7 @@ from lockstep.rng import ForkedRng
 aten = torch.ops.aten
 
 # What loading and converting a model does to weights. The results are deferred in turn.
-REARRANGEMENTS = (aten._to_copy, aten.clone, aten.cat, aten.stack)
+REARRANGEMENTS = (TO_COPY, aten.clone, aten.cat, aten.stack)
 SHAPE_ONLY = (
     aten.empty_like,
     aten.zeros_like,

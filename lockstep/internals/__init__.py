@@ -1,4 +1,5 @@
-"""Every use of a dependency's private names, in one module for each dependency.
+"""Every use of a dependency's private names, and every change to its modules and classes.
 
-`tests/internals/test_internals.py` fails by name when one of them moves.
+A change lasts for one call, or until `shutdown`. `tests/internals/test_internals.py` lists each private name, and
+fails when one moves or is used elsewhere.
 """

@@ -6,7 +6,7 @@ backend where these don't suit it. Here it gets a state of its own for one call,
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,8 +16,12 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import DeepSpeedPlugin, DistributedType
 
 from lockstep.environment import changed_environment
+from lockstep.internals.shared_patches import SharedPatches
+from lockstep.patches import Patches
 
 SINGLETONS = (PartialState, AcceleratorState, GradientState)
+
+_patches = SharedPatches()
 
 
 def _without_launch_settings() -> dict[str, str | None]:
@@ -26,15 +30,26 @@ def _without_launch_settings() -> dict[str, str | None]:
     )
 
 
-def forget_state() -> None:
+def _clear_state() -> None:
     for singleton in SINGLETONS:
         singleton._shared_state.clear()
+
+
+def _save_state(patches: Patches) -> None:
+    for singleton in SINGLETONS:
+        patches.on_undo(singleton._shared_state.update, dict(singleton._shared_state))
+    patches.on_undo(_clear_state)
+
+
+def borrow_state() -> Callable[[], None]:
+    """Call it before `describing`. Returns the function that puts Accelerate's earlier state back."""
+    return _patches.acquire(lambda: _save_state(_patches))
 
 
 @contextlib.contextmanager
 def describing(comm: Any, mixed_precision: str) -> Iterator[None]:
     """An `Accelerator` that is built inside takes these ranks for a DDP job. The state stays, for other code."""
-    forget_state()
+    _clear_state()
     kind = DistributedType.MULTI_CPU if comm.device.type == "cpu" else DistributedType.MULTI_GPU
     PartialState._shared_state.update(
         _cpu=comm.device.type == "cpu",
@@ -95,10 +110,9 @@ class Lists:
 def _own_state(
     group: Any, device: torch.device, kind: DistributedType, **variables: str | None
 ) -> Iterator[None]:
-    before = [dict(singleton._shared_state) for singleton in SINGLETONS]
-    try:
-        for singleton in SINGLETONS:
-            singleton._shared_state.clear()
+    with Patches() as patches:
+        _save_state(patches)
+        _clear_state()
         PartialState._shared_state.update(
             _cpu=False,
             backend=group and dist.get_backend(group),
@@ -112,10 +126,6 @@ def _own_state(
         )
         with changed_environment(_without_launch_settings() | variables):
             yield
-    finally:
-        for singleton, state in zip(SINGLETONS, before, strict=True):
-            singleton._shared_state.clear()
-            singleton._shared_state.update(state)
 
 
 def as_main_process() -> contextlib.AbstractContextManager[None]:

@@ -16,9 +16,12 @@ from torch import nn
 
 from lockstep.environment import changed_environment
 from lockstep.errors import ConfigError
+from lockstep.internals.shared_patches import SharedPatches
 from lockstep.internals.torch import all_gather_flat, reduce_scatter_flat
 from lockstep.patches import Patches, do_nothing, patched
 from lockstep.transfers import copy_flat, empty_on_host, pin, pin_together, upload
+
+_patches = SharedPatches()
 
 
 def load(device: torch.device) -> None:
@@ -32,11 +35,39 @@ def load(device: torch.device) -> None:
             f"DeepSpeed was already set up for {chosen!r} devices in this process, and the strategy runs on "
             f"{device.type!r}. Set DS_ACCELERATOR={device.type} before anything imports deepspeed."
         )
-    if device.type == "cuda":
-        # For good, since ZeRO pins some of its buffers at their first use.
-        accelerator = deepspeed.get_accelerator()
-        accelerator._torch_pin_memory = pin
-        accelerator._torch_empty_pinned = lambda like, shape: empty_on_host(shape, like.dtype, pinned=True)
+
+
+def attach(device: torch.device, group: Any) -> Callable[[], None]:
+    """Set DeepSpeed up for one strategy. Returns the function that undoes it, once the engines are destroyed."""
+    load(device)
+    import deepspeed
+    from deepspeed.comm import comm
+    from deepspeed.utils import groups
+
+    def apply() -> None:
+        # `building` overwrites it.
+        _patches.set(groups, "_WORLD_GROUP", groups._WORLD_GROUP)
+        if device.type == "cuda":
+            # ZeRO pins some of its buffers only at their first use.
+            accelerator = deepspeed.get_accelerator()
+            _patches.set(accelerator, "_torch_pin_memory", pin)
+            _patches.set(accelerator, "_torch_empty_pinned", _empty_pinned)
+
+    release = _patches.acquire(apply)
+
+    def detach() -> None:
+        if groups._WORLD_GROUP is group:
+            groups._WORLD_GROUP = None
+            # Over a default group that the caller owns, the caller's own engines may use this backend too.
+            if group is dist.group.WORLD:
+                comm.cdb = None
+        release()
+
+    return detach
+
+
+def _empty_pinned(like: torch.Tensor, shape: Any) -> torch.Tensor:
+    return empty_on_host(shape, like.dtype, pinned=True)
 
 
 @contextlib.contextmanager
@@ -86,7 +117,7 @@ def building(group: Any, device: torch.device, local_size: int) -> Iterator[None
     # Its barriers would span all pipeline stages, which need not all build an engine.
     own_barrier = patched(deepspeed.comm, "barrier", functools.partial(deepspeed.comm.barrier, group=group))
     with changed_environment(place), _without_shared_memory_op(), _offloading_in_own_type(), own_barrier:
-        # Its warnings are about the stand-in optimizer.
+        # Its warnings are about the placeholder optimizer.
         logger.setLevel(logging.ERROR)
         try:
             deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
@@ -106,12 +137,17 @@ def _use_torchs_collectives() -> None:
     from deepspeed.comm import comm
 
     backend = comm.cdb
-    backend.all_gather_into_tensor = lambda output_tensor, input_tensor, **options: all_gather_flat(
-        output_tensor, input_tensor, **options
-    )
-    backend.reduce_scatter_tensor = lambda output_tensor, input_tensor, op, **options: reduce_scatter_flat(
-        output_tensor, input_tensor, backend._reduce_op(op), **options
-    )
+
+    def all_gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, **options: Any) -> Any:
+        return all_gather_flat(output_tensor, input_tensor, **options)
+
+    def reduce_scatter(
+        output_tensor: torch.Tensor, input_tensor: torch.Tensor, op: Any, **options: Any
+    ) -> Any:
+        return reduce_scatter_flat(output_tensor, input_tensor, backend._reduce_op(op), **options)
+
+    _patches.set(backend, "all_gather_into_tensor", all_gather)
+    _patches.set(backend, "reduce_scatter_tensor", reduce_scatter)
 
 
 @contextlib.contextmanager
@@ -124,16 +160,6 @@ def _waiting_on_the_gpu(stream: Any) -> Iterator[None]:
             for owner in (stream, get_accelerator()):
                 patches.replace(owner, "synchronize", lambda: torch.cuda.current_stream().wait_stream(stream))
         yield
-
-
-def forget_process_group(group: Any) -> None:
-    from deepspeed.comm import comm
-    from deepspeed.utils import groups
-
-    if groups._WORLD_GROUP is group:
-        groups._WORLD_GROUP = None
-        if group is dist.group.WORLD:
-            comm.cdb = None
 
 
 def destroy_engine(engine: Any) -> None:

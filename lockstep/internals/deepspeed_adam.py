@@ -24,7 +24,14 @@ logger = logging.getLogger("lockstep")
 
 # Far above the numbers that DeepSpeed's own optimizers take.
 _identifiers = itertools.count(2**24)
-WAY_ROUND = "Install one (g++), or build the optimizer with fused=True to use PyTorch's kernel."
+
+
+def require_kernel(alternative: str) -> Any:
+    """`alternative` is what the error offers to a user who has no compiler."""
+    try:
+        return load_kernel()
+    except ConfigError as error:
+        raise ConfigError(f"{error} Install one (g++), or {alternative}.") from error.__cause__
 
 
 @functools.cache
@@ -37,9 +44,7 @@ def load_kernel() -> Any:
     compiler = os.environ.get("CXX", "c++")
     if not any(folder.glob("*.so")):
         if not shutil.which(compiler.split()[0]):
-            raise ConfigError(
-                f"Adam under offload needs a C++ compiler, and {compiler!r} was not found. {WAY_ROUND}"
-            )
+            raise ConfigError(f"Adam under offload needs a C++ compiler, and {compiler!r} was not found.")
         logger.warning(
             "Compiling DeepSpeed's CPU Adam kernel. This takes about a minute, and only happens once."
         )
@@ -54,7 +59,7 @@ def load_kernel() -> Any:
     except Exception as error:
         raise ConfigError(
             f"DeepSpeed's CPU Adam kernel did not compile with {compiler!r} ({str(error)[-300:]}). It needs a "
-            f"working C++ compiler. {WAY_ROUND}"
+            "working C++ compiler."
         ) from error
 
 
@@ -76,7 +81,7 @@ def _is_open_in_some_process(path: Path) -> bool:
 
 class CpuAdam:
     def __init__(self, *, decoupled: bool) -> None:
-        self._kernel = load_kernel()
+        self._kernel = require_kernel("build the optimizer with fused=True to use PyTorch's kernel")
         self._identifier = next(_identifiers)
         self._kernel.create_adam(self._identifier, 1e-3, 0.9, 0.999, 1e-8, 0.0, decoupled, False)
         weakref.finalize(self, self._kernel.destroy_adam, self._identifier).atexit = False

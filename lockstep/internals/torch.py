@@ -29,6 +29,15 @@ WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 # Sets what `torch.compile` runs on each new frame of this thread, or None, and returns what was set.
 swap_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
+# The operator behind `Tensor.to`.
+TO_COPY = torch.ops.aten._to_copy
+
+# The attribute in which a view has its base.
+VIEW_BASE = "_base"
+
+# Where the state dict of a `SequentialLR` or `ChainedScheduler` has those of its members.
+INNER_SCHEDULERS = "_schedulers"
+
 # The function that a pickle calls for the memory of each tensor.
 STORAGE_LOADER = ("torch.storage", "_load_from_bytes")
 
@@ -269,8 +278,21 @@ def tensor_hooks(tensor: torch.Tensor) -> list[Any]:
 
 
 def copy_tensor_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
-    for hook in tensor_hooks(source) if target is not source and target.requires_grad else ():
-        target.register_hook(hook)
+    if target is not source and target.requires_grad:
+        for hook in tensor_hooks(source):
+            target.register_hook(hook)
+
+
+@contextlib.contextmanager
+def pinning_with(pin: Callable[..., torch.Tensor]) -> Iterator[None]:
+    """Inside, `Tensor.pin_memory` is `pin`."""
+    is_inherited = "pin_memory" not in vars(torch.Tensor)
+    try:
+        with patched(torch.Tensor, "pin_memory", pin):
+            yield
+    finally:
+        if is_inherited:
+            del torch.Tensor.pin_memory
 
 
 def may_hold_buffers(module: nn.Module) -> bool:

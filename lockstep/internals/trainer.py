@@ -35,8 +35,10 @@ def undo_zero_init(model: nn.Module | None) -> None:
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
     unset_hf_deepspeed_config()
+    if model is None:
+        return
     plain: dict[int, nn.Parameter] = {}
-    for module in model.modules() if model else ():
+    for module in model.modules():
         for name, parameter in list(module._parameters.items()):
             if hasattr(parameter, "ds_id"):
                 import deepspeed

@@ -8,10 +8,14 @@ from typing import Any
 import torch
 
 from lockstep.environment import changed_environment
+from lockstep.internals.shared_patches import SharedPatches
 from lockstep.patches import Hook, Patches, patched
 
 # transformers is renaming the second to the first.
 CACHE_ARGUMENTS = ("cache", "past_key_values")
+
+# Each model that uses `register_attention` acquires this.
+attention_registrations = SharedPatches()
 
 
 @contextlib.contextmanager
@@ -37,6 +41,20 @@ def before_quantizing(prepare: Callable[[Iterable[Any]], None]) -> contextlib.Ab
         return load(state_dict=state_dict, load_config=load_config, **rest)
 
     return patched(modeling_utils, "convert_and_load_state_dict_in_model", prepared_load)
+
+
+def register_attention(name: str, attend: Callable[..., Any], mask: Callable[..., Any]) -> None:
+    """Add an attention implementation, for as long as `attention_registrations` has a user."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    for interface, function in [(AttentionInterface, attend), (AttentionMaskInterface, mask)]:
+        interface.register(name, function)
+        attention_registrations.on_undo(interface._global_mapping.pop, name, None)
+
+
+def no_split_classes(module: Any) -> Iterable[str]:
+    """The names of the classes that a transformers or diffusers model has as its blocks."""
+    return getattr(module, "_no_split_modules", None) or ()
 
 
 def uses_the_standard_loss(model: Any) -> bool:

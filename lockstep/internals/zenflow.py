@@ -7,7 +7,6 @@ import atexit
 import contextlib
 import itertools
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -70,11 +69,11 @@ class ZenFlow:
         # What the host holds beside each group's stretch of the weights, by its name in a checkpoint.
         self._host: dict[str, list[torch.Tensor]] = {"master": [master.data for master in self._masters]}
         self._worker = _Worker(optimizer, self._host, cores) if engine.overlap_step else None
-        for key in () if self._worker else MOMENTS:
-            self._host[key] = [torch.zeros_like(master) for master in self._host["master"]]
-            for master, moment in zip(self._masters, self._host[key], strict=True):
-                optimizer.optimizer.state[master][key] = moment
-        warnings.filterwarnings("ignore", "`torch._utils.is_compiling` is deprecated", module="deepspeed")
+        if not self._worker:
+            for key in MOMENTS:
+                self._host[key] = [torch.zeros_like(master) for master in self._host["master"]]
+                for master, moment in zip(self._masters, self._host[key], strict=True):
+                    optimizer.optimizer.state[master][key] = moment
 
     def set_groups(self, groups: Sequence[dict[str, Any]]) -> None:
         """Repair: it gives its selective optimizer only the rate from these, and that one step late."""
@@ -106,7 +105,7 @@ class ZenFlow:
             # Both write to memory that the host's step may still be using.
             self.wait()
         self._squares = [torch.zeros((), dtype=torch.float32, device=self._matrices[0].device)]
-        with _without_prints():
+        with _silenced():
             optimizer.backward_prologue()
             optimizer.set_gradient_accumulation_boundary(is_full)
             optimizer.setup_buckets()
@@ -295,12 +294,13 @@ class _Worker:
 
 
 @contextlib.contextmanager
-def _without_prints() -> Iterator[None]:
-    """These two print a line at each selection and each automatic full update."""
+def _silenced() -> Iterator[None]:
+    """ZenFlow prints at each selection and automatic full update, and calls a function that warns it is deprecated."""
     from deepspeed.ops.adam import zenflow_torch_adam
     from deepspeed.runtime.zenflow import engine
 
     with Patches() as patches:
         for module in (zenflow_torch_adam, engine):
             patches.set(module, "print", do_nothing)
+        patches.set(torch._utils, "is_compiling", torch.compiler.is_compiling)
         yield

@@ -8,6 +8,7 @@ from torch import nn
 
 from lockstep.config import FsdpSettings
 from lockstep.errors import ConfigError, suggest
+from lockstep.internals.transformers import no_split_classes
 from lockstep.models.parameters import ParamInfo
 
 # These have no forward pass of their own.
@@ -34,7 +35,7 @@ def count_parameters(module: nn.Module) -> int:
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     """The outermost members of lists and stacks that are alike, or that transformers names as layers."""
-    named = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    named = {name for module in model.modules() for name in no_split_classes(module)}
 
     def blocks_among_children(parent: nn.Module) -> list[nn.Module]:
         if not isinstance(parent, nn.ModuleList | nn.Sequential):

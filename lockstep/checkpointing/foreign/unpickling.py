@@ -12,22 +12,19 @@ import torch
 
 from lockstep.checkpointing.foreign.paths import ForeignPath
 from lockstep.errors import CheckpointError, printable
+from lockstep.internals import pickles
 
 HARMLESS = {
     "builtins": "bool bytearray bytes complex dict float frozenset int list range set slice str tuple",
-    "_codecs": "encode",
     "torch": "Size device",
-    "torch._utils": "_rebuild_parameter _rebuild_tensor_v2 _rebuild_tensor_v3",
     "numpy": "dtype",
-    "numpy._core.multiarray": "scalar",
+    **pickles.BUILDERS,
 }
-OLD_MODULES = {"__builtin__": "builtins", "numpy.core.multiarray": "numpy._core.multiarray"}
 CONTAINERS = (collections.OrderedDict, collections.defaultdict, collections.Counter, collections.deque)
 # Their objects describe a run or a layout, and are read as plain data.
 DESCRIPTIVE = (
     "accelerate. argparse. deepspeed. lightning. lightning_fabric. omegaconf. pathlib. pytorch_lightning. "
-    "torch.Tensor torch.distributed. torch.serialization._get_layout transformers. typing. numpy.ndarray "
-    "numpy._core.multiarray._reconstruct"
+    "torch.Tensor torch.distributed. transformers. typing. numpy.ndarray"
 )
 
 
@@ -60,19 +57,19 @@ class Inert(dict):
 
 class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        module = OLD_MODULES.get(module, module)
+        module = pickles.RENAMED_MODULES.get(module, module)
         if name in HARMLESS.get(module, "").split():
             function = getattr(importlib.import_module(module), name)
             # A pickle can set attributes of whatever it names, so it gets a function of its own.
             return function if isinstance(function, type) else lambda *args: function(*args)
-        if (module, name) == ("torch._tensor", "_rebuild_from_type_v2"):
+        if (module, name) == pickles.TENSOR_WITH_ATTRIBUTES:
             # A tensor with attributes, which are left behind.
             return lambda rebuild, kind, args, attributes: rebuild(*args)
         if module == "collections" and (found := [kind for kind in CONTAINERS if kind.__name__ == name]):
             return found[0]
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
-        if f"{module}.{name}".startswith(tuple(DESCRIPTIVE.split())):
+        if f"{module}.{name}".startswith((*DESCRIPTIVE.split(), *pickles.UNNEEDED_BUILDERS)):
             return type(name, (Inert,), {})
         raise CheckpointError(
             f"it names {printable(f'{module}.{name}'[:200])}, and Lockstep runs no code from a pickle. If you "

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from lockstep.internals.torch import INNER_SCHEDULERS
+
 # What schedulers keep in a parameter group.
 SCHEDULE_KEYS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
 # In a parameter group: the position of a DeepSpeed file's schedule that `step` applies by itself.
@@ -75,7 +77,7 @@ def steps_in(state: Any) -> int | None:
     if "last_batch_iteration" in state:
         return state["last_batch_iteration"] + 1
     # Warm restarts count epochs, which may be fractions.
-    return int(state["last_epoch"]) if "last_epoch" in state else steps_in(state.get("_schedulers"))
+    return int(state["last_epoch"]) if "last_epoch" in state else steps_in(state.get(INNER_SCHEDULERS))
 
 
 def another_kind(target: Any, saved: Any) -> list[str]:
@@ -96,7 +98,7 @@ def _odd_keys(live: Any, saved: Any, is_exact: bool) -> list[str]:
     ours, theirs = (set(_public(each)) - set(OPTIONAL_KEYS) for each in (live, saved))
     # A class of the user's own may gain an attribute as it steps, or between two runs.
     odd = sorted(ours ^ theirs) if is_exact or (ours - theirs and theirs - ours) else []
-    members = live.get("_schedulers", ()), saved.get("_schedulers", ())
+    members = live.get(INNER_SCHEDULERS, ()), saved.get(INNER_SCHEDULERS, ())
     if len(members[0]) != len(members[1]):
         return [*odd, "its number of schedulers"]
     return odd + [key for one, other in zip(*members, strict=True) for key in _odd_keys(one, other, False)]
@@ -111,7 +113,7 @@ def replaced_in_scheduler(live: Any, saved: Any) -> list[str]:
         return []
     keys = [key for key in _public(live) if key not in (*SCHEDULER_COUNTS, "base_lrs", "lr_lambdas")]
     found = replaced_settings(saved, {key: live[key] for key in keys})
-    members = zip(live.get("_schedulers", ()), saved.get("_schedulers", ()), strict=False)
+    members = zip(live.get(INNER_SCHEDULERS, ()), saved.get(INNER_SCHEDULERS, ()), strict=False)
     return found + [each for one, other in members for each in replaced_in_scheduler(one, other)]
 
 

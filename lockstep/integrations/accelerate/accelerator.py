@@ -95,9 +95,9 @@ class Accelerator(accelerate.Accelerator):
         own = {name: value for name, value in given.items() if name not in settings.TAKEN.split()}
         if "gradient_accumulation_plugin" not in own and own.get("gradient_accumulation_steps", 1) == 1:
             own["gradient_accumulation_steps"] = config.gradient_accumulation_steps
+        self.strategy.training.on_shutdown(internals.borrow_state())
         with internals.describing(self.strategy.training.comm, config.mixed_precision):
             super().__init__(**own)
-        self.strategy.training.on_shutdown(internals.forget_state)
         self.native_amp = config.mixed_precision != "no"
         self.lists = internals.Lists(self)
         self._states = States(self, self.bridge)

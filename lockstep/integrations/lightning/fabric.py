@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from lockstep.checkpointing.foreign.layouts import is_foreign, read_values
 from lockstep.errors import CheckpointError, ConfigError
 from lockstep.integrations.bridge.core import as_part
 from lockstep.integrations.lightning import shared
+from lockstep.internals.lightning import set_no_backward_sync
 from lockstep.strategies.training.optimizers.prepared import parameters_of
 
 VALUES = "values"
@@ -48,7 +48,7 @@ class FabricStrategy(shared.SyncsFirst, DDPStrategy):
     def __init__(self, connection: shared.Connection) -> None:
         self.connection = connection
         super().__init__(**connection.ddp_arguments)
-        self._backward_sync_control: Any = SimpleNamespace(no_backward_sync=self._no_sync)
+        set_no_backward_sync(self, self._no_sync)
 
     @property
     def precision(self) -> Precision:

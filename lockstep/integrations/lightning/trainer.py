@@ -18,6 +18,7 @@ from lockstep.errors import ConfigError
 from lockstep.integrations.bridge.core import make_plain
 from lockstep.integrations.lightning import shared
 from lockstep.integrations.lightning.fabric import FabricStrategy
+from lockstep.internals import lightning as internals
 from lockstep.strategies.training.optimizers.prepared import parameters_of
 
 STEPS = ("training_step", "validation_step", "test_step", "predict_step")
@@ -39,7 +40,7 @@ class _Steps(Precision):
         shared.backward(self._connection.bridge, tensor, *args, **kwargs)
 
     def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **_: Any) -> Any:
-        result = self._wrap_closure(model, optimizer, closure)
+        result = internals.run_closure(self, model, optimizer, closure)
         self._connection.bridge.step(optimizer)
         return result
 
@@ -50,7 +51,7 @@ class _Steps(Precision):
         self._connection.bridge.clip_by_value(parameters_of(optimizer), clip_val)
 
 
-class LockstepStrategy(shared.SyncsFirst, DDPStrategy):
+class LockstepStrategy(shared.SyncsFirst, internals.PassesForFabrics, DDPStrategy):
     """For `Trainer` or `Fabric`: what Lightning's DDP computes, on any backend. Building one is not collective.
 
     Args:
@@ -68,12 +69,16 @@ class LockstepStrategy(shared.SyncsFirst, DDPStrategy):
         super().__init__(**self.connection.ddp_arguments)
         self._loading: Any = None
 
-    @property
-    def _precision(self) -> None:
-        """Only Fabric asks this, first of all. Its strategies have other methods under the same names."""
-        connection, self.__class__ = self.connection, FabricStrategy
-        self.__dict__.clear()
+    def _attach_to_fabric(self, precision: Any) -> None:
+        """Fabric's strategies have other methods under the same names, so this object becomes one of those."""
+        connection, accelerator = self.connection, self.accelerator
+        vars(self).clear()
+        self.__class__ = FabricStrategy
         FabricStrategy.__init__(self, connection)
+        self.accelerator, self.precision = accelerator, precision
+
+    # Fabric assigns this as it attaches a strategy, and `Trainer` never does.
+    precision = property(fset=_attach_to_fabric)
 
     @property
     def precision_plugin(self) -> Precision:
@@ -100,8 +105,7 @@ class LockstepStrategy(shared.SyncsFirst, DDPStrategy):
                     "Lockstep runs the backward pass, so LightningModule.backward can't. Use on_after_backward."
                 )
             make_plain(module)
-            if self._layer_sync:
-                self._layer_sync.apply(module)
+            internals.apply_sync_batchnorm(self, module)
             bridge.add_model(module)
             self.setup_optimizers(trainer)
             for optimizer in self.optimizers:

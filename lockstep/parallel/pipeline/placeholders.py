@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from lockstep.errors import LockstepError
-from lockstep.internals.torch import outside_subclasses
+from lockstep.internals.torch import VIEW_BASE, outside_subclasses
 from lockstep.pytree import replace_tensors, tensors_in
 
 # A call of a module: its name, and how often it has been called before in this pass. Or a weight's name, and WEIGHT.
@@ -29,7 +29,7 @@ HOST_READS = frozenset(
 # These take only a shape, type or device from all arguments but the first.
 CONVERSIONS = frozenset({"to", "type_as", "expand_as", "reshape_as", "view_as"})
 # Attributes that hold tensors, and that autograd and torch.compile look at.
-BOOKKEEPING = frozenset({"_base", "grad"})
+BOOKKEEPING = frozenset({VIEW_BASE, "grad"})
 PLACEMENT = (
     "Layers that are registered before the blocks run on the first stage, and those after them on the last. "
     "Register a layer in the order in which it runs, call it and don't read its weights, or leave out "

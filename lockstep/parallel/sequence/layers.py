@@ -17,6 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from lockstep.errors import ConfigError
 from lockstep.internals import transformers_attention as internals
+from lockstep.internals.transformers import attention_registrations, register_attention
 from lockstep.parallel.sequence import query_blocks, ulysses
 from lockstep.parallel.sequence.group import SequenceGroup
 from lockstep.patches import Patches
@@ -64,6 +65,7 @@ class SharedPass:
 
 
 def adapt(model: nn.Module, patches: Patches) -> None:
+    patches.on_undo(attention_registrations.acquire())
     for layer in internals.attention_layers(model):
         patches.set(layer, "config", internals.RedirectedConfig(layer.config))
     for module in model.modules():
@@ -76,8 +78,7 @@ def register(config: Any) -> None:
     """Before each pass, since the model's kind of attention may be switched at any time."""
     name = internals.plain_name(config)
     if internals.PREFIX + name not in AttentionInterface():
-        AttentionInterface.register(internals.PREFIX + name, _attention_for(name))
-        AttentionMaskInterface.register(internals.PREFIX + name, functools.partial(_full_mask, name))
+        register_attention(internals.PREFIX + name, _attention_for(name), functools.partial(_full_mask, name))
 
 
 def _rotary_tables(forward: Callable[..., Any], x: Any, position_ids: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,13 +8,13 @@ import contextlib
 import torch
 
 from lockstep.internals import fsdp as internals
-from lockstep.patches import patched
+from lockstep.internals.torch import pinning_with
 from lockstep.transfers import empty_on_host, pin
 
 
 def pinning_exactly() -> contextlib.AbstractContextManager[None]:
     """For `fully_shard`, which pins each offloaded shard with PyTorch's allocator."""
-    return patched(torch.Tensor, "pin_memory", pin)
+    return pinning_with(pin)
 
 
 class HostGradients:

@@ -190,7 +190,7 @@ class ZeroBackend(Backend):
 
     def __init__(self, comm: ProcessGroupCommunicator, config: StrategyConfig) -> None:
         super().__init__(comm, config)
-        internals.load(comm.device)
+        self._detach = internals.attach(comm.device, comm.group)
         self.shards_optimizer = config.zero_stage != 0
         self.shards_weights = config.zero_stage == 3
         self.uses_host_adam = config.offload_optimizer
@@ -221,4 +221,4 @@ class ZeroBackend(Backend):
         return FlatZeroEngine(plan) if self.shards_optimizer else Zero0Engine(plan)
 
     def close(self) -> None:
-        internals.forget_process_group(self.comm.group)
+        self._detach()

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from lockstep.config import StrategyConfig
 from lockstep.errors import ConfigError
-from lockstep.internals.deepspeed_adam import WAY_ROUND, load_kernel
+from lockstep.internals.deepspeed_adam import require_kernel
 from lockstep.ranks.process_group import ProcessGroupCommunicator
 from lockstep.strategies.backends.base import Engine, ModelPlan
 from lockstep.strategies.backends.zero import ZeroBackend
@@ -51,11 +51,7 @@ class ZenFlowBackend(ZeroBackend):
                         f"ZenFlow gives each rank {partition} elements of the parameter group of {info.name}, "
                         f"which is less than its columns of {shape[0]}. Merge that group with another."
                     )
-        try:
-            load_kernel()
-        except ConfigError as error:
-            advice = "Install one (g++), or remove the zenflow block."
-            raise ConfigError(str(error).replace(WAY_ROUND, advice)) from error
+        require_kernel("remove the zenflow block")
 
     def create_engine(self, plan: ModelPlan) -> Engine:
         return ZenFlowEngine(plan) if plan.trained else super().create_engine(plan)

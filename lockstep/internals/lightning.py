@@ -1,0 +1,29 @@
+"""Lightning's private names."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+
+
+class PassesForFabrics:
+    """What Fabric reads of a strategy before it attaches one, and a strategy of `Trainer` lacks."""
+
+    _precision = None
+
+
+def run_closure(plugin: Any, model: Any, optimizer: Any, closure: Callable[[], Any]) -> Any:
+    """A precision plugin's closure, followed by Lightning's hooks and its gradient clipping."""
+    return plugin._wrap_closure(model, optimizer, closure)
+
+
+def apply_sync_batchnorm(strategy: Any, module: nn.Module) -> None:
+    """If the `Trainer` was asked for it."""
+    if strategy._layer_sync:
+        strategy._layer_sync.apply(module)
+
+
+def set_no_backward_sync(strategy: Any, no_sync: Callable[..., Any]) -> None:
+    """Have `fabric.no_backward_sync` call `no_sync(module, enabled)`."""
+    strategy._backward_sync_control = SimpleNamespace(no_backward_sync=no_sync)
