@@ -47,6 +47,9 @@ class LockstepError(Exception):
 class ConfigError(LockstepError):
     """An option, file or argument is unknown, conflicting or can't be honoured."""
 
+    # The config file whose name the message begins with, if any.
+    file: str | None = None
+
     def __str__(self) -> str:
         # It may quote any part of a file. The cause comes first, and the fix last.
         text, half = super().__str__(), LONGEST_MESSAGE // 2

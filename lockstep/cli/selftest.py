@@ -60,7 +60,7 @@ def selftest(
             f"--ranks is {ranks}, but {launcher.name} started {launcher.size}. Leave --ranks out."
         )
     # A mismatch is most often the echo of another rank's failure.
-    report = min(reports, key=lambda each: (each.passed, _first_error(each).startswith("RankMismatchError")))
+    report = min(reports, key=lambda each: (each.passed, each.began_with_mismatch))
     if launcher.rank:
         # The coordinator may only know that this rank was lost.
         _show_details(report, Console(stderr=True), "failed", f"rank {launcher.rank}: ")
@@ -79,10 +79,6 @@ def _run(options: dict[str, Any], folder: Path | None) -> "Report":
     # DeepSpeed prints as it is imported.
     with changed_environment(settings), contextlib.redirect_stdout(sys.stderr):
         return run_selftest(options, folder)
-
-
-def _first_error(report: "Report") -> str:
-    return next((row.detail for row in report.results if row.verdict == "failed" and row.detail), "")
 
 
 def _show(report: "Report") -> None:

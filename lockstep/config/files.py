@@ -65,9 +65,11 @@ def naming_file(path: Path | str | None) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        if path is None or str(error).startswith(f"{path}: "):
+        if path is None or error.file == str(path):
             raise
-        raise ConfigError(f"{path}: {error}") from None
+        named = ConfigError(f"{path}: {error}")
+        named.file = str(path)
+        raise named from None
 
 
 def plain_copy(value: Any, depth: int = 0) -> Any:
@@ -153,7 +155,7 @@ def _parse_yaml(text: str) -> Any:
         mark = error.problem_mark or error.context_mark
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         cause = ", ".join(filter(None, [error.context, error.problem]))
-        advice = " Indent with spaces, not tabs." if "'\\t'" in cause else ""
+        advice = " Indent with spaces, not tabs." if mark and text.startswith("\t", mark.index) else ""
         raise ConfigError(f"{place}not valid YAML: {cause}.{advice}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1

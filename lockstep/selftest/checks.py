@@ -44,6 +44,8 @@ class Report:
     ranks: int
     speeds: speeds.Speeds
     results: list[Result]
+    # Whether this rank's first error was a `RankMismatchError`.
+    began_with_mismatch: bool = False
 
     @property
     def passed(self) -> bool:
@@ -70,7 +72,7 @@ class SelfTest:
     def __init__(self, options: dict[str, Any], folder: Path | None) -> None:
         self._options = options
         with create_strategy("ddp", **options) as strategy:
-            self._speeds = speeds.measure(strategy._communicator)
+            self._speeds = speeds.measure(strategy.training.comm)
             self._is_coordinator = strategy.is_coordinator()
             self._job = Job(ranks=strategy.size())
             # Machines share no temporary folder, but often the one that they were started in.
@@ -80,11 +82,12 @@ class SelfTest:
         self._plain = functools.cache(Job.train_plain)
 
     def run(self) -> Report:
-        results, are_in_step = [], True
+        results, errors = [], list[type[Exception]]()
         try:
             for check in self._checks():
                 outcome: dict[str, Any] = {"verdict": "skipped", "detail": f"{check.needs} is not installed"}
-                if not are_in_step:
+                # Each further check would wait for the whole timeout.
+                if errors and issubclass(errors[-1], RankMismatchError):
                     outcome["detail"] = "the ranks lost each other in an earlier check"
                 elif find_spec(check.needs):
                     try:
@@ -93,15 +96,17 @@ class SelfTest:
                         outcome = {"verdict": verdict, "difference": difference, "allowed": allowed}
                     except Exception as error:
                         outcome = {"verdict": "failed", "detail": f"{type(error).__name__}: {error}"}
-                        # Each further check would wait for the whole timeout.
-                        are_in_step = not isinstance(error, RankMismatchError)
+                        errors.append(type(error))
                 results.append(
                     Result(check=check.name, backend=check.backend, precision=check.precision, **outcome)
                 )
         finally:
             if self._is_coordinator:
                 shutil.rmtree(self._folder, ignore_errors=True)
-        return Report(ranks=self._job.ranks, speeds=self._speeds, results=results)
+        is_echo = bool(errors) and issubclass(errors[0], RankMismatchError)
+        return Report(
+            ranks=self._job.ranks, speeds=self._speeds, results=results, began_with_mismatch=is_echo
+        )
 
     def _checks(self) -> Iterator[Check]:
         job, partial = self._job, functools.partial

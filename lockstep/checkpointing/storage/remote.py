@@ -161,7 +161,7 @@ class RemoteFolder(Folder):
                 return action()
             except FileNotFoundError as error:
                 # A misspelled bucket is not a run that has yet to save.
-                if "NoSuchBucket" in str(error.__cause__) or "bucket does not exist" in str(error):
+                if _s3_error_code(error) == "NoSuchBucket":
                     raise self._failure(verb, name, error) from unless_secret(error)
                 raise FileNotFoundError(
                     errno.ENOENT, "No such file", without_secrets(self.locate(name))
@@ -171,6 +171,15 @@ class RemoteFolder(Folder):
                 if isinstance(error, PERMANENT_ERRORS) or not pauses or time.monotonic() > deadline:
                     raise self._failure(verb, name, error) from unless_secret(error)
                 time.sleep(pauses.pop(0))
+
+
+def _s3_error_code(error: BaseException | None) -> str | None:
+    """s3fs raises its errors from botocore's, which carry the server's response."""
+    while error is not None:
+        if isinstance(response := getattr(error, "response", None), Mapping):
+            return response.get("Error", {}).get("Code")
+        error = error.__cause__
+    return None
 
 
 def _entry(item: Mapping[str, Any]) -> FileInfo:
