@@ -65,9 +65,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    for path in _MODULES if name in __all__ else ():
-        if value := getattr(importlib.import_module(f"lockstep.{path}"), name, None):
-            return globals().setdefault(name, value)
+    if name in __all__:
+        for path in _MODULES:
+            if value := getattr(importlib.import_module(f"lockstep.{path}"), name, None):
+                return globals().setdefault(name, value)
     raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
 
 

@@ -101,7 +101,7 @@ def run_plain(setup: Setup, batches: list[Any], reordered: bool) -> Reference:
     optimizer = job.build_optimizer()
     stepped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     trace, scale = Trace(), 3.0 if reordered else 1.0
-    generators = repr(map_tensors(torch.Tensor.tolist, capture_rng_state(device)))
+    rng_state = repr(map_tensors(torch.Tensor.tolist, capture_rng_state(device)))
     for window in _windows(batches, setup):
         weights = [float((job.weight or count_samples)(batch)) for batch in window]
         total = counted = 0.0
@@ -138,7 +138,7 @@ def run_plain(setup: Setup, batches: list[Any], reordered: bool) -> Reference:
             for path, module in model.named_modules()
             if isinstance(module, RunningNorm) and module.training and module.track_running_stats
         ],
-        draws_random_numbers=generators != repr(map_tensors(torch.Tensor.tolist, capture_rng_state(device))),
+        draws_random_numbers=rng_state != repr(map_tensors(torch.Tensor.tolist, capture_rng_state(device))),
         buffer_names={name for name, _ in model.named_buffers(remove_duplicate=False)},
     )
 
@@ -157,8 +157,8 @@ def run_strategy(setup: Setup, batches: list[Any], spec: str) -> Trace:
         )
         rank, size = strategy.data_parallel_rank(), strategy.data_parallel_size()
         trace = Trace()
-        for distributed in _windows(batches, setup):
-            own = [strategy.to_device(batch) for batch in distributed[rank::size]]
+        for all_batches in _windows(batches, setup):
+            own = [strategy.to_device(batch) for batch in all_batches[rank::size]]
             for window in strategy.accumulate(own, job.weight, steps=math.ceil(setup.window / size)):
                 strategy.forward_backward(window, lambda batch: job.loss(model, batch), model)
             result = strategy.step(optimizer, max_grad_norm=job.max_grad_norm or math.inf)

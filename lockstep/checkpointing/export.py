@@ -217,7 +217,7 @@ def tensor_extras(extra_state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 @dataclasses.dataclass
 class Export:
-    """A plan, and a way to fetch a whole tensor by key. Only the coordinator gets it, but all must ask."""
+    """A plan, and a way to fetch a full tensor by key. Only the coordinator gets it, but all must ask."""
 
     plan: ExportPlan
     fetch: Callable[[str], torch.Tensor | None]
@@ -273,7 +273,7 @@ class Export:
         return [*self.plan.weights, *self.plan.texts]
 
     def write(self, comm: Communicator, write_file: WriteFile) -> None:
-        """Collective. The index and configs come last, so that a cut-off export does not look whole."""
+        """Collective. The index and configs come last, so that a cut-off export does not look complete."""
         for name, outputs in self.plan.weights.items():
             self._write_weights(comm, write_file, name, outputs)
             give_back_free_pages()
@@ -288,8 +288,9 @@ class Export:
         for keys, alike in itertools.groupby(outputs, lambda output: output.keys):
             fetched: Any = {key: self.fetch(key) for key in keys}
             conversion = Conversion(self.plan.steps, lambda key, fetched=fetched: fetched[key].contiguous())  # type: ignore[misc]
-            for output in alike if is_wanted else ():
-                yield output.name, conversion.compute(output.source).to(output.dtype).contiguous()
+            if is_wanted:
+                for output in alike:
+                    yield output.name, conversion.compute(output.source).to(output.dtype).contiguous()
 
     def _write_weights(
         self, comm: Communicator, write_file: WriteFile, name: str, outputs: list[Output]
@@ -311,8 +312,9 @@ class Export:
             if name in staged:
                 folder.write(staged[name], chunks)
                 return
-            for index in indexes if staged else ():
-                folder.remove(index)
+            if staged:
+                for index in indexes:
+                    folder.remove(index)
             while staged:
                 weights, partial = staged.popitem()
                 folder.move(partial, weights)
@@ -321,14 +323,17 @@ class Export:
         try:
             self.write(comm, write_file)
         finally:
-            with contextlib.suppress(CheckpointError):
-                for partial in staged.values() if comm.rank == 0 else ():
-                    folder.remove(partial)
+            if comm.rank == 0:
+                with contextlib.suppress(CheckpointError):
+                    for partial in staged.values():
+                        folder.remove(partial)
         on_coordinator(comm, self.call, lambda: self._remove_stale_weights(folder))
 
     def _remove_stale_weights(self, folder: Folder) -> None:
         stems = {match[1] for name in self.plan.weights if (match := _WEIGHT_FILE.fullmatch(name))}
-        for name in set(folder.entries()) - set(self.file_names()) if stems else ():
+        if not stems:
+            return
+        for name in set(folder.entries()) - set(self.file_names()):
             if (match := _WEIGHT_FILE.fullmatch(final_name(name))) and match[1] in stems:
                 folder.remove(name)
 

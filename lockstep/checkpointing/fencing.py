@@ -128,7 +128,7 @@ class SeriesFence:
         return found
 
 
-def survey(series: Series, step: int, among: Collection[Entry] | None = None) -> Position:
+def position_after(series: Series, step: int, among: Collection[Entry] | None = None) -> Position:
     """The position of a job that is about to go on from `step`, and so leaves the later checkpoints `among`."""
     abandoned, generation = set(), series.run_file().generation
     for entry, summary in series.current(recheck=None):
@@ -142,20 +142,22 @@ def survey(series: Series, step: int, among: Collection[Entry] | None = None) ->
     return Position(generation=generation + 1, step=step, abandoned=frozenset(abandoned))
 
 
-class Surroundings(NamedTuple):
+class SeriesPosition(NamedTuple):
     # The identity of a series' root.
     root: str
     # Of a job that loads all parts. One that loads only some doesn't go back.
     position: Position | None
 
 
-def survey_around(folder: Folder, *, is_whole: bool) -> Surroundings | None:
+def find_series_position(folder: Folder, *, loads_all: bool) -> SeriesPosition | None:
     """For a job that is about to load `folder`, if that is one of a series."""
     # A reader may have no right to list the root.
     with contextlib.suppress(CheckpointError):
         if found := Series.around(folder):
             series, entry = found
-            return Surroundings(series.root.identity, survey(series, entry.step) if is_whole else None)
+            return SeriesPosition(
+                series.root.identity, position_after(series, entry.step) if loads_all else None
+            )
     return None
 
 

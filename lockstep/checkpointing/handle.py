@@ -8,13 +8,13 @@ from typing import Any
 from lockstep.checkpointing.background import AfterCommit, PendingSave
 from lockstep.checkpointing.capture import capture
 from lockstep.checkpointing.export import Export, ExportOption, ExportOptions
-from lockstep.checkpointing.fencing import Fence, PathFence, continuing, survey_around
+from lockstep.checkpointing.fencing import Fence, PathFence, continuing, find_series_position
 from lockstep.checkpointing.foreign.layouts import is_foreign
 from lockstep.checkpointing.foreign.loading import load_foreign
 from lockstep.checkpointing.foreign.paths import opened
 from lockstep.checkpointing.format.manifest import Manifest
 from lockstep.checkpointing.format.reader import Reader
-from lockstep.checkpointing.format.rereading import read_whole_save
+from lockstep.checkpointing.format.rereading import read_consistently
 from lockstep.checkpointing.history import Position
 from lockstep.checkpointing.parts import AveragePart, ModelPart, ObjectPart, Part, RngStatePart, classify
 from lockstep.checkpointing.parts.base import LoadOptions
@@ -197,7 +197,7 @@ class CheckpointHandle:
                 LoadOptions(strict=strict, hyperparameters=hyperparameters),
             ),
         )
-        around = on_coordinator(comm, "load", lambda: survey_around(folder, is_whole=only is None))
+        in_series = on_coordinator(comm, "load", lambda: find_series_position(folder, loads_all=only is None))
         try:
             loaded = self.load_holding(folder, 0, options, only)
         except CheckpointError as error:
@@ -208,12 +208,12 @@ class CheckpointHandle:
             ) from None
         if only is None:
             self.job.history.paths[folder.identity] = continuing(Position(step=loaded.step), loaded)
-        if around and around.position:
-            earlier = self.history.positions.get(around.root)
-            around.position.went_back_to = earlier.went_back_to if earlier else None
-            self.history.positions[around.root] = continuing(around.position, loaded)
-        elif around:
-            self.history.sources.add(around.root)
+        if in_series and in_series.position:
+            earlier = self.history.positions.get(in_series.root)
+            in_series.position.went_back_to = earlier.went_back_to if earlier else None
+            self.history.positions[in_series.root] = continuing(in_series.position, loaded)
+        elif in_series:
+            self.history.sources.add(in_series.root)
         return loaded.step
 
     def load_foreign(
@@ -261,7 +261,7 @@ class CheckpointHandle:
         def read() -> Manifest:
             return self.load_from(open_together(self.comm, "load", folder), options, only)
 
-        return read_whole_save(self.comm, folder, read, seconds)
+        return read_consistently(self.comm, folder, read, seconds)
 
     def load_from(self, reader: Reader, options: LoadOptions, only: Iterable[str] | None = None) -> Manifest:
         """`load` through the `reader` of a checkpoint or a snapshot. Collective.
@@ -272,7 +272,7 @@ class CheckpointHandle:
         names = str([part.name for part in parts])
         self.comm.require_equal("load", "parts", {"parts": names, "options": str(options)})
         for part in parts:
-            part.survey()
+            part.exchange_facts()
         loaded = restore(self.job, reader, parts, options)
         if only is None:
             self.history.parent = loaded.id

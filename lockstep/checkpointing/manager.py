@@ -115,7 +115,7 @@ class CheckpointManager:
         self._run.snapshot(step)
 
     def wait(self) -> None:
-        """Wait until a background save is committed, and the last snapshot is whole. Collective.
+        """Wait until a background save is committed, and the last snapshot is complete. Collective.
 
         Raises:
             CheckpointError: On every rank, where it failed.

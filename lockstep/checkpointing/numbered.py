@@ -22,7 +22,7 @@ def saved_at(path: Path) -> float:
     return head.lineage.time if head and head.lineage else 0.0
 
 
-def is_whole(path: Path) -> bool:
+def is_complete(path: Path) -> bool:
     """It checks sizes, not content, and warns of damage."""
     try:
         if not is_foreign(path):

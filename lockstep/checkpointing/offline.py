@@ -11,7 +11,7 @@ from lockstep.checkpointing.export import Export, ExportOptions, ExportPlan, Ten
 from lockstep.checkpointing.format.faults import DamagedCheckpointError
 from lockstep.checkpointing.format.manifest import DTYPES, MANIFEST
 from lockstep.checkpointing.format.reader import SHARED_DOCUMENT, Reader, rank_document, stat_files
-from lockstep.checkpointing.format.rereading import read_whole_save, until_steady
+from lockstep.checkpointing.format.rereading import read_consistently, until_steady
 from lockstep.checkpointing.parts.optimizer import read_owned_state
 from lockstep.checkpointing.series import Series, checkpoint_or_newest
 from lockstep.checkpointing.storage import Location, open_folder
@@ -27,7 +27,7 @@ OnProgress = Callable[[int, int], object]
 
 
 def read_state_dict(path: Location, name: str = "model", *, storage_options: StorageOptions = None) -> Any:
-    """Read one part of a checkpoint, with whole CPU tensors. Not collective, and it needs no strategy.
+    """Read one part of a checkpoint, with full CPU tensors. Not collective, and it needs no strategy.
 
     Args:
         path: A checkpoint's folder or fsspec URL, or a manager's root for its newest one.
@@ -55,7 +55,7 @@ def _with_reader(path: Location, storage_options: StorageOptions, read: Callable
 
     def newest(hold_seconds: float) -> T:
         folder = checkpoint_or_newest(root)
-        return read_whole_save(comm, folder, lambda: read(Reader.open(folder)), hold_seconds)
+        return read_consistently(comm, folder, lambda: read(Reader.open(folder)), hold_seconds)
 
     return newest(0) if root.exists(MANIFEST) else until_steady(comm, root, Series(root).view, newest)
 
@@ -69,7 +69,7 @@ def _read_part(reader: Reader, name: str) -> Any:
     document = reader.read_documents({name: SHARED_DOCUMENT})[name]
     if kind == "object":
         return document
-    tensors = reader.read_whole(reader.named_tensors(name))
+    tensors = reader.read_full(reader.named_tensors(name))
     if kind == "model":
         tensors |= {alias: tensors[key] for alias, key in document["aliases"].items()}
         tensors |= document["extra_state"]
@@ -218,7 +218,7 @@ def _export(
 
     def fetch(key: str) -> torch.Tensor:
         full = (
-            extras if key in extras else reader.read_whole({key: tensors[document["aliases"].get(key, key)]})
+            extras if key in extras else reader.read_full({key: tensors[document["aliases"].get(key, key)]})
         )
         progress(size_of[key], total)
         return full[key]

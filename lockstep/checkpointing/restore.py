@@ -38,7 +38,7 @@ def open_together(comm: Communicator, call: str, folder: Folder) -> Reader:
     raw = on_coordinator(comm, call, lambda: read_manifest(folder))
     reader = together(comm, call, lambda: Reader.open(folder, raw))
     together(comm, call, lambda: None if comm.rank else reader.check_sizes())
-    reader.is_known_whole = True
+    reader.is_known_complete = True
     return reader
 
 

@@ -8,14 +8,14 @@ from concurrent.futures import Future
 from lockstep.checkpointing.background import AfterCommit
 from lockstep.checkpointing.capture import check_step
 from lockstep.checkpointing.export import ExportOption
-from lockstep.checkpointing.fencing import SeriesFence, continuing, survey
+from lockstep.checkpointing.fencing import SeriesFence, continuing, position_after
 from lockstep.checkpointing.format import layout
 from lockstep.checkpointing.format.faults import DamagedCheckpointError
 from lockstep.checkpointing.format.rereading import until_steady
 from lockstep.checkpointing.handle import CheckpointHandle
 from lockstep.checkpointing.history import Position
-from lockstep.checkpointing.memory.reader import Found, find_snapshots, open_snapshot
-from lockstep.checkpointing.memory.snapshots import Snapshots
+from lockstep.checkpointing.memory.reader import StoredSnapshot, find_snapshots, open_snapshot
+from lockstep.checkpointing.memory.snapshots import MemorySnapshots
 from lockstep.checkpointing.memory.store import Store
 from lockstep.checkpointing.parts.base import LoadOptions
 from lockstep.checkpointing.series import Entry, Series, Summary
@@ -42,10 +42,10 @@ class Run:
         # Until it has resumed or saved, the job may be the restart of one that went back.
         self._has_begun = False
         if self._root not in self._own.snapshots:
-            self._own.snapshots[self._root] = Snapshots(
+            self._own.snapshots[self._root] = MemorySnapshots(
                 handle.comm, series, handle.job.history, self._own, handle.job.background_saves
             )
-        self.snapshots: Snapshots = self._own.snapshots[self._root]
+        self.snapshots: MemorySnapshots = self._own.snapshots[self._root]
 
     # Beginning without a resume
 
@@ -125,7 +125,7 @@ class Run:
             if step:
                 raise
             position = on_coordinator(
-                comm, "resume", lambda: survey(self.series, -1, self.series.known_before())
+                comm, "resume", lambda: position_after(self.series, -1, self.series.known_before())
             )
         finally:
             for problem in problems:
@@ -143,11 +143,13 @@ class Run:
         if step is None or (not self._has_begun and self._has_gone_back_to(step, snapshots)):
             return self._load_newest(snapshots, options, problems, hold)
         if step == 0:
-            return on_coordinator(comm, "resume", lambda: survey(series, -1))
-        entry, position = on_coordinator(comm, "resume", lambda: (self._find(step), survey(series, step)))
+            return on_coordinator(comm, "resume", lambda: position_after(series, -1))
+        entry, position = on_coordinator(
+            comm, "resume", lambda: (self._find(step), position_after(series, step))
+        )
         return continuing(position, self.handle.load_holding(series.folder(entry), hold, options))
 
-    def _has_gone_back_to(self, step: int, snapshots: list[Found]) -> bool:
+    def _has_gone_back_to(self, step: int, snapshots: list[StoredSnapshot]) -> bool:
         """Whether what is newest comes from a job that began with `resume(step)`. Collective."""
         lineages = (summary.lineage for _, summary in self.series.current() if summary.lineage)
         newest = on_coordinator(self._comm, "resume", lambda: next(lineages, None))
@@ -181,7 +183,7 @@ class Run:
         )
 
     def _load_newest(
-        self, snapshots: list[Found], options: LoadOptions, problems: list[str], hold: float
+        self, snapshots: list[StoredSnapshot], options: LoadOptions, problems: list[str], hold: float
     ) -> Position:
         comm, series = self._comm, self.series
         damage: dict[Entry, str] = {}
@@ -214,7 +216,7 @@ class Run:
         raise CheckpointNotFoundError
 
     def _load_snapshot(
-        self, found: Found, options: LoadOptions, damaged: set[Entry], problems: list[str]
+        self, found: StoredSnapshot, options: LoadOptions, damaged: set[Entry], problems: list[str]
     ) -> Position | None:
         try:
             with open_snapshot(self._comm, found) as reader:
@@ -231,7 +233,9 @@ class Run:
     def _going_on_from(self, step: int, damaged: set[Entry]) -> Position:
         """A later checkpoint that was not passed over is one that another job has saved meanwhile."""
         return on_coordinator(
-            self._comm, "resume", lambda: survey(self.series, step, damaged | self.series.known_before())
+            self._comm,
+            "resume",
+            lambda: position_after(self.series, step, damaged | self.series.known_before()),
         )
 
     def _entries_to_resume(self) -> list[Entry]:
@@ -246,7 +250,7 @@ class Run:
         return entries
 
 
-def _is_newer(snapshot: Found, entry: Entry, summary: Summary) -> bool:
+def _is_newer(snapshot: StoredSnapshot, entry: Entry, summary: Summary) -> bool:
     if summary.lineage is None:
         return snapshot.step > entry.step
     return (snapshot.lineage.generation, snapshot.step) > (summary.lineage.generation, entry.step)

@@ -77,12 +77,12 @@ class Series:
         return self.root.child(entry.name)
 
     def entries(self) -> list[Entry]:
-        """Newest first, whole or not."""
+        """Newest first, complete or not."""
         return sorted(filter(None, map(self._parse, self.root.subfolders())), reverse=True)
 
     def summarize(self, entry: Entry) -> Summary:
         folder = self.folder(entry)
-        head, marked = layout.read_head(folder), layout.set_aside_ids(self._keeper_of_marks(entry))
+        head, marked = layout.read_head(folder), layout.set_aside_ids(self._folder_of_marks(entry))
         saves = [] if head else layout.save_ids(folder)
         ids = [head.id] if head else [save_id for save_id in saves if layout.was_committed(folder, save_id)]
         live = [save_id for save_id in ids if save_id not in marked]
@@ -111,10 +111,10 @@ class Series:
 
     def set_aside(self, entry: Entry, ids: Iterable[str]) -> None:
         for save_id in ids:
-            layout.set_aside(self._keeper_of_marks(entry), save_id)
+            layout.set_aside(self._folder_of_marks(entry), save_id)
         self.summarize(entry)
 
-    def _keeper_of_marks(self, entry: Entry) -> Folder:
+    def _folder_of_marks(self, entry: Entry) -> Folder:
         # A checkpoint that the user has linked in may go on counting in its own series.
         return self.root if self.root.link_target(entry.name) else self.folder(entry)
 
@@ -139,13 +139,13 @@ class Series:
         return found
 
     def latest(self) -> Folder | None:
-        return self._first_whole(entry for entry, _ in self.current())
+        return self._first_complete(entry for entry, _ in self.current())
 
     def best(self) -> Folder | None:
         scores = [(each.score, entry) for entry, each in self.current() if each.score is not None]
-        return self._first_whole(entry for _, entry in sorted(scores))
+        return self._first_complete(entry for _, entry in sorted(scores))
 
-    def _first_whole(self, entries: Iterable[Entry]) -> Folder | None:
+    def _first_complete(self, entries: Iterable[Entry]) -> Folder | None:
         for entry in entries:
             with contextlib.suppress(CheckpointNotFoundError, DamagedCheckpointError):
                 if self.verdicts.get(self.stamp(entry), True):

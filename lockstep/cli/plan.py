@@ -130,7 +130,7 @@ def _show(result: "Plan") -> None:
             advice += f"Most of that is activations: try fewer --tokens, {fused}or sequence parallelism."
         else:
             advice += (
-                "Most of that is whole weights and gradients: use larger devices, train fewer parameters, or split "
+                "Most of that is full weights and gradients: use larger devices, train fewer parameters, or split "
                 "the model further with --tensor-parallel-size, --expert-parallel-size or --pipeline-parallel-size."
             )
     console.print(advice, soft_wrap=True)

@@ -33,7 +33,7 @@ LAUNCHER_KEYS = (
 )
 NO_EFFECT = {
     "zero3_init_flag": "strategy.init_context() decides how a model is built",
-    "zero3_save_16bit_model": "strategy.export() always writes whole weights",
+    "zero3_save_16bit_model": "strategy.export() always writes full weights",
     "offload_optimizer_nvme_path": "it is for offload to NVMe",
     "offload_param_nvme_path": "it is for offload to NVMe",
     "is_train_batch_min": "the batch size is that of the loader you train on",

@@ -128,7 +128,7 @@ NO_EFFECT = {
     "use_data_before_expert_parallelism": "experts are always spread over neighbouring data-parallel ranks",
 }
 ZERO_NO_EFFECT = {
-    "stage3_gather_16bit_weights_on_model_save": "strategy.export() always writes whole weights",
+    "stage3_gather_16bit_weights_on_model_save": "strategy.export() always writes full weights",
     "elastic_checkpoint": ONE_FORMAT,
     "load_from_fp32_weights": ONE_FORMAT,
     "pipeline_loading_checkpoint": ONE_FORMAT,

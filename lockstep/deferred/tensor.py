@@ -155,12 +155,12 @@ def _view_of(memory: Memory, layout: torch.Tensor, device: torch.device) -> Defe
 
 
 def _on_meta(args: Any) -> Any:
-    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    def as_meta(tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, Deferred):
             return tensor.to("meta")
         return tensor.memory.layout.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
-    return map_tensors(stand_in, args)
+    return map_tensors(as_meta, args)
 
 
 def _frozen(arguments: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from lockstep.checkpointing.foreign.layouts import has_optimizer, is_foreign
-from lockstep.checkpointing.numbered import by_number, is_whole, saved_at
+from lockstep.checkpointing.numbered import by_number, is_complete, saved_at
 from lockstep.errors import CheckpointError, CheckpointNotFoundError, ConfigError, require_extra
 from lockstep.integrations.accelerate import Accelerator
 from lockstep.integrations.bridge.core import make_plain
@@ -157,7 +157,7 @@ class _LockstepTrainer(Trainer):
             bridge.forget(group)
             self.accelerator.lists.models.remove(self.model)
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = _last_whole_checkpoint(
+            resume_from_checkpoint = _last_complete_checkpoint(
                 Path(self.args.output_dir), self.args.save_only_model
             )
         return super().train(resume_from_checkpoint, *args, **kwargs)
@@ -175,7 +175,7 @@ class _LockstepTrainer(Trainer):
         return bridge.parts([bridge.group_of(self.model)]) | {"scheduler": self.lr_scheduler}
 
     def _needs_export(self) -> bool:
-        """Only an export can write a sharded model without holding it whole."""
+        """Only an export can write a sharded model without holding its full weights."""
         group = self.accelerator.bridge.group_of(self.model)
         return group is not None and not group.prepared.engine.parameters_are_masters
 
@@ -230,12 +230,12 @@ class _LockstepTrainer(Trainer):
         self.accelerator.bridge.load(self._parts(), self.state.best_model_checkpoint, ["model"])
 
 
-def _last_whole_checkpoint(root: Path, has_only_models: bool) -> str:
+def _last_complete_checkpoint(root: Path, has_only_models: bool) -> str:
     for path in reversed(sorted(by_number(root, "checkpoint-"), key=saved_at)):  # noqa: C413
         # This file is written last.
         state = path / "trainer_state.json"
-        is_complete = state.exists() and state.stat().st_size and is_whole(path)
-        if is_complete and (has_only_models or not is_foreign(path) or has_optimizer(path)):
+        is_finished = state.exists() and state.stat().st_size and is_complete(path)
+        if is_finished and (has_only_models or not is_foreign(path) or has_optimizer(path)):
             return str(path)
     raise CheckpointNotFoundError(
         f"There is no complete checkpoint-N in {root}. Leave resume_from_checkpoint out."

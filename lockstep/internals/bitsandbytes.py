@@ -34,7 +34,7 @@ def scales_of(layer: Any) -> dict[str, torch.Tensor]:
 
 
 def load_scales(layer: Any, scales: dict[str, torch.Tensor], device: torch.device) -> None:
-    """In place, since each stand-in for the weight refers to this one object."""
+    """In place, since each copy of the weight refers to this one object."""
     loaded = type(layer.quant_state).from_dict({key: value.clone() for key, value in scales.items()}, device)
     vars(layer.quant_state).update(vars(loaded))
 

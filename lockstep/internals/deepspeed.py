@@ -183,7 +183,7 @@ class FlatPartition:
     def __init__(self, engine: Any) -> None:
         self._optimizer = optimizer = engine.optimizer
         _take_over(optimizer)
-        # It has these two only for half precision: an fp32 sum of each whole gradient before the reduction,
+        # It has these two only for half precision: an fp32 sum of each full gradient before the reduction,
         # and one of this rank's partition after it.
         optimizer.use_grad_accum_attribute = True
         optimizer._use_compact_grad_partition_buffer = lambda group: True
@@ -270,7 +270,7 @@ def pin_shards_together(parameters: list[Any]) -> None:
 
 
 def start_gather(parameters: list[Any]) -> Callable[[], None]:
-    """Returns a function, after whose call each parameter's data is whole for the current stream."""
+    """Returns a function, after whose call each parameter's data is all-gathered for the current stream."""
     from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
     # DeepSpeed would upload offloaded shards one by one, and wait for each.
@@ -284,7 +284,7 @@ def start_gather(parameters: list[Any]) -> Callable[[], None]:
             parameter.ds_tensor.data = shard
     if dist.get_world_size(parameters[0].ds_process_group) > 1:
         return handle.wait
-    # On one rank the data is whole already, and the handle would only stall the host.
+    # On one rank the data is unsharded already, and the handle would only stall the host.
     for parameter in parameters:
         parameter.ds_status = ZeroParamStatus.AVAILABLE
     return do_nothing

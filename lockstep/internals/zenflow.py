@@ -66,7 +66,7 @@ class ZenFlow:
         optimizer.is_zenflow_select_boundary = lambda: self._must_select or is_due()
 
         self._masters = optimizer.single_partition_of_fp32_groups
-        # What the host holds beside each group's stretch of the weights, by its name in a checkpoint.
+        # What the host holds beside each group's partition of the weights, by its name in a checkpoint.
         self._host: dict[str, list[torch.Tensor]] = {"master": [master.data for master in self._masters]}
         self._worker = _Worker(optimizer, self._host, cores) if engine.overlap_step else None
         if not self._worker:
@@ -144,8 +144,8 @@ class ZenFlow:
         """Make the host go on from the weights that the model now has."""
         self.wait()
         for key in ("master", "next_weights") if self._worker else ("master",):
-            stretches = self._optimizer.parallel_partitioned_bit16_groups
-            for copy, by_rank in zip(self._host[key], stretches, strict=True):
+            partitions = self._optimizer.parallel_partitioned_bit16_groups
+            for copy, by_rank in zip(self._host[key], partitions, strict=True):
                 copy.copy_(by_rank[self._rank].data)
 
     def close(self) -> None:
@@ -161,11 +161,11 @@ class ZenFlow:
         return sum(int(part.sum()) for flat in flats for part in flat.split(2**24))
 
     def blank(self, index: int, dtype: torch.dtype) -> Shard:
-        """New memory for this rank's stretch of a matrix, which is a run of its transpose."""
-        shard = self._stretch(index, self._host["master"])
+        """New memory for this rank's shard of a matrix, which is a range of its transpose."""
+        shard = self._shard(index, self._host["master"])
         return shard.like(torch.empty_like(shard.data, dtype=dtype))
 
-    def _stretch(self, index: int, flats: list[torch.Tensor]) -> Shard:
+    def _shard(self, index: int, flats: list[torch.Tensor]) -> Shard:
         matrix = self._matrices[index]
         nowhere = (self._group_of[id(matrix)], 0, 0, 0)
         position = self._optimizer.grad_position.get(self._optimizer.get_param_id(matrix), nowhere)
@@ -178,12 +178,12 @@ class ZenFlow:
         matrix = self._matrices[index]
         if self._optimizer.get_param_id(matrix) not in self._optimizer.grad_position:
             return self.blank(index, matrix.dtype)
-        shard = self._stretch(index, self._host["master"])
+        shard = self._shard(index, self._host["master"])
         return shard.like(self._optimizer._get_cpu_offload_accumulator_slice(matrix))
 
     def host_state(self, index: int, *, pending: bool) -> dict[str, Shard]:
         """Live memory. It is at rest after `wait`."""
-        state = {key: self._stretch(index, flats) for key, flats in self._host.items()}
+        state = {key: self._shard(index, flats) for key, flats in self._host.items()}
         return state | {PENDING: self._pending(index)} if pending else state
 
     def selection(self, index: int) -> dict[str, Any]:

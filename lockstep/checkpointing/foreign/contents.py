@@ -42,7 +42,7 @@ class Source:
         """The one that begins at `offset` in the flat `pieces`, laid end to end."""
         starts = list(itertools.accumulate(map(len, pieces), initial=0))
         if offset + math.prod(shape) > starts[-1]:
-            raise ValueError("its ranks' parts are too short for its parameters")
+            raise ValueError("its ranks' partitions are too short for its parameters")
 
         def read(start: int, stop: int) -> torch.Tensor:
             start, stop = start + offset, stop + offset
@@ -96,7 +96,7 @@ def read_safetensors(path: ForeignPath) -> dict[str, Source]:
 
 
 def as_values(node: Any) -> Any:
-    """With whole tensors of its own in place of sources, and plain dicts in place of inert objects."""
+    """With full tensors of its own in place of sources, and plain dicts in place of inert objects."""
     if isinstance(node, Source | torch.Tensor):
         return Source.of(node).full()
     if isinstance(node, Inert):

@@ -117,7 +117,9 @@ def _read_folder(folder: ForeignPath, contents: Contents) -> None:
         ("scheduler", SCHEDULERS, contents.schedulers),
     ]:
         # DeepSpeed's master weights are more exact than the copy that Trainer puts beside them.
-        for number in () if table else itertools.count():
+        if table:
+            continue
+        for number in itertools.count():
             if not (path := _find(folder, patterns, number)):
                 break
             state = _read(path)

@@ -1,4 +1,4 @@
-"""A DeepSpeed checkpoint's folder, in which each ZeRO rank has flat parts of the master weights and their state."""
+"""A DeepSpeed checkpoint, in which each ZeRO rank has flat partitions of the master weights and their state."""
 
 import math
 from collections.abc import Iterator
@@ -99,7 +99,7 @@ def _is_flat(value: Any) -> bool:
 
 
 def _stage_2(shapes: Any, pieces: list[torch.Tensor], paddings: Any) -> Iterator[tuple[str, Source]]:
-    """The group's parameters lie end to end, and each rank has one stretch of that."""
+    """The group's parameters lie end to end, and each rank has one partition of that."""
     offset = 0
     for (name, shape), padding in zip(shapes.items(), paddings or [0] * len(shapes), strict=True):
         yield name, Source.joined(shape, pieces, offset)
@@ -107,7 +107,7 @@ def _stage_2(shapes: Any, pieces: list[torch.Tensor], paddings: Any) -> Iterator
 
 
 def _stage_3(shapes: Any, pieces: list[torch.Tensor]) -> Iterator[tuple[str, Source]]:
-    """Each rank has an equal part of every parameter."""
+    """Each rank has an equal shard of every parameter."""
     offset = 0
     for name, shape in shapes.items():
         length = -(-math.prod(shape) // len(pieces))

@@ -70,7 +70,7 @@ def marker_file(save_id: str) -> str:
 
 
 def save_ids(folder: Folder) -> list[str]:
-    """The saves, whole or not, that have files here."""
+    """The saves, complete or not, that have files here."""
     matches = (_DATA_FOLDER.fullmatch(name) for name, entry in folder.entries().items() if entry.is_folder)
     # Lockstep makes no such link, and what lies behind one may be another checkpoint's.
     return [match[1] for match in matches if match and not folder.link_target(match[0])]
@@ -226,7 +226,7 @@ def repair_export_link(folder: Folder) -> None:
 
 
 def remove_checkpoint(folder: Folder) -> None:
-    """The manifest goes before the data, so that a kill leaves nothing that claims to be whole."""
+    """The manifest goes before the data, so that a kill leaves nothing that claims to be complete."""
     ids = sorted(set(save_ids(folder)) - set_aside_ids(folder))
     # A full disk must not stop what makes room on it.
     with contextlib.suppress(CheckpointError):

@@ -123,7 +123,7 @@ class Reader:
         self.manifest = manifest
         self.index = index or Index(folder, manifest)
         # Once the coordinator has seen every file, one that a rank can't find is no sign of damage.
-        self.is_known_whole = False
+        self.is_known_complete = False
 
     @classmethod
     def open(cls, folder: Folder, raw: bytes | None = None) -> "Reader":
@@ -161,7 +161,7 @@ class Reader:
         """A model's weights or an optimizer's element-wise state."""
         return {name: tensor for name, tensor in self.part(part).tensors.items() if not name.startswith(".")}
 
-    def read_whole(self, tensors: Mapping[Any, TensorRecord]) -> dict[Any, torch.Tensor]:
+    def read_full(self, tensors: Mapping[Any, TensorRecord]) -> dict[Any, torch.Tensor]:
         found = {
             key: torch.empty(tensor.shape, dtype=DTYPES[tensor.dtype], device="cpu")
             for key, tensor in tensors.items()
@@ -176,7 +176,7 @@ class Reader:
 
         Tensors that were saved from a GPU go to the part's entry in `devices`, and without those to the CPU.
         """
-        tensors = self.read_whole(
+        tensors = self.read_full(
             {
                 (part, name.removeprefix(document)): tensor
                 for part, document in wanted.items()
@@ -253,9 +253,11 @@ class Reader:
         tensor, out, first, box = request
         width, last, total = out.itemsize, first + out.numel(), math.prod(box_shape(tensor.shape, box))
         raw = as_bytes(out)
-        for piece in tensor.pieces if first < last else ():
+        for piece in tensor.pieces:
+            if first == last or piece.box != box:
+                continue
             since, until = (first - piece.start) // piece.length, -((piece.start - last) // piece.length)
-            for number in range(max(since, 0), min(until, piece.count)) if piece.box == box else ():
+            for number in range(max(since, 0), min(until, piece.count)):
                 start = piece.start + number * piece.length
                 stop = min(start + piece.length, total)
                 begin, end = max(first, start), min(last, stop)
@@ -275,7 +277,7 @@ class Reader:
         try:
             yield
         except FileNotFoundError as error:
-            if self.is_known_whole:
+            if self.is_known_complete:
                 raise CheckpointError(
                     f"Can't find {error.filename}, which the coordinator has just seen. Give all ranks one path on a "
                     "disk that they share, or a URL such as s3://bucket/run."

@@ -39,7 +39,7 @@ def until_steady(
     )
 
 
-def read_whole_save(comm: Communicator, folder: Folder, read: Callable[[], T], seconds: float = 0) -> T:
+def read_consistently(comm: Communicator, folder: Folder, read: Callable[[], T], seconds: float = 0) -> T:
     """`read`, which opens the checkpoint anew each time. Collective."""
 
     def attempt(needed: float) -> T:

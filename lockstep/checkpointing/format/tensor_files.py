@@ -114,20 +114,20 @@ def _join(file: FileRecord, wanted: dict[int, list[Target]], block_size: int, re
 
 def fetch(folder: Folder, span: Span) -> int:
     """Fill the targets, and return the bytes read. After an error, the targets may hold damaged data."""
-    landings = [_landing(block) for block in span.blocks]
+    buffers = [_read_buffers(block) for block in span.blocks]
     start = span.blocks[0].start
-    size = folder.read_into(span.file.path, start, [tile for tiles, _ in landings for tile in tiles])
-    for block, (tiles, to_copy) in zip(span.blocks, landings, strict=True):
+    size = folder.read_into(span.file.path, start, [tile for tiles, _ in buffers for tile in tiles])
+    for block, (tiles, to_copy) in zip(span.blocks, buffers, strict=True):
         if block.stop > start + size or checksum(*tiles) != block.checksum:
             raise DamagedCheckpointError(
                 f"{folder.locate(span.file.path)} is damaged: the checksum of the block at byte "
                 f"{block.start:,} does not match."
             )
-        _hand_out(tiles[0], block.start, to_copy)
+        _copy_to_targets(tiles[0], block.start, to_copy)
     return size
 
 
-def _landing(block: ChecksumBlock) -> tuple[list[memoryview], list[Target]]:
+def _read_buffers(block: ChecksumBlock) -> tuple[list[memoryview], list[Target]]:
     """The memory that the block is read into, and the targets that must then be copied out of it.
 
     Targets take their bytes directly, with scratch memory between, unless any overlap or are on a device.
@@ -147,7 +147,7 @@ def _scratch(size: int) -> memoryview:
     return np.empty(size, dtype=np.uint8).data
 
 
-def _hand_out(data: memoryview, start: int, targets: Sequence[Target]) -> None:
+def _copy_to_targets(data: memoryview, start: int, targets: Sequence[Target]) -> None:
     for offset, target in targets:
         source = np.frombuffer(data[offset - start :][: len(target)], dtype=np.uint8)
         if target.device.type == "cpu":

@@ -25,7 +25,7 @@ from lockstep.ranks.communicator import Communicator, name_ranks
 POLL_SECONDS = 0.002
 
 
-class Found(NamedTuple):
+class StoredSnapshot(NamedTuple):
     step: int
     lineage: Lineage
     store: str
@@ -34,14 +34,14 @@ class Found(NamedTuple):
     digest: str
 
 
-def find_snapshots(comm: Communicator, root: Folder, token: str) -> list[Found]:
-    """Those that were once whole, newest first. Collective."""
+def find_snapshots(comm: Communicator, root: Folder, token: str) -> list[StoredSnapshot]:
+    """Those that were once complete, newest first. Collective."""
     mine = []
     for store in Store.all(root):
         for slot in SLOTS:
             raw = store.manifest(slot) if store.token == token else None
             if raw and (head := head_of(raw[:HEADER_BYTES])) and head.lineage:
-                mine.append(Found(head.step, head.lineage, store.name, slot, checksum(raw)))
+                mine.append(StoredSnapshot(head.step, head.lineage, store.name, slot, checksum(raw)))
     everyone = {found for theirs in comm.allgather_object(mine) for found in theirs}
     return sorted(
         everyone, key=lambda each: (each.lineage.generation, each.lineage.time, each.digest), reverse=True
@@ -49,7 +49,7 @@ def find_snapshots(comm: Communicator, root: Folder, token: str) -> list[Found]:
 
 
 @contextlib.contextmanager
-def open_snapshot(comm: Communicator, found: Found) -> Iterator[Reader]:
+def open_snapshot(comm: Communicator, found: StoredSnapshot) -> Iterator[Reader]:
     """Raises `DamagedCheckpointError` unless each rank's shard is intact on some machine. Collective."""
     store = Store(found.store)
     is_here = any(each.name == found.store for each in Store.all())
@@ -65,7 +65,7 @@ def open_snapshot(comm: Communicator, found: Found) -> Iterator[Reader]:
         return
     if (background := comm.for_background()) is None:
         raise DamagedCheckpointError(
-            "It lies on several machines, and this strategy has no background connections."
+            "It lies on several machines, and this strategy has no background communicator."
         )
     servers = {
         name: ranks[comm.rank % len(ranks)]
@@ -166,11 +166,11 @@ class PeerFolder(LocalFolder):
         with contextlib.suppress(queue.Empty):
             while True:
                 requests.append(self._requests.get(timeout=POLL_SECONDS))
-        wishes: list[list[tuple[str, int, int]]] = [[] for _ in range(comm.size)]
+        wanted: list[list[tuple[str, int, int]]] = [[] for _ in range(comm.size)]
         for name, start, out, _ in requests:
-            wishes[self._servers[name]].append((name, start, len(out)))
-        asked = comm.alltoall_object(wishes)
-        answers = [(rank, self._answer(*wish)) for rank, theirs in enumerate(asked) for wish in theirs]
+            wanted[self._servers[name]].append((name, start, len(out)))
+        asked = comm.alltoall_object(wanted)
+        answers = [(rank, self._answer(*each)) for rank, theirs in enumerate(asked) for each in theirs]
         comm.send_and_receive(answers, [(self._servers[each.name], each.out) for each in requests])
         for request in requests:
             request.done.set_result(None)

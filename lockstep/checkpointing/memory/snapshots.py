@@ -20,7 +20,7 @@ from lockstep.ranks.communicator import Communicator
 
 
 @dataclasses.dataclass
-class Snapshots:
+class MemorySnapshots:
     """The job keeps it to its end, so it holds no handle, model or buffer of a save."""
 
     comm: Communicator

@@ -1,7 +1,7 @@
 """A job's folder in this machine's shared memory, and telling the folders that no run needs.
 
 It has two slots. Each is laid out as a checkpoint, with one data file of bare tensors for each rank whose shard this
-machine holds. A snapshot goes to one slot while the other stays whole.
+machine holds. A snapshot goes to one slot while the other stays complete.
 """
 
 import contextlib
@@ -159,7 +159,7 @@ def _is_private(path: Path) -> bool:
 
 
 def write(path: Path, data: bytes) -> None:
-    """Whole or not at all, and for this user alone."""
+    """Atomically, and readable by this user alone."""
     descriptor, partial = tempfile.mkstemp(dir=path.parent)
     with open(descriptor, "wb") as file:
         file.write(data)

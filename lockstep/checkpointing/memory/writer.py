@@ -57,7 +57,7 @@ class _Slot:
 class SnapshotWriter:
     """One store, with slots of a fixed size. Building it is collective, and raises where memory is short.
 
-    The snapshot at `earlier` stays until this one has a whole snapshot of its own.
+    The snapshot at `earlier` stays until this one has a complete snapshot of its own.
     """
 
     def __init__(
@@ -150,7 +150,7 @@ class SnapshotWriter:
             self._thread.start()
 
     def wait(self) -> None:
-        """Until the last snapshot is whole. Raises where a rank was lost meanwhile."""
+        """Until the last snapshot is complete. Raises where a rank was lost meanwhile."""
         if self._thread:
             self._thread.join()
         failure, self._failure, self._thread = self._failure, None, None

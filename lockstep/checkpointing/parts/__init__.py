@@ -144,7 +144,7 @@ def _check_ordinary(job: LiveJob, name: str, target: Any, managed: set[int]) -> 
         )
     if job.live_model(target) is not None or job.live_optimizer(target) is not None:
         raise ConfigError(
-            f"{name}= is prepared, so its shards are saved as one whole. Pass it alone, without per_rank or a list."
+            f"{name}= is prepared, so its shards are saved as one state. Pass it alone, without per_rank or a list."
         )
     if isinstance(target, torch.optim.Optimizer):
         if any(id(parameter) in managed for group in target.param_groups for parameter in group["params"]):

@@ -1,7 +1,7 @@
 """How a library rearranges weights when it saves them, as plain data.
 
 transformers fuses and renames weights as it loads, and undoes that in `save_pretrained`. Running its code on
-tensors with no memory gives a list of steps, which an export replays on a few whole tensors at a time.
+tensors with no memory gives a list of steps, which an export replays on a few full tensors at a time.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -27,12 +27,12 @@ class UnknownConversionError(Exception):
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, stand_ins: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, meta_tensors: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
         self.steps: list[list[Any]] = []
         # Each tensor is kept, so that its id stays its own.
         self._sources: dict[int, tuple[Source, torch.Tensor]] = {
-            id(t): (key, t) for key, t in stand_ins.items()
+            id(t): (key, t) for key, t in meta_tensors.items()
         }
 
     def source_of(self, tensor: torch.Tensor) -> Source:
@@ -58,11 +58,11 @@ class _Recorder(TorchDispatchMode):
 
 def record(
     convert: Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]],
-    stand_ins: dict[str, torch.Tensor],
+    meta_tensors: dict[str, torch.Tensor],
 ) -> tuple[dict[str, Source], list[list[Any]]]:
     """The source of each tensor that `convert` returns, and the steps."""
-    with _Recorder(stand_ins) as recorder:
-        converted = convert(dict(stand_ins))
+    with _Recorder(meta_tensors) as recorder:
+        converted = convert(dict(meta_tensors))
     return {name: recorder.source_of(tensor) for name, tensor in converted.items()}, recorder.steps
 
 

@@ -123,11 +123,11 @@ def _transformers_recipe(model: LiveModel, shards: Mapping[str, Shard], keys: li
 
 
 def _convert_back(model: LiveModel, shards: Mapping[str, Shard], keys: list[str]) -> ExportMetadata:
-    everything = _stand_ins(model, shards)
-    stand_ins = {key: everything[key] for key in keys if key in everything}
-    extras = {key: key for key in keys if key not in stand_ins}
+    everything = _meta_tensors(model, shards)
+    meta_tensors = {key: everything[key] for key in keys if key in everything}
+    extras = {key: key for key in keys if key not in meta_tensors}
     try:
-        names, steps = record(functools.partial(as_it_saves, model.module), stand_ins)
+        names, steps = record(functools.partial(as_it_saves, model.module), meta_tensors)
     except UnknownConversionError as error:
         warning = (
             f"The export has the names of the model's state dict, which from_pretrained reads, and not those that "
@@ -137,7 +137,7 @@ def _convert_back(model: LiveModel, shards: Mapping[str, Shard], keys: list[str]
     return {"weights": {"model": names | extras}, "steps": steps}
 
 
-def _stand_ins(model: LiveModel, shards: Mapping[str, Shard]) -> dict[str, torch.Tensor]:
+def _meta_tensors(model: LiveModel, shards: Mapping[str, Shard]) -> dict[str, torch.Tensor]:
     keys = [*shards, *model.aliases]
     return {key: torch.empty(shards[model.aliases.get(key, key)].shape, device="meta") for key in keys}
 
@@ -188,7 +188,7 @@ def _adapter_recipe(model: LiveModel, shards: Mapping[str, Shard]) -> ExportMeta
 def _adapter_names(
     model: LiveModel, shards: Mapping[str, Shard], adapter: str, embeddings: bool
 ) -> dict[str, str]:
-    """peft picks and renames the adapter's weights from a state dict of empty stand-ins."""
+    """peft picks and renames the adapter's weights from a state dict of meta tensors."""
     import peft
 
     module: Any = model.module
@@ -205,11 +205,11 @@ def _adapter_names(
         # peft would run the encoder, so the modules that it saves beside the prompt are picked here.
         kept = f".modules_to_save.{adapter}."
         return {"prompt_embeddings": table} | {key.replace(kept, "."): key for key in keys if kept in key}
-    stand_ins = _stand_ins(model, shards)
-    key_of = {id(tensor): key for key, tensor in stand_ins.items()}
+    meta_tensors = _meta_tensors(model, shards)
+    key_of = {id(tensor): key for key, tensor in meta_tensors.items()}
 
     chosen = peft.get_peft_model_state_dict(
-        module, dict(stand_ins), adapter, save_embedding_layers=embeddings
+        module, dict(meta_tensors), adapter, save_embedding_layers=embeddings
     )
     if any(id(tensor) not in key_of for tensor in chosen.values()):
         raise computed

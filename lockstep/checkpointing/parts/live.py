@@ -49,7 +49,7 @@ class LiveModel(Protocol):
         """What `state` lacks stays as it is."""
 
     def copy_of(self, part: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> torch.nn.Module:
-        """A plain copy of a submodule, with these whole parameters by key."""
+        """A plain copy of a submodule, with these full parameters by key."""
 
     def publish(self) -> None:
         """After writing into `shards()`: make the model compute with the new values. Collective."""
@@ -80,7 +80,7 @@ class LiveOptimizer(Protocol):
         """Whether this rank keeps any of its state."""
 
     def allocate(self, parameter: str, key: str, dtype: torch.dtype) -> Shard:
-        """Memory into which to read this rank's part of one element-wise state. Nothing live changes."""
+        """Memory into which to read this rank's shard of one element-wise state. Nothing live changes."""
 
     def install(self, groups: list[dict[str, Any]], state: dict[str, dict[str, Any]]) -> None:
         """Replace settings and all state, given in the forms above with shards from `allocate`."""

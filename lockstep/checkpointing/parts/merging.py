@@ -18,7 +18,7 @@ from lockstep.models.kinds import (
 )
 from lockstep.shards import Shard
 
-# A whole tensor, on the ranks that are to have it.
+# A full tensor, on the ranks that are to have it.
 Fetch = Callable[[str], torch.Tensor | None]
 
 

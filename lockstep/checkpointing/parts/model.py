@@ -85,10 +85,11 @@ class ModelPart(Part):
         shards = self._saved(self.model.shards())
         saved = reader.named_tensors(self.name)
         saved |= {alias: saved[key] for alias, key in state["aliases"].items()}
-        for alias, key in self.model.aliases.items() if state.get("imported") else ():
+        if state.get("imported"):
             # Other libraries may keep any one of a group of tied names.
-            if (alias in saved) != (key in saved):
-                saved[alias] = saved[key] = saved.get(key) or saved[alias]
+            for alias, key in self.model.aliases.items():
+                if (alias in saved) != (key in saved):
+                    saved[alias] = saved[key] = saved.get(key) or saved[alias]
         problems, unfit = self._compare(reader, shards, saved, state)
         if problems and self.options.strict:
             raise self._misfit(reader, " ".join(problems))

@@ -89,7 +89,7 @@ class ObjectPart(Part):
         return Capture(items, document.fingerprint() if self.comm.size > 1 else "")
 
     def prepare(self, reader: Reader, state: Any) -> Restoration:
-        before = _snapshot_on_host(self.target.state_dict())
+        before = _copy_to_host(self.target.state_dict())
         return Restoration(
             lambda: self.target.load_state_dict(state), undo=lambda: self.target.load_state_dict(before())
         )
@@ -124,7 +124,7 @@ class LoaderPart(ObjectPart):
         )
 
 
-def _snapshot_on_host(state: Any) -> Callable[[], Any]:
+def _copy_to_host(state: Any) -> Callable[[], Any]:
     """Returns a function that gives `state` as it is now. Until then the copy takes no GPU memory."""
     on_gpu = [tensor for tensor in tensors_in(state) if tensor.is_cuda]
     parked = [(tensor.detach().cpu(), tensor.device) for tensor in on_gpu]

@@ -40,7 +40,7 @@ class TrainedOnlyPart(ModelPart):
 
     _fingerprints: dict[str, int] = dataclasses.field(default_factory=dict)
 
-    def survey(self) -> None:
+    def exchange_facts(self) -> None:
         comm, model = self.comm, self.model
         frozen = {key: shard for key, shard in model.shards().items() if key in model.frozen_names}
         for key, scales in model.frozen_extra_state().items():
@@ -99,7 +99,7 @@ class AveragePart(ModelPart):
     def _notes(self) -> dict[str, Any]:
         return {"updates": self.average.updates}
 
-    def survey(self) -> None:
+    def exchange_facts(self) -> None:
         counts = {
             count for (count,) in self.comm.roll_call("counting an average's updates", [self.average.updates])
         }

@@ -81,10 +81,10 @@ def _open_url(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]:
     links = chain_links(url)
     if len(links) > 1 and any("::" in link for link in links):
         raise ValueError('in a chained URL, no name may contain "::"')
-    stand_in = secrets.token_hex(8)
-    plain = "::".join(link.replace("::", stand_in) for link in links)
+    marker = secrets.token_hex(8)
+    plain = "::".join(link.replace("::", marker) for link in links)
     filesystem, inner = fsspec.core.url_to_fs(plain, **storage_options)
-    return filesystem, inner.replace(stand_in, "::")
+    return filesystem, inner.replace(marker, "::")
 
 
 def _open_ray_checkpoint(checkpoint: Any) -> Folder:

@@ -18,7 +18,7 @@ PARTIAL_SUFFIX = ".partial"
 
 
 def partial_name(name: str) -> str:
-    """For a file until it is whole. Two jobs may be writing the same one."""
+    """For a file until it is complete. Two jobs may be writing the same one."""
     return f"{name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
 
 

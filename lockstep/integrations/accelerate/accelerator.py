@@ -1,4 +1,4 @@
-"""A subclass of Accelerate's `Accelerator`. That one deals the batches, counts the steps and keeps the trackers."""
+"""A subclass of Accelerate's `Accelerator`. That one shards the batches, counts the steps and keeps the trackers."""
 
 import contextlib
 import functools
@@ -42,7 +42,7 @@ class BridgeOptimizer(AcceleratedOptimizer):
 
 
 def _after_sync(name: str) -> Any:
-    """One of Accelerate's own collectives, before which a rank may have to serve another."""
+    """One of Accelerate's own collectives, before which a rank may have to serve another rank's request."""
     method = getattr(accelerate.Accelerator, name)
 
     @functools.wraps(method)
@@ -150,13 +150,13 @@ class Accelerator(accelerate.Accelerator):
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         self._check_batch_size(getattr(data_loader, "batch_size", None))
-        return self._syncing_at_its_start(super().prepare_data_loader(data_loader, *args, **kwargs))
+        return self._syncing_each_epoch(super().prepare_data_loader(data_loader, *args, **kwargs))
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        return self._syncing_at_its_start(super().skip_first_batches(dataloader, num_batches))
+        return self._syncing_each_epoch(super().skip_first_batches(dataloader, num_batches))
 
-    def _syncing_at_its_start(self, loader: Any) -> Any:
-        """A pass begins with a broadcast of the RNG state, which the ranks must come to together."""
+    def _syncing_each_epoch(self, loader: Any) -> Any:
+        """An epoch begins with a broadcast of the RNG state, which the ranks must come to together."""
         self.data_ranks.adapt_loader(loader)
         if getattr(loader, "rng_types", None) and not isinstance(loader.rng_types, _SyncingRngTypes):
             loader.rng_types = _SyncingRngTypes(loader.rng_types, self.bridge)

@@ -46,7 +46,7 @@ class DataRanks:
         if isinstance(loader, DataLoaderDispatcher):
             loader.state = self.state
         elif self.state.num_processes == 1 and "torch" not in (loader.rng_types or ()):
-            # Accelerate shuffles by a shared generator only where it deals to several ranks.
+            # Accelerate shuffles by a shared generator only where it shards over several ranks.
             loader.rng_types = [*(loader.rng_types or ()), "torch"]
 
     def without_copies(self, gathered: Any) -> Any:

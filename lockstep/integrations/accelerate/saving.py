@@ -10,7 +10,7 @@ from typing import Any
 from lockstep.checkpointing import per_rank
 from lockstep.checkpointing.foreign.layouts import is_foreign
 from lockstep.checkpointing.format.manifest import MANIFEST
-from lockstep.checkpointing.numbered import by_number, is_whole, saved_at
+from lockstep.checkpointing.numbered import by_number, is_complete, saved_at
 from lockstep.errors import CheckpointError, CheckpointNotFoundError, ConfigError
 from lockstep.integrations.bridge import Bridge
 from lockstep.integrations.bridge.core import SAVE, numbered
@@ -81,7 +81,7 @@ class States:
         if project.automatic_checkpoint_naming and project.total_limit and self._accelerator.is_main_process:
             others = (path for path in reversed(self._automatic_folders()) if path != Path(folder))
             # A damaged checkpoint doesn't count, and stays: its missing file may come back.
-            for old in list(filter(is_whole, others))[project.total_limit - 1 :]:
+            for old in list(filter(is_complete, others))[project.total_limit - 1 :]:
                 shutil.rmtree(old)
 
     def _automatic_folders(self) -> list[Path]:
@@ -104,7 +104,7 @@ class States:
                 "load_state needs a folder, or a ProjectConfiguration with automatic_checkpoint_naming."
             )
         if folder is None and not (
-            folder := next(filter(is_whole, reversed(self._automatic_folders())), None)
+            folder := next(filter(is_complete, reversed(self._automatic_folders())), None)
         ):
             raise CheckpointNotFoundError(
                 f"There is no checkpoint in {self._accelerator.project_dir}/checkpoints."

@@ -79,7 +79,7 @@ class Connection:
             )
         return self._bridge
 
-    def meet(self) -> None:
+    def sync(self) -> None:
         if self._is_running:
             self.bridge.requests.sync()
 
@@ -95,7 +95,7 @@ class Connection:
 
 def _after_sync(name: str) -> Any:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        self.connection.meet()
+        self.connection.sync()
         return getattr(super(SyncsFirst, self), name)(*args, **kwargs)
 
     return call
@@ -109,9 +109,9 @@ def _over_data_ranks(name: str) -> Any:
 
 
 class SyncsFirst:
-    """Before one of Lightning's own collectives, a rank may have to serve another, as when it had fewer batches.
+    """Before one of Lightning's own collectives, a rank that had fewer batches may have to serve another's request.
 
-    Batches are dealt to the data-parallel ranks, and values are gathered and reduced over those.
+    Batches are sharded over the data-parallel ranks, and values are gathered and reduced over those.
     """
 
     connection: Connection
@@ -130,12 +130,12 @@ class SyncsFirst:
         if self.connection.tensor_size == 1:
             return super().reduce_boolean_decision(decision, all)  # type: ignore[misc]
         # Lightning would compare a sum over the data-parallel ranks with the world size.
-        self.connection.meet()
+        self.connection.sync()
         votes = self.connection.bridge.strategy.allgather_object(bool(decision))
         return False not in votes if all else True in votes
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        self.connection.meet()
+        self.connection.sync()
 
 
 class Values:

@@ -1,4 +1,4 @@
-"""The strategy as Lightning's `Trainer` sees it. Lightning's DDP starts the ranks, and deals the batches."""
+"""The strategy as Lightning's `Trainer` sees it. Lightning's DDP starts the ranks, and shards the batches."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -122,11 +122,11 @@ class LockstepStrategy(shared.SyncsFirst, internals.PassesForFabrics, DDPStrateg
         self._mark_steps(module)
 
     def _mark_steps(self, module: LightningModule) -> None:
-        """A step is one pass, and may read any weight, unless it holds a backward pass or a `generate`."""
+        """A step is one forward pass, and may read any weight, unless it holds a backward pass or a `generate`."""
         generates = any(hasattr(part, "generate") for part in module.modules())
         for name in STEPS:
-            is_one_pass = module.automatic_optimization if name == "training_step" else not generates
-            if is_one_pass and is_overridden(name, module) and name not in vars(module):
+            is_one_forward = module.automatic_optimization if name == "training_step" else not generates
+            if is_one_forward and is_overridden(name, module) and name not in vars(module):
                 self.connection.bridge.strategy.mark_forward_method(module, name)
 
     def block_backward_sync(self) -> Any:
@@ -141,7 +141,7 @@ class LockstepStrategy(shared.SyncsFirst, internals.PassesForFabrics, DDPStrateg
     def teardown(self) -> None:
         """A sharded model stays so, and its calls stay collective. Any other is plain again."""
         module = self.lightning_module
-        self.connection.meet()
+        self.connection.sync()
         if module is not None and not self.connection.bridge.strategy.is_model_parallel():
             make_plain(module)
             super().teardown()

@@ -21,7 +21,7 @@ from lockstep.internals.ludwig import AgreeingTrainer
 
 
 class LockstepTrainer(AgreeingTrainer):
-    """Trains a copy. Ludwig later uses its model on the coordinator alone, so that one stays whole."""
+    """Trains a copy. Ludwig later uses its model on the coordinator alone, so that one stays unsharded."""
 
     def __init__(self, *, model: Any, distributed: Any, **arguments: Any) -> None:
         self._full = model

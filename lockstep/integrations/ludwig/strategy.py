@@ -18,7 +18,7 @@ from lockstep.strategies.base import DistributedStrategy
 from lockstep.strategies.registry import create_strategy
 
 # Options whose work Ludwig's loop does itself, and what to write in their place.
-LUDWIGS_OWN = {
+DONE_BY_LUDWIG = {
     "global_batch_size": "Set trainer.effective_batch_size",
     "gradient_accumulation_steps": "Set trainer.gradient_accumulation_steps",
     "max_grad_norm": "Set trainer.gradient_clipping.clipglobalnorm",
@@ -35,7 +35,7 @@ _started: weakref.WeakSet[DistributedStrategy] = weakref.WeakSet()
 
 def resolve(strategy: Spec = "accelerate", **options: Any) -> StrategyConfig:
     config = load_config(strategy, **options)
-    for option, advice in LUDWIGS_OWN.items():
+    for option, advice in DONE_BY_LUDWIG.items():
         if getattr(config, option) != OPTIONS[option].default:
             raise ConfigError(
                 f"Under Ludwig the strategy can't have {option}={getattr(config, option)}. {advice} instead, "
@@ -54,7 +54,7 @@ def _running(config: StrategyConfig) -> DistributedStrategy:
     return strategy
 
 
-def _passed_on(name: str) -> Callable[..., Any]:
+def _delegated(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: getattr(self.strategy, name)(*args, **kwargs)
 
 
@@ -84,7 +84,7 @@ class LockstepStrategy(LudwigStrategy):
             )
         if create_clipper(trainer.gradient_clipping).clipvalue and not self.strategy.allow_clip_gradients():
             raise ConfigError(
-                "trainer.gradient_clipping.clipvalue needs whole, unscaled gradients. Clip by "
+                "trainer.gradient_clipping.clipvalue needs full, unscaled gradients. Clip by "
                 "clipglobalnorm, or use the strategy 'ddp' without fp16."
             )
         if (
@@ -117,24 +117,24 @@ class LockstepStrategy(LudwigStrategy):
         """To Ludwig this means a second `prepare` of the same model, which a load doesn't need."""
         return False
 
-    allow_clip_gradients = _passed_on("allow_clip_gradients")
-    allow_mixed_precision = _passed_on("allow_mixed_precision")
-    barrier = _passed_on("barrier")
-    broadcast = _passed_on("broadcast")
-    broadcast_object = _passed_on("broadcast_object")
-    local_rank = _passed_on("local_rank")
-    local_size = _passed_on("local_size")
-    prepare_model_update = _passed_on("prepare_model_update")
-    prepare_optimizer_update = _passed_on("prepare_optimizer_update")
-    rank = _passed_on("rank")
-    set_batch_size = _passed_on("set_batch_size")
-    shutdown = _passed_on("shutdown")
-    size = _passed_on("size")
-    sync_model = _passed_on("sync_model")
-    sync_optimizer = _passed_on("sync_optimizer")
-    to_device = _passed_on("to_device")
-    wait_optimizer_synced = _passed_on("wait_optimizer_synced")
-    zero_grad = _passed_on("zero_grad")
+    allow_clip_gradients = _delegated("allow_clip_gradients")
+    allow_mixed_precision = _delegated("allow_mixed_precision")
+    barrier = _delegated("barrier")
+    broadcast = _delegated("broadcast")
+    broadcast_object = _delegated("broadcast_object")
+    local_rank = _delegated("local_rank")
+    local_size = _delegated("local_size")
+    prepare_model_update = _delegated("prepare_model_update")
+    prepare_optimizer_update = _delegated("prepare_optimizer_update")
+    rank = _delegated("rank")
+    set_batch_size = _delegated("set_batch_size")
+    shutdown = _delegated("shutdown")
+    size = _delegated("size")
+    sync_model = _delegated("sync_model")
+    sync_optimizer = _delegated("sync_optimizer")
+    to_device = _delegated("to_device")
+    wait_optimizer_synced = _delegated("wait_optimizer_synced")
+    zero_grad = _delegated("zero_grad")
 
     # Ludwig calls these on the class too.
     extract_model_for_serialization = staticmethod(DistributedStrategy.extract_model_for_serialization)

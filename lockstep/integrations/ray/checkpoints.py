@@ -34,7 +34,7 @@ def report(
         handle: What `strategy.create_checkpoint_handle` returned.
         step: What `resume` will return. It is also reported as a metric.
         metrics: Numbers, tensors or strings. Ray keeps the coordinator's.
-        wait: With False, return once the state is copied. Ray learns of the checkpoint when it is whole.
+        wait: With False, return once the state is copied. Ray learns of the checkpoint when it is complete.
         export: As for `CheckpointHandle.save`.
 
     Raises:
@@ -94,7 +94,7 @@ def resume(handle: CheckpointHandle, step: int | None = None, *, hyperparameters
     run, series = _run_of(handle, "resume(handle)")
     handle.comm.roll_call("resume")
     handle.wait()
-    on_coordinator(handle.comm, "resume", series.take_stock)
+    on_coordinator(handle.comm, "resume", series.fetch_reported)
     return run.resume(step, hyperparameters)
 
 

@@ -27,7 +27,7 @@ class RaySeries(Series):
     def entry(self, step: int) -> Entry:
         return Entry(step, f"step-{step:08d}-{self.storage.run_id[:8]}-{secrets.token_hex(4)}")
 
-    def take_stock(self) -> None:
+    def fetch_reported(self) -> None:
         """Ask Ray for its checkpoints, once it has taken in all earlier reports."""
         import ray.train
 
@@ -53,7 +53,7 @@ class RaySeries(Series):
         return {*self._orphans, *self._reported}
 
     def remove_orphans(self) -> None:
-        """Ray never deletes what it was not told of. A whole checkpoint of another `fit` stays in any case.
+        """Ray never deletes what it was not told of. A complete checkpoint of another `fit` stays in any case.
 
         Only a job that writes may do this: a reader would take the trainer's save for a dead one.
         """

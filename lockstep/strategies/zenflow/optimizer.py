@@ -1,4 +1,4 @@
-"""The user's optimizer as the face of ZenFlow's two, and their state in a checkpoint."""
+"""The user's optimizer, whose settings drive ZenFlow's two optimizers, and their state in a checkpoint."""
 
 import functools
 from typing import Any, NoReturn
@@ -47,10 +47,10 @@ class ZenFlowOptimizer(PreparedOptimizer):
         # The two keep different state, so neither loads the other's.
         self.algorithm = "ZenFlow with overlap_step" if model.engine.native.overlap_step else "ZenFlow"
         self._index = {info.name: index for index, info in enumerate(model.trained)}
-        # What the next `step` goes by.
+        # The settings of the next `step`.
         self.select_interval = 0
         self.max_grad_norm = 0.0
-        # What the last one found.
+        # The results of the last one.
         self.was_full_update = True
         self.grad_norm = 0.0
         # Of the weights that a loaded state belongs to, until the next step.
