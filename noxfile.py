@@ -140,7 +140,13 @@ def ludwig(session: nox.Session) -> None:
     """Train with the real Ludwig."""
     install(session, "deepspeed,hf", "test", "ludwig")
     session.run(
-        "pytest", "-m", "ludwig", "tests/integrations/ludwig", *session.posargs, env={"HF_HUB_OFFLINE": "1"}
+        "pytest",
+        "-m",
+        "ludwig",
+        "tests/integrations/ludwig",
+        "tests/internals",
+        *session.posargs,
+        env={"HF_HUB_OFFLINE": "1"},
     )
 
 

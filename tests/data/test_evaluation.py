@@ -123,12 +123,6 @@ def test_gather_all_tensors_fn_serves_torchmetrics_where_filler_is_skipped():
     assert on_ranks("ddp", 2, values) == [(2.0, [0, 1, 2, 3, 4])] * 2
 
 
-@pytest.mark.parametrize("name", ["_reductions", "_defaults", "_sync_dist", "_computed", "_update_count"])
-def test_torchmetrics_still_has_the_private_name(name):
-    assert hasattr(tm.MeanMetric(), name)
-    assert tm.MeanMetric()._copy_state_dict().keys() == {"mean_value", "weight"}
-
-
 @pytest.mark.default_cases("ddp", "zero2", "fsdp-tight", "zero3")
 @pytest.mark.also_freed
 @pytest.mark.parametrize("backend", [*BACKENDS, "fsdp-tight", "zero3-tight"])

@@ -1,17 +1,28 @@
-"""Each private name of a dependency that Lockstep uses. One that moves fails here, by name."""
+"""Each private name of a dependency that Lockstep uses. One that moves fails here by name, as does one not listed."""
 
 import functools
 import importlib
+import inspect
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
+import lockstep
+from lockstep.internals import zenflow
 from lockstep.internals.fsdp import _groups_of
+from tests.internals.private_names import foreign_names, mentioned_in, private_words
 from tests.support import models
 from tests.support.ranks import on_ranks
+from tests.support.zenflow import Case, Loop, file, strategy_for
 
+PACKAGE = Path(lockstep.__file__).parent
 FSDP = "torch.distributed.fsdp._fully_shard"
 BY_MODULE = {
+    "_codecs": ["encode"],
+    "numpy._core.multiarray": ["scalar", "_reconstruct"],
     "sys": ["_current_frames"],
     "threading": ["_register_atexit"],
     "torch": [
@@ -27,6 +38,12 @@ BY_MODULE = {
         "autograd.Variable._execution_engine.queue_callback",
         "_assert_async",
         "_dynamo.lookup_backend",
+        "_tensor._rebuild_from_type_v2",
+        "_utils._rebuild_parameter",
+        "_utils._rebuild_tensor_v2",
+        "_utils._rebuild_tensor_v3",
+        "_utils.is_compiling",
+        "serialization._get_layout",
         "_foreach_lerp_",
         "_foreach_mul_",
         "_foreach_zero_",
@@ -34,6 +51,8 @@ BY_MODULE = {
         "distributed.distributed_c10d._process_group_name",
         "distributed.ProcessGroup._get_backend",
     ],
+    "torch.utils._python_dispatch": ["TorchDispatchMode"],
+    "deepspeed.runtime.zenflow.zenflow_utils": ["_split_affinity"],
     "torch._subclasses.fake_tensor": [
         "DataDependentOutputException",
         "DynamicOutputShapeException",
@@ -52,20 +71,15 @@ BY_MODULE = {
     "lightning.pytorch.plugins": ["Precision._wrap_closure"],
     "transformers.trainer": [
         "Accelerator",
-        *(
-            f"Trainer._{name}"
-            for name in (
-                "get_dataloader",
-                "has_mixed_mesh_grads",
-                "load_best_model",
-                "load_from_checkpoint",
-                "load_optimizer_and_scheduler",
-                "save_checkpoint",
-                "move_model_to_device",
-                "save",
-                "save_optimizer_and_scheduler",
-            )
-        ),
+        "Trainer._get_dataloader",
+        "Trainer._has_mixed_mesh_grads",
+        "Trainer._load_best_model",
+        "Trainer._load_from_checkpoint",
+        "Trainer._load_optimizer_and_scheduler",
+        "Trainer._move_model_to_device",
+        "Trainer._save",
+        "Trainer._save_checkpoint",
+        "Trainer._save_optimizer_and_scheduler",
     ],
     "torch.nn.modules.module": ["_IncompatibleKeys"],
     "accelerate.utils": ["DeepSpeedPlugin.set_deepspeed_weakref"],
@@ -89,16 +103,19 @@ BY_MODULE = {
     "transformers.modeling_utils": [
         "safe_open",
         "convert_and_load_state_dict_in_model",
+        "PreTrainedModel._no_split_modules",
         "PreTrainedModel._keys_to_ignore_on_save",
     ],
     "transformers.masking_utils": [
         "_ignore_bidirectional_mask_sdpa",
         "_ignore_causal_mask_sdpa",
         "_preprocess_mask_arguments",
+        "and_masks",
         "fast_all",
+        "packed_sequence_mask_function",
         "find_packed_sequence_indices",
     ],
-    "transformers": ["AttentionInterface._global_mapping"],
+    "transformers": ["AttentionInterface._global_mapping", "AttentionMaskInterface._global_mapping"],
     "transformers.utils.output_capturing": ["_active_collector.get"],
     "transformers.loss.loss_utils": ["LOSS_MAPPING", "ForCausalLMLoss"],
 }
@@ -123,8 +140,10 @@ def test_names_in_modules(module):
 def test_names_on_torchs_objects():
     layer = torch.nn.Linear(1, 1)
     module_names = "_parameters _buffers _non_persistent_buffers_set _apply _call_impl _forward_pre_hooks"
-    module_names += " _compiled_call_impl"
-    assert missing(layer, module_names.split()) == []
+    module_names += " _compiled_call_impl _save_to_state_dict _state_dict_hooks _state_dict_pre_hooks"
+    assert missing(layer, [*module_names.split(), "_load_state_dict_pre_hooks"]) == []
+    assert torch.compile(layer, backend="eager")._orig_mod is layer
+    assert checkpoint_wrapper(layer)._checkpoint_wrapped_module is layer
     tensor_names = [
         "_version",
         "_backward_hooks",
@@ -135,13 +154,23 @@ def test_names_on_torchs_objects():
         "_make_wrapper_subclass",
     ]
     assert missing(layer.weight * 2, tensor_names) == []
-    saved = [f"_saved_{name}" for name in ("ignore_index", "reduction", "target", "total_weight", "weight")]
+    saved = [
+        "_saved_ignore_index",
+        "_saved_reduction",
+        "_saved_target",
+        "_saved_total_weight",
+        "_saved_weight",
+    ]
     loss = torch.nn.functional.cross_entropy(layer.weight, torch.tensor([0]))
     assert missing(loss.grad_fn, [*saved, "_input_metadata"]) == []
-    assert missing(torch.ops.aten, ["_unsafe_view", "add_.Tensor._schema", "add_.Tensor.is_view"]) == []
-    assert missing(layer.weight._typed_storage(), ["_untyped_storage"]) == []
+    assert (
+        missing(torch.ops.aten, ["_to_copy", "_unsafe_view", "add_.Tensor._schema", "add_.Tensor.is_view"])
+        == []
+    )
+    assert missing(layer.weight._typed_storage(), ["_untyped_storage._cdata"]) == []
     optimizer = torch.optim.SGD(layer.parameters())
-    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    schedulers = torch.optim.lr_scheduler
+    assert "_schedulers" in schedulers.ChainedScheduler([schedulers.StepLR(optimizer, 1)]).state_dict()
     optimizer.step()
     assert optimizer._opt_called
 
@@ -163,12 +192,50 @@ def test_transformers_reads_a_replaced_loss():
     assert model.loss_function is print
 
 
+def test_names_on_transformers_objects(tmp_path):
+    from transformers import TrainingArguments
+
+    assert (
+        missing(models.tiny_llama().config, ["_attn_implementation", "_attn_implementation_internal"]) == []
+    )
+    # The arguments set Accelerate's state up, so they get a process of their own.
+    assert lockstep.launch(lambda: missing(TrainingArguments(tmp_path, use_cpu=True), ["_n_gpu"]), 1) == [[]]
+
+
+def test_names_on_accelerates_objects():
+    def run():
+        from accelerate import Accelerator, PartialState
+
+        names = """_models _optimizers _schedulers _dataloaders _custom_objects _save_model_state_pre_hook
+            _load_model_state_pre_hook state._mixed_precision"""
+        return missing(Accelerator(cpu=True), names.split()) + missing(PartialState(), ["_cpu"])
+
+    assert lockstep.launch(run, 1) == [[]]
+
+
+def test_names_on_lightnings_objects():
+    from lightning import fabric, pytorch
+
+    assert missing(fabric.strategies.DDPStrategy(), ["_precision", "_backward_sync_control"]) == []
+    assert missing(pytorch.strategies.DDPStrategy(), ["_layer_sync"]) == []
+
+
+def test_names_on_torchmetrics_objects():
+    from torchmetrics import MeanMetric
+
+    names = ["_reductions", "_defaults", "_sync_dist", "_computed", "_update_count"]
+    assert missing(MeanMetric(), names) == []
+    assert MeanMetric()._copy_state_dict().keys() == {"mean_value", "weight"}
+
+
 def of_ddp(engine):
     return missing(engine.reducer, ["_push_all_rebuilt_params", "_rebuild_buckets", "prepare_for_backward"])
 
 
 def of_fsdp(engine):
     state = engine._get_fsdp_state()
+    # PyTorch 2.11 has the second.
+    assert hasattr(state, "_fsdp_param_groups") or hasattr(state, "_fsdp_param_group")
     group = _groups_of(state)[0]
     on_state = """_lazy_init _root_post_backward_final_callback _device_handle _state_ctx.all_states
         _pre_forward_hook_handle _post_forward_hook_handle _comm_ctx.all_gather_state _comm_ctx.all_gather_stream
@@ -212,3 +279,107 @@ def test_names_on_engines(backend, find):
         return find(strategy.engine(strategy.prepare(models.mlp(), models.sgd)[0]))
 
     assert on_ranks(backend, 1, run) == [[]]
+
+
+def test_names_on_zenflows_engine():
+    """Lockstep writes some of these, where a move would raise no error of its own."""
+    with strategy_for(file(update_interval="auto", overlap_step=True)) as strategy:
+        loop = Loop(strategy, Case({}))
+        engine = strategy.engine(loop.model)
+        optimizer = engine.optimizer
+        names = [*zenflow.OPTIMIZER_COUNTERS, *zenflow.OVERLAP_COUNTERS, *zenflow.AUTO_COUNTERS]
+        names += ["select_interval", "clip_grad", "start_optimizer_process"]
+        names += ["_offload_accumulated_param_ids", "_offload_unpublished_param_ids"]
+        names += ["_offload_partition_only_param_ids", "_get_cpu_offload_accumulator_slice"]
+        absent = [name for name in names if not hasattr(optimizer, name)]
+        absent += [
+            name for name in (*zenflow.ENGINE_COUNTERS, "select_interval") if not hasattr(engine, name)
+        ]
+        absent += missing(type(optimizer), ["_update_model_bit16_weights", "_wait_for_optimizer_process"])
+        loop.run(2)
+        absent += [name for name in zenflow.SELECTION if not hasattr(optimizer.bit16_groups[0][0], name)]
+    assert not absent
+
+
+def test_rays_private_train_context_has_not_moved():
+    from ray.train.v2._internal.execution.context import TrainContext, TrainRunContext
+    from ray.train.v2._internal.execution.storage import StorageContext
+
+    assert {"storage_context", "train_run_context"} <= TrainContext.__dataclass_fields__.keys()
+    assert "run_id" in TrainRunContext.__dataclass_fields__
+    assert isinstance(StorageContext.experiment_fs_path, property)
+    assert "self.storage_filesystem" in inspect.getsource(StorageContext.__init__)
+
+
+def test_rays_private_token_setup_has_not_moved():
+    from ray._private.authentication import authentication_token_setup as tokens
+
+    inspect.signature(tokens.ensure_token_if_auth_enabled).bind()
+    assert tokens._get_default_token_path().name == "auth_token"
+
+
+def test_rays_private_switch_for_loopback_has_not_moved():
+    from ray._private import services
+
+    assert "ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(services.get_node_ip_address)
+
+
+def test_ray_still_asks_the_metadata_addresses_only_where_its_bootstrap_file_is_missing():
+    import ray
+    from ray._common.usage import usage_lib
+
+    caller = Path(ray.__file__).parent / "dashboard/modules/usage_stats/usage_stats_head.py"
+    assert '"~/ray_bootstrap_config.yaml"' in caller.read_text()
+    with_file, without = inspect.getsource(usage_lib.get_cluster_config_to_report).split("FileNotFoundError")
+    assert "metadata_requests" in without
+    assert "metadata_requests" not in with_file
+
+
+@pytest.mark.ludwig
+def test_ludwigs_private_check_for_nan_weights_has_not_moved():
+    from ludwig.trainers.trainer import Trainer
+
+    assert callable(Trainer._has_nan_or_inf_weights)
+
+
+# That the names above are all
+
+
+@functools.cache
+def used_names():
+    sources = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
+    return foreign_names(sources)
+
+
+@functools.cache
+def listed_names():
+    return mentioned_in(Path(__file__).read_text())
+
+
+def test_each_private_name_in_the_source_is_listed_here():
+    unlisted = {str(path): names - listed_names() for path, names in used_names().items()}
+    assert {path: names for path, names in unlisted.items() if names} == {}
+
+
+def test_private_names_are_used_only_in_internals():
+    assert {
+        str(path): names for path, names in used_names().items() if names and path.parts[0] != "internals"
+    } == {}
+
+
+def test_each_private_method_that_a_bridge_overrides_is_listed_here():
+    for name in ("accelerate", "lightning", "transformers"):
+        importlib.import_module(f"lockstep.integrations.{name}")
+    modules = [module for name, module in sys.modules.items() if name.startswith("lockstep.")]
+    classes = {value for module in modules for value in vars(module).values() if isinstance(value, type)}
+    overridden = {
+        name
+        for kind in classes
+        if kind.__module__.startswith("lockstep.")
+        for base in kind.__mro__
+        if base.__module__.partition(".")[0] not in ("lockstep", "enum")
+        for name in private_words(" ".join(vars(kind).keys() & vars(base).keys()))
+        if inspect.isfunction(vars(kind)[name])
+    }
+    assert "_save_checkpoint" in overridden
+    assert overridden - listed_names() == set()

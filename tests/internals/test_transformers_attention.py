@@ -11,18 +11,6 @@ from lockstep.internals import transformers_attention as internals
 from tests.support import sequence as jobs
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "and_masks",
-        "find_packed_sequence_indices",
-        "packed_sequence_mask_function",
-    ],
-)
-def test_masking_utils_has(name):
-    assert callable(getattr(masking_utils, name))
-
-
 def test_packed_positions_are_remapped_by_the_known_function_or_not_at_all():
     used = {
         name

@@ -1,5 +1,6 @@
 """Lightning's `Trainer` and `Fabric` give their DDP results on every backend, and resume on another."""
 
+import contextlib
 import os
 
 import lightning
@@ -211,6 +212,18 @@ def test_lightnings_precision_is_the_strategys(tmp_path):
             kind(accelerator="cpu", strategy=LockstepStrategy("fsdp"), precision="bf16-true")
     with pytest.raises(lockstep.ConfigError, match="accumulate_grad_batches"):
         LockstepStrategy("fsdp", global_batch_size=8)
+
+
+def test_only_being_given_to_fabric_changes_the_strategys_class():
+    strategy = LockstepStrategy("fsdp")
+    for name in dir(strategy):
+        with contextlib.suppress(Exception):
+            getattr(strategy, name)
+    assert type(strategy) is LockstepStrategy
+    fabric = lightning.Fabric(accelerator="cpu", strategy=strategy, precision="bf16-mixed")
+    assert isinstance(fabric.strategy, lightning.fabric.strategies.DDPStrategy)
+    assert fabric.strategy.accelerator is fabric.accelerator
+    assert fabric.strategy.precision.precision == "bf16-mixed"
 
 
 def test_the_table_for_moving_from_fabric_gives_its_results(tmp_path):

@@ -198,7 +198,7 @@ def test_nan_weights_stop_every_rank_together(tmp_path):
         ({"max_grad_norm": 1.0}, {}, "trainer.gradient_clipping.clipglobalnorm"),
         ({"global_batch_size": 16}, {}, "trainer.effective_batch_size"),
         ({"mixed_precison": "bf16"}, {}, "Did you mean 'mixed_precision'"),
-        ({}, {"gradient_clipping": {"clipvalue": 0.1}}, "needs whole, unscaled gradients"),
+        ({}, {"gradient_clipping": {"clipvalue": 0.1}}, "needs full, unscaled gradients"),
         ({}, {"regularization_type": "l2", "regularization_lambda": 0.1}, "weight_decay"),
         ({}, {"use_mixed_precision": True}, "mixed_precision: bf16"),
         ({}, {"compile": True}, "compile: true"),
@@ -225,9 +225,3 @@ def test_the_script_in_the_docs_trains_from_a_csv_file_on_two_ranks(tmp_path):
     first, second = lockstep.launch(run, 2)
     assert first == second
     assert np.corrcoef(first, table(200, 0)["price"])[0, 1] > 0.9
-
-
-def test_ludwigs_private_check_for_nan_weights_has_not_moved():
-    from ludwig.trainers.trainer import Trainer
-
-    assert callable(Trainer._has_nan_or_inf_weights)

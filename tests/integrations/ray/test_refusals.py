@@ -1,7 +1,6 @@
 """What fails on the driver, before any cluster exists."""
 
 import importlib.util
-import inspect
 import re
 import sys
 
@@ -129,39 +128,3 @@ def test_importing_the_adapters_imports_no_framework():
         return {"ray", "ludwig", "deepspeed"} & sys.modules.keys()
 
     assert on_driver(imported) == set()
-
-
-def test_rays_private_train_context_has_not_moved():
-    from ray.train.v2._internal.execution.context import TrainContext, TrainRunContext
-    from ray.train.v2._internal.execution.storage import StorageContext
-
-    assert {"storage_context", "train_run_context"} <= TrainContext.__dataclass_fields__.keys()
-    assert "run_id" in TrainRunContext.__dataclass_fields__
-    assert isinstance(StorageContext.experiment_fs_path, property)
-    assert "self.storage_filesystem" in inspect.getsource(StorageContext.__init__)
-
-
-def test_rays_private_token_setup_has_not_moved():
-    from ray._private.authentication import authentication_token_setup as tokens
-
-    inspect.signature(tokens.ensure_token_if_auth_enabled).bind()
-    assert tokens._get_default_token_path().name == "auth_token"
-
-
-def test_rays_private_switch_for_loopback_has_not_moved():
-    from ray._private import services
-
-    assert "ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(services.get_node_ip_address)
-
-
-def test_ray_still_asks_the_metadata_addresses_only_where_its_bootstrap_file_is_missing():
-    from pathlib import Path
-
-    import ray
-    from ray._common.usage import usage_lib
-
-    caller = Path(ray.__file__).parent / "dashboard/modules/usage_stats/usage_stats_head.py"
-    assert '"~/ray_bootstrap_config.yaml"' in caller.read_text()
-    with_file, without = inspect.getsource(usage_lib.get_cluster_config_to_report).split("FileNotFoundError")
-    assert "metadata_requests" in without
-    assert "metadata_requests" not in with_file

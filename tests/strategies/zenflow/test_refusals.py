@@ -3,9 +3,8 @@ import torch
 from torch import nn
 
 import lockstep
-from lockstep.internals import zenflow
 from tests.support import models
-from tests.support.zenflow import Case, Loop, file, strategy_for
+from tests.support.zenflow import file, strategy_for
 
 
 @pytest.mark.parametrize(
@@ -99,21 +98,3 @@ def test_a_group_too_small_for_the_ranks_is_refused():
 
     with pytest.raises(lockstep.ConfigError, match=r"6 elements.*columns of 9"):
         lockstep.launch(prepare, 3)
-
-
-def test_deepspeeds_private_names_are_where_they_were():
-    """Those that Lockstep writes, where a move would raise no error of its own."""
-    with strategy_for(file(update_interval="auto", overlap_step=True)) as strategy:
-        loop = Loop(strategy, Case({}))
-        engine = strategy.engine(loop.model)
-        optimizer = engine.optimizer
-        names = [*zenflow.OPTIMIZER_COUNTERS, *zenflow.OVERLAP_COUNTERS, *zenflow.AUTO_COUNTERS]
-        names += ["select_interval", "clip_grad", "start_optimizer_process"]
-        names += [f"_offload_{kind}_param_ids" for kind in ("accumulated", "unpublished", "partition_only")]
-        missing = [name for name in names if not hasattr(optimizer, name)]
-        missing += [
-            name for name in (*zenflow.ENGINE_COUNTERS, "select_interval") if not hasattr(engine, name)
-        ]
-        loop.run(2)
-        missing += [name for name in zenflow.SELECTION if not hasattr(optimizer.bit16_groups[0][0], name)]
-    assert not missing
