@@ -233,7 +233,7 @@ def lightning_script(backend, kind, folder):
     loaders = [DataLoader(models.token_rows(count, seed=count), batch_size=2) for count in (16, 8)]
     trainer.fit(model, *loaders)
     if backend:
-        assert_split(trainer.strategy.connection.script.strategy)
+        assert_split(trainer.strategy.connection.bridge.strategy)
     found = {"steps": trainer.global_step, "gathered": model.gathered, "weights": dict(model.state_dict())}
     return found | dict(trainer.callback_metrics)
 

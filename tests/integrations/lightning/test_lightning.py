@@ -42,7 +42,7 @@ class Regression(lightning.LightningModule):
     def on_train_start(self):
         if backend := self.hparams.backend:
             assert (
-                backend_of(self.trainer.strategy.connection.script.strategy, self)
+                backend_of(self.trainer.strategy.connection.bridge.strategy, self)
                 == backend.partition("-")[0]
             )
 
@@ -157,7 +157,7 @@ def with_fabric(backend, path, resumes=False, precision="32-true"):
     model, optimizer = fabric.setup(plain, models.sgd(plain))
     assert (
         not backend
-        or backend_of(fabric.strategy.connection.script.strategy, plain) == backend.partition("-")[0]
+        or backend_of(fabric.strategy.connection.bridge.strategy, plain) == backend.partition("-")[0]
     )
     loader = fabric.setup_dataloaders(rows(16))
     state = {
@@ -214,6 +214,7 @@ def test_lightnings_precision_is_the_strategys(tmp_path):
         LockstepStrategy("fsdp", global_batch_size=8)
 
 
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
 def test_only_being_given_to_fabric_changes_the_strategys_class():
     strategy = LockstepStrategy("fsdp")
     for name in dir(strategy):
