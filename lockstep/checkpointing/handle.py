@@ -26,6 +26,7 @@ from lockstep.checkpointing.staging import Staging
 from lockstep.checkpointing.storage import Folder, Location, open_folder
 from lockstep.checkpointing.writer import Save
 from lockstep.errors import CheckpointError, ConfigError, suggest
+from lockstep.patches import do_nothing
 from lockstep.ranks.agreement import on_coordinator, together
 from lockstep.transfers import wait_for_stream
 
@@ -47,8 +48,8 @@ class CheckpointHandle:
         self._staging = Staging()
         self._pending: PendingSave | None = None
         # The job must not keep a dropped handle's buffers alive.
-        staging = weakref.ref(self._staging)
-        job.on_shutdown(lambda: (alive := staging()) and alive.release())
+        release = weakref.WeakMethod(self._staging.release)
+        job.on_shutdown(lambda: (release() or do_nothing)())
 
     @property
     def names(self) -> list[str]:

@@ -34,7 +34,7 @@ from lockstep.shards import Shard
 class StreamedPart:
     kind: PartKind
     document: Any
-    tensors: dict[str, TensorSource] = dataclasses.field(default_factory=dict)
+    tensors: Mapping[str, TensorSource] = dataclasses.field(default_factory=dict)
 
 
 def write_streamed(folder: Folder, step: int, written_by: str, parts: Mapping[str, StreamedPart]) -> None:

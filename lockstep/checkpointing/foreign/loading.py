@@ -195,7 +195,7 @@ class Matching:
             if joined:
                 joined.document["groups"] += one.document["groups"]
                 joined.document["state"] |= one.document["state"]
-                joined.tensors |= one.tensors
+                joined.tensors = {**joined.tensors, **one.tensors}
             self.converted[part.name] = joined = joined or one
         return part if joined else None
 

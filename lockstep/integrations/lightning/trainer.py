@@ -69,7 +69,7 @@ class LockstepStrategy(shared.SyncsFirst, internals.PassesForFabrics, DDPStrateg
         super().__init__(**self.connection.ddp_arguments)
         self._loading: Any = None
 
-    def _attach_to_fabric(self, precision: Any) -> None:
+    def _attach_to_fabric(self: Any, precision: Any) -> None:
         """Fabric's strategies have other methods under the same names, so this object becomes one of those."""
         connection, accelerator = self.connection, self.accelerator
         vars(self).clear()
