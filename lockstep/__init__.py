@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         trained_only,
     )
     from lockstep.config import StrategyConfig, load_config
-    from lockstep.data.batches import count_labels, count_samples, count_tokens
+    from lockstep.data.counts import count_labels, count_samples, count_tokens
     from lockstep.ranks.communicator import Communicator
     from lockstep.ranks.launch import launch
     from lockstep.strategies.accelerate import AccelerateStrategy
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from lockstep.strategies.training.step import StepResult
 
 # These are imported on first use, so that the command line starts without torch.
-_MODULES = ["config", "data.batches", "ranks.communicator", "ranks.launch", "checkpointing"]
+_MODULES = ["config", "data.counts", "ranks.communicator", "ranks.launch", "checkpointing"]
 _MODULES += ["strategies.training.step", "strategies.registry"]
 
 __all__ = [

@@ -5,7 +5,7 @@ import math
 
 import torch
 
-# For each dimension of a tensor, an offset and a size. Empty for the whole tensor.
+# For each dimension of a tensor, an offset and a size. Empty for the full tensor.
 Box = tuple[tuple[int, int], ...]
 
 
@@ -28,7 +28,7 @@ class Shard:
     """A shard: consecutive elements of a logical tensor, or of a `box` of it, counted in row-major order.
 
     Replicas, FSDP's row blocks and ZeRO's flat fragments are all such shards. `data` is live memory: writing
-    to it changes the model or optimizer. It is either the whole tensor in its logical shape (with any
+    to it changes the model or optimizer. It is either the full tensor in its logical shape (with any
     strides), or one-dimensional and contiguous, and then possibly empty.
     """
 

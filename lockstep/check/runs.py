@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from lockstep.check.job import CheckJob, build_job
 from lockstep.config import StrategyConfig
-from lockstep.data.batches import count_samples, to_device
+from lockstep.data.batches import to_device
+from lockstep.data.counts import count_samples
 from lockstep.errors import ConfigError
 from lockstep.internals.torch import RunningNorm
 from lockstep.models.divisors import find_terms

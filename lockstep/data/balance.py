@@ -50,8 +50,8 @@ def balance_loads(
         capacity = bisect.bisect_left(range(limit), True, key=lambda each: len(cut(each)) <= rounds * ranks)
         members = [order[span.start : span.stop] for span in cut(capacity)]
         groups = [(sum(lengths[rows[0]] + extras[row] for row in rows), rows) for rows in members]
-        busiest, distributed = _distribute(groups, ranks, rounds)
-        return busiest + rounds * overhead, distributed
+        busiest, assigned = _assign(groups, ranks, rounds)
+        return busiest + rounds * overhead, assigned
 
     fewest = math.ceil(len(cut(limit)) / ranks)
     return min(map(plan, range(fewest, fewest + EXTRA_ROUNDS + 1)), key=lambda each: each[0])[1]
@@ -62,24 +62,24 @@ def pack(lengths: Sequence[int], ranks: int, limit: int, *, extras: Sequence[int
     extras = extras or [0] * len(lengths)
     rounds = math.ceil(sum(min(length, limit) for length in lengths) / (limit * ranks))
     while True:
-        _, bins = _distribute(
+        _, bins = _assign(
             [(length, [row]) for row, length in enumerate(lengths)], rounds * ranks, len(lengths)
         )
         groups = [(sum(lengths[row] for (row,) in rows), [row for (row,) in rows]) for rows in bins if rows]
         if all(cost <= limit or len(rows) == 1 for cost, rows in groups):
             costs = [(positions + sum(extras[row] for row in rows), rows) for positions, rows in groups]
-            return _distribute(costs, ranks, rounds)[1]
+            return _assign(costs, ranks, rounds)[1]
         rounds += 1
 
 
-def _distribute(groups: list[tuple[int, Group]], takers: int, most: int) -> tuple[int, list[list[Group]]]:
+def _assign(groups: list[tuple[int, Group]], takers: int, most: int) -> tuple[int, list[list[Group]]]:
     """The costliest first, each to the least busy that has fewer than `most`. Also returns the busiest one's cost."""
-    distributed: list[list[Group]] = [[] for _ in range(takers)]
+    assigned: list[list[Group]] = [[] for _ in range(takers)]
     loads, busiest = [(0, taker) for taker in range(takers)], 0
     for cost, group in sorted(groups, key=lambda each: -each[0]):
         load, taker = heapq.heappop(loads)
-        distributed[taker].append(group)
+        assigned[taker].append(group)
         busiest = max(busiest, load + cost)
-        if len(distributed[taker]) < most:
+        if len(assigned[taker]) < most:
             heapq.heappush(loads, (load + cost, taker))
-    return busiest, distributed
+    return busiest, assigned

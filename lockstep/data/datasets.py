@@ -65,8 +65,9 @@ def _spread(length: int, count: int = WIDTH) -> list[int]:
 
 def _parts(node: Any, path: Path, depth: int) -> Iterator[tuple[Path, Any]]:
     yield path, node
-    for key, member in _members(node).items() if depth else ():
-        yield from _parts(member, (*path, key), depth - 1)
+    if depth:
+        for key, member in _members(node).items():
+            yield from _parts(member, (*path, key), depth - 1)
 
 
 def _members(node: Any) -> dict[Any, Any]:

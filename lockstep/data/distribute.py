@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.data.batches import count_samples, guess_samples, to_device
+from lockstep.data.batches import to_device
 from lockstep.data.context import DIFFERENT_DATA, DataContext, MicroBatchInfo
-from lockstep.data.counts import Counts, Estimate, count_batch
+from lockstep.data.counts import Counts, Estimate, count_batch, count_samples, guess_samples
 from lockstep.data.iterators import NOTHING, HostWindow
 from lockstep.data.origins import origin_of
 from lockstep.data.regrouping import Regrouper
@@ -65,7 +65,7 @@ def distribute_window(
 ) -> DeviceWindow:
     """This rank's micro-batches for one optimizer step. Costs one small all-gather on the CPU process group.
 
-    With `full`, a window that is less comes back empty, and ends the pass. `yields_to_own_loss` says that `weight`
+    With `full`, a window that is less comes back empty, and ends the epoch. `yields_to_own_loss` says that `weight`
     doesn't fit the loss that the model computes itself.
     """
     weights, is_estimated = _weigh(host, weight), weight is None or yields_to_own_loss
@@ -136,7 +136,7 @@ def _agree(
     counts, more, spares, digests, contents, full_counts, *weights = zip(*rows, strict=True)
     if len(set(digests)) > 1:
         raise RankMismatchError(
-            "The ranks' loaders give different samples, so dealing their batches would lose some and repeat "
+            "The ranks' loaders give different samples, so sharing out their batches would lose some and repeat "
             "others. If each rank's sampler or dataset already holds only its own part, call "
             "prepare_loader(loader, sharded=True). Otherwise give its random generator one seed on all ranks."
         )

@@ -1,4 +1,4 @@
-"""One pass over data, taken a window at a time."""
+"""Iterators over the rest of an epoch, a window at a time."""
 
 import abc
 import collections
@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from lockstep.data.batches import guess_samples
 from lockstep.data.context import DataContext
+from lockstep.data.counts import guess_samples
 from lockstep.pytree import tensors_in
 from lockstep.rng import ForkedRng
 
@@ -44,13 +44,13 @@ class HostWindow:
 
 @dataclasses.dataclass
 class Filler:
-    """In a rank's own stream, a batch that only stands in for a missing one."""
+    """In a rank's own stream, a batch that only takes the place of a missing one."""
 
     batch: Any
 
 
-class Pass(abc.ABC):
-    # That of the last window before this pass's start.
+class WindowIterator(abc.ABC):
+    # That of the last window before its start.
     bookmark: int | None = None
 
     @abc.abstractmethod
@@ -90,7 +90,7 @@ class Peekable:
 
 
 @dataclasses.dataclass
-class SharedStreamPass(Pass):
+class SharedStreamIterator(WindowIterator):
     """Every rank reads the same stream, and keeps the batches of its own turn."""
 
     stream: Peekable
@@ -118,7 +118,7 @@ class SharedStreamPass(Pass):
 
 
 @dataclasses.dataclass
-class OwnStreamPass(Pass):
+class OwnStreamIterator(WindowIterator):
     """Each rank reads a stream of its own, of any length."""
 
     stream: Peekable
@@ -143,6 +143,7 @@ class OwnStreamPass(Pass):
 
 
 def _digest(window: list[Any]) -> int:
+    """Checkpoints hold it as a bookmark, so it can't change."""
     first: Iterator[torch.Tensor] = tensors_in(window)
     head = next((tensor.reshape(-1)[:64].tolist() for tensor in first if not tensor.is_sparse), None)
     return zlib.crc32(repr((len(window), head)).encode())

@@ -1,23 +1,25 @@
-"""A loader whose micro-batches are dealt to the ranks, and whose position can be saved."""
+"""A loader that gives each rank every Nth micro-batch, and whose position can be saved."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader
 
 from lockstep.data import webdatasets
 from lockstep.data.context import DIFFERENT_DATA, DataContext
+from lockstep.data.cursor import Cursor, Peek
 from lockstep.data.datasets import require_same_dataset
 from lockstep.data.distribute import DeviceWindow, distribute_round
-from lockstep.data.iterators import HostWindow, Pass
+from lockstep.data.iterators import HostWindow, WindowIterator
+from lockstep.data.lengths import EpochLength
 from lockstep.data.slices import slice_batch
-from lockstep.data.sources import BatchSource, IndexedSource, StreamSource, sampler_chain
+from lockstep.data.source_choice import choose_source, order_seed
+from lockstep.data.sources import IndexedSource
 from lockstep.data.streams import StreamState
 from lockstep.errors import CheckpointError, ConfigError
-from lockstep.rng import derive_seed
 
 ANOTHER_ORDER = (
     "its order is not the one it had. A sampler or stream with a random generator of its own must seed it in a "
@@ -25,40 +27,19 @@ ANOTHER_ORDER = (
 )
 
 
-class _Look(NamedTuple):
-    """Where a loader stood when a plain loop began, which may turn out to be only a look at some batches."""
-
-    epoch: int
-    position: list[int]
-    bookmark: int | None
-    stream: StreamState | None
-    replay: bool
-    was_just_loaded: bool
-    # Once there have been more, the loop has trained on its batches.
-    backward_passes: int
-
-
 class PreparedLoader:
     """What `prepare_loader` returns. Iterate it to evaluate, or pass it to `accumulate`. Iterating is collective."""
 
-    _epoch: int
-    _position: list[int]
-    _bookmark: int | None
-    # The pass that has come up to the position, and its window size.
-    _paused: tuple[int, Pass] | None
-    _replay: bool
-    # Why the loaded position doesn't fit this data, if it doesn't.
-    _misfit: str
-    # The epoch and position at which the last look ended. After a load, a plain loop goes on from there.
-    _looked_to: dict[str, Any] | None
-    _stream: StreamState | None
+    _cursor: Cursor
+    # The iterator that has come up to the cursor, and its window size.
+    _paused: tuple[int, WindowIterator] | None
 
     def __init__(self, loader: DataLoader, context: DataContext, *, sharded: bool | None):
         plain, is_batched_as_inside = loader, True
         if (inner := webdatasets.inner_loader(loader)) is not None:
             is_batched_as_inside = len(loader.pipeline) == 1  # type: ignore[attr-defined]
             plain, loader = inner, webdatasets.as_data_loader(loader)
-        self._source = _choose_source(loader, context, sharded)
+        self._source = choose_source(loader, context, sharded)
         self.context = context
         self.dataset = plain.dataset
         self.sampler = plain.sampler
@@ -69,38 +50,40 @@ class PreparedLoader:
         self.pin_memory = plain.pin_memory
         size = plain.batch_size or getattr(plain.batch_sampler, "batch_size", None)
         self.batch_size: int | None = size if is_batched_as_inside else None
-        length = None
-        with contextlib.suppress(TypeError):
-            length = len(self._source)
-        facts = {"position unit": self._source.unit}
-        if not self._source.is_own:
-            facts |= {"batches": str(length), "batch_size": str(self.batch_size)}
-        context.comm.require_equal("prepare_loader", "loaders", facts)
-        if not self._source.is_own and context.size > 1:
-            require_same_dataset(loader.dataset, context, compares_rows=sharded is None)
-        full = self._source.count_full_batches()
-        mine = _order_seed(loader, context.config.seed), length, full
-        seeds, lengths, full_tensors = zip(*context.comm.allgather_object(mine), strict=True)
-        self._seed: int = seeds[0]
-        self._lengths = (
-            context.for_each_data_rank(lengths, DIFFERENT_DATA) if self._source.is_own else [length]
-        )
-        self._full_lengths = (
-            context.for_each_data_rank(full_tensors, DIFFERENT_DATA) if self._source.is_own else [full]
-        )
+        self._seed, self._length = self._compare_ranks(loader, compares_rows=sharded is None)
         if context.micro_batch_size is None:
             # One that doesn't fit the global batch may be for evaluation. `accumulate` would refuse it.
             with contextlib.suppress(ConfigError):
                 context.window_size(self.batch_size)
                 context.micro_batch_size = self.batch_size
         self._loads = 0
-        self._look: _Look | None = None
+        self._peek: Peek | None = None
         self._move_to(0)
+
+    def _compare_ranks(self, loader: DataLoader, *, compares_rows: bool) -> tuple[int, EpochLength]:
+        """Check that the ranks' loaders fit together, and agree on the seed and the length. Collective."""
+        context, source, length = self.context, self._source, None
+        with contextlib.suppress(TypeError):
+            length = len(source)
+        facts = {"position unit": source.unit}
+        if not source.is_own:
+            facts |= {"batches": str(length), "batch_size": str(self.batch_size)}
+        context.comm.require_equal("prepare_loader", "loaders", facts)
+        if not source.is_own and context.size > 1:
+            require_same_dataset(loader.dataset, context, compares_rows=compares_rows)
+        own = length, source.count_full_batches()
+        everyone = context.comm.allgather_object((order_seed(loader, context.config.seed), *own))
+        seeds, *columns = zip(*everyone, strict=True)
+        lengths = (
+            context.for_each_data_rank(column, DIFFERENT_DATA) if source.is_own else [count]
+            for column, count in zip(columns, own, strict=True)
+        )
+        return seeds[0], EpochLength(source, *lengths)
 
     @property
     def epoch(self) -> int:
         """The epoch that the next batch belongs to. Not collective."""
-        return self._epoch
+        return self._cursor.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. Naming the current one keeps the position, as after a resume. Not collective.
@@ -110,8 +93,8 @@ class PreparedLoader:
         """
         if not hasattr(epoch, "__index__") or epoch < 0:
             raise ConfigError(f"set_epoch takes a whole number from 0 up, not {epoch!r}.")
-        if epoch != self._epoch:
-            self._look = None
+        if epoch != self.epoch:
+            self._peek = None
             self._move_to(int(epoch))
 
     def __len__(self) -> int:
@@ -126,67 +109,50 @@ class PreparedLoader:
         Raises:
             TypeError: The data has no length.
         """
-        lengths: list[Any] = self._full_lengths if drop_last else self._lengths
-        if any(start) and None not in lengths:
-            if isinstance(self._source, IndexedSource) and self._source.counts_samples:
-                lengths = [self._source.count_batches_after(start[0], full=drop_last)]
-            else:
-                left = [max(length - done, 0) for length, done in zip(lengths, start, strict=True)]
-                first = sum(start) % len(start)
-                lengths = left[first:] + left[:first]
-        return count_windows(lengths, window_size, drop_last)
+        return self._length.count_windows(window_size, drop_last, start)
 
     def __iter__(self) -> Iterator[Any]:
         context = self.context
         context.seeding.before_reading()
-        self.end_look()
-        if self._was_just_loaded:
+        self.end_peek()
+        start = self._cursor
+        if start.was_just_loaded:
             self._require_same_order(None)
-        before = (
-            self._epoch,
-            self._position,
-            self._bookmark,
-            self._stream,
-            self._replay,
-            self._was_just_loaded,
-        )
-        self._look = look = _Look(*before, context.backward_passes)
-        if not self._was_just_loaded:
-            self._move_to(self._epoch)
-        elif self._looked_to:
-            self._move_to(self._looked_to["epoch"], self._looked_to["position"])
+        self._peek = peek = Peek(start, context.backward_passes)
+        if not start.was_just_loaded:
+            self._move_to(start.epoch)
+        elif start.peeked_to:
+            self._move_to(start.peeked_to["epoch"], start.peeked_to["position"])
         rounds = itertools.count()
 
         def distribute(host: HostWindow) -> DeviceWindow:
             return distribute_round(host, context, is_first=next(rounds) == 0)
 
         try:
-            for distributed in self.device_windows(context.size, distribute):
-                with context.during(distributed.infos[0], context.tick()):
-                    yield distributed.batches[0]
+            for window in self.device_windows(context.size, distribute):
+                with context.during(window.infos[0], context.tick()):
+                    yield window.batches[0]
         except GeneratorExit:
-            if self._look is look:
-                self.end_look()
+            if self._peek is peek:
+                self.end_peek()
             raise
-        if self._look is look:
-            self._look = None
+        if self._peek is peek:
+            self._peek = None
 
-    def end_look(self) -> None:
+    def end_peek(self) -> None:
         """Give back the batches of a plain loop that was left unfinished, and trained on none. Not collective."""
-        look, self._look = self._look, None
-        if look and look.backward_passes == self.context.backward_passes:
-            reached = {"epoch": self._epoch, "position": self._position}
-            self._move_to(look.epoch, look.position)
-            self._bookmark, self._stream, self._replay = look.bookmark, look.stream, look.replay
-            self._was_just_loaded = look.was_just_loaded
-            self._looked_to = None if look.was_just_loaded else reached
+        if peek := self._untrained_peek():
+            self._cursor, self._paused = peek.rewind(self._cursor), None
+        self._peek = None
+
+    def _untrained_peek(self) -> Peek | None:
+        peek = self._peek
+        return peek if peek and peek.backward_passes == self.context.backward_passes else None
 
     def training_position(self) -> list[int]:
         """Where `accumulate` would go on. Not collective."""
-        look = self._look
-        return (
-            look.position if look and look.backward_passes == self.context.backward_passes else self._position
-        )
+        peek = self._untrained_peek()
+        return (peek.start if peek else self._cursor).position
 
     def device_windows(
         self, window_size: int, distribute: Callable[[HostWindow], DeviceWindow], drop_last: bool = False
@@ -195,11 +161,11 @@ class PreparedLoader:
 
         `drop_last` says that it will leave out a window that is not full.
         """
-        self._was_just_loaded, self._looked_to = False, None
-        epoch, position, stream = self._epoch, self._position, self._stream
-        current: tuple[int, Pass] | None = self._paused
+        self._update(was_just_loaded=False, peeked_to=None)
+        epoch, position, stream = self.epoch, self._cursor.position, self._cursor.stream
+        current, sequence = self._paused, self.context.mesh.sequence
         while True:
-            # A pass is kept across a `break`: starting anew would restart workers and replay a stream.
+            # An iterator is kept across a `break`: starting anew would restart workers and replay a stream.
             if current is None or current is not self._paused or current[0] != window_size:
                 self._source.saved = stream
                 started = self._source.start(
@@ -207,53 +173,52 @@ class PreparedLoader:
                     epoch=epoch,
                     position=position,
                     window_size=window_size,
-                    replay=self._replay,
+                    replay=self._cursor.replay,
                 )
                 current = window_size, started
                 self._require_same_order(started)
             self._paused = None
             host = current[1].next_window()
-            distributed = distribute(host)
-            distributed.batches = slice_batch(
-                distributed.batches, self.context.mesh.sequence.rank, self.context.mesh.sequence.size
-            )
-            if not distributed.is_last:
-                position = [done + more for done, more in zip(position, distributed.advance, strict=True)]
-                distributed.is_last = drop_last and self._lacks_a_window(position, window_size)
-            if distributed.is_last:
+            window = distribute(host)
+            window.batches = slice_batch(window.batches, sequence.rank, sequence.size)
+            if not window.is_last:
+                position = [done + more for done, more in zip(position, window.advance, strict=True)]
+                window.is_last = drop_last and self._length.lacks_a_full_window(position, window_size)
+            if window.is_last:
                 self._move_to(epoch + 1)
             else:
-                self._epoch, self._position, self._paused = epoch, position, current
-                self._bookmark = host.bookmark
-                self._stream = stream = self._source.stream_state(current[1])
+                stream, self._paused = self._source.stream_state(current[1]), current
+                self._update(epoch=epoch, position=position, bookmark=host.bookmark, stream=stream)
             loads = self._loads
-            if distributed.batches:
-                yield distributed
+            if window.batches:
+                yield window
             if loads != self._loads:
                 # A checkpoint was loaded inside the loop, as when a run rolls back.
-                if self._epoch != epoch:
+                if self.epoch != epoch:
                     return
-                position, stream, self._was_just_loaded = self._position, self._stream, False
-            elif distributed.is_last:
+                self._update(was_just_loaded=False)
+                position, stream = self._cursor.position, self._cursor.stream
+            elif window.is_last:
                 return
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, position and seed, which are equal on all ranks. Not collective."""
+        cursor = self._cursor
         return {
-            "epoch": self._epoch,
-            "position": list(self._position),
+            "epoch": cursor.epoch,
+            "position": list(cursor.position),
             "unit": self._source.unit,
-            "bookmark": self._bookmark,
-            "looked_to": self._looked_to,
+            "bookmark": cursor.bookmark,
+            "looked_to": cursor.peeked_to,
             "seed": self._seed,
             "ranks": self.context.size,
             "samples": self._count_samples(),
-            "stream": self.stream_state() if len(self._position) == 1 else None,
+            "stream": self.stream_state() if len(cursor.position) == 1 else None,
         }
 
     def stream_state(self) -> dict[str, Any] | None:
         """Where this rank is in a stream. `load_state_dict` takes it as "stream". Not collective."""
-        return dict(vars(self._stream)) if self._stream else None
+        return dict(vars(self._cursor.stream)) if self._cursor.stream else None
 
     def stream_holder(self, world_size: int | None = None) -> int:
         """The number of this rank's stream in a checkpoint, here or at another `world_size`. Not collective."""
@@ -280,44 +245,34 @@ class PreparedLoader:
                 f"but this loader counts {self._source.unit}. Resume with the same loader and number of "
                 "ranks, or leave the loader out with load(path, only=[...]) and start an epoch anew."
             )
-        self._move_to(state["epoch"])
+        samples = self._count_samples()
+        self._move_to(state["epoch"], state["position"] if is_mid_epoch else ())
         if is_mid_epoch:
-            self._position = list(state["position"])
-            self._stream = StreamState(**state["stream"]) if state.get("stream") else None
-            self._bookmark = state["bookmark"]
-        if is_mid_epoch and state["samples"] != self._count_samples():
-            self._misfit = (
-                f"it was saved over {state['samples']} samples, and now has {self._count_samples()}"
-            )
-        self._seed = state["seed"]
-        self._replay = state["ranks"] == self.context.size
-        self._was_just_loaded, self._look = True, None
-        is_comparable = state["unit"] == self._source.unit and state["samples"] == self._count_samples()
-        self._looked_to = state.get("looked_to") if is_comparable else None
+            stream = StreamState(**state["stream"]) if state.get("stream") else None
+            self._update(bookmark=state["bookmark"], stream=stream)
+        if is_mid_epoch and state["samples"] != samples:
+            self._update(misfit=f"it was saved over {state['samples']} samples, and now has {samples}")
+        is_comparable = state["unit"] == self._source.unit and state["samples"] == samples
+        self._update(
+            replay=state["ranks"] == self.context.size,
+            was_just_loaded=True,
+            peeked_to=state.get("looked_to") if is_comparable else None,
+        )
+        self._seed, self._peek = state["seed"], None
         self._loads += 1
 
     def _move_to(self, epoch: int, position: Sequence[int] = ()) -> None:
-        self._epoch = epoch
-        self._position = list(position) or [0] * len(self._lengths)
-        self._looked_to, self._misfit = None, ""
+        self._cursor = Cursor(epoch=epoch, position=list(position) or [0] * len(self._length.batches))
         self._paused = None
-        self._bookmark = self._stream = None
-        self._replay = True
-        self._was_just_loaded = False
 
-    def _lacks_a_window(self, position: list[int], window_size: int) -> bool:
-        """Where the length is known, the epoch is over once its last full window is handed out."""
-        if None in self._full_lengths:
-            return False
-        if isinstance(self._source, IndexedSource) and self._source.counts_samples:
-            return self._source.count_batches_after(position[0], full=True) < window_size
-        return sum(position) // window_size >= self.count_windows(window_size, drop_last=True)
+    def _update(self, **fields: Any) -> None:
+        self._cursor = dataclasses.replace(self._cursor, **fields)
 
-    def _require_same_order(self, started: Pass | None) -> None:
+    def _require_same_order(self, started: WindowIterator | None) -> None:
         """Not at the load, so that the caller can still go on with the next epoch."""
-        cause = self._misfit
-        if not cause and started and None not in (self._bookmark, started.bookmark):
-            cause = "" if self._bookmark == started.bookmark else ANOTHER_ORDER
+        cause, bookmark = self._cursor.misfit, self._cursor.bookmark
+        if not cause and started and None not in (bookmark, started.bookmark):
+            cause = "" if bookmark == started.bookmark else ANOTHER_ORDER
         if cause:
             raise CheckpointError(
                 f"The loader can't continue in the middle of its epoch without repeating or missing samples: {cause}. "
@@ -327,56 +282,3 @@ class PreparedLoader:
     def _count_samples(self) -> int | None:
         is_indexed = isinstance(self._source, IndexedSource) and hasattr(self.dataset, "__len__")
         return len(self.dataset) if is_indexed else None  # type: ignore[arg-type]
-
-
-def count_windows(lengths: list[int | None], window_size: int, drop_last: bool = False) -> int:
-    """Windows in a pass over one shared run of batches, or over one run for each rank."""
-    known = [length for length in lengths if length is not None]
-    if len(known) < len(lengths):
-        raise TypeError("The data has no length, so the number of batches in an epoch is not known.")
-    if drop_last:
-        return min(length * len(known) + rank for rank, length in enumerate(known)) // window_size
-    turns = max((length - 1) * len(known) + rank + 1 if length else 0 for rank, length in enumerate(known))
-    return -(-turns // window_size)
-
-
-def is_already_sharded(loader: DataLoader) -> bool:
-    samplers = [*sampler_chain(loader.sampler), *sampler_chain(loader.batch_sampler)]
-    return any(isinstance(sampler, DistributedSampler) for sampler in samplers)
-
-
-def _choose_source(loader: DataLoader, context: DataContext, sharded: bool | None) -> BatchSource:
-    if not isinstance(loader, DataLoader):
-        raise ConfigError(
-            f"prepare_loader takes a torch DataLoader or a WebLoader, not a {type(loader).__name__}. Call it as "
-            "prepare_loader(DataLoader(dataset, batch_size=...)), or pass this rank's own iterable to "
-            "accumulate."
-        )
-    if not loader.in_order and not sharded:
-        raise ConfigError("A DataLoader with in_order=False can't be dealt to ranks. Leave in_order at True.")
-    # Only the exact class is known to be the whole order, cut up: a subclass keeps its own sharding.
-    samplers = [*sampler_chain(loader.sampler), *sampler_chain(loader.batch_sampler)]
-    is_custom_shard = is_already_sharded(loader) and not any(type(s) is DistributedSampler for s in samplers)
-    is_stream = (
-        isinstance(loader.dataset, IterableDataset) or type(loader).__iter__ is not DataLoader.__iter__
-    )
-    if sharded or is_custom_shard or (is_stream and is_already_sharded(loader)):
-        return StreamSource(loader, context, is_own=True)
-    if not is_stream:
-        return IndexedSource(loader, context)
-    if sharded is None and context.size > 1:
-        raise ConfigError(
-            "An iterable dataset (or a loader with its own __iter__) on several ranks must say how it is "
-            "split. Call prepare_loader(loader, sharded=True) if each rank already reads only its own part, "
-            "or sharded=False if every rank reads the same whole stream."
-        )
-    return StreamSource(loader, context, is_own=False)
-
-
-def _order_seed(loader: DataLoader, seed: int | None) -> int:
-    owners = [*sampler_chain(loader.sampler), *sampler_chain(loader.batch_sampler)]
-    generators = [getattr(owner, "generator", None) for owner in owners]
-    own = next((generator for generator in generators if isinstance(generator, torch.Generator)), None)
-    if own is not None:
-        return derive_seed(seed, own.initial_seed())
-    return torch.initial_seed() if seed is None else seed

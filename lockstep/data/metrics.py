@@ -82,7 +82,7 @@ def _synchronise_through(metric: Metric, context: DataContext) -> None:
 
 
 def _interleave(lists: list[list[Any]]) -> list[Any]:
-    """Entries in the order in which their batches were dealt."""
+    """Entries in the order in which one process would have had their batches."""
     gap = object()
     return [
         entry for row in itertools.zip_longest(*lists, fillvalue=gap) for entry in row if entry is not gap

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lockstep.data import balance, rows
-from lockstep.data.batches import count_samples, count_tokens
 from lockstep.data.context import DataContext
+from lockstep.data.counts import count_samples, count_tokens
 from lockstep.data.iterators import HostWindow
 from lockstep.data.rows import ModelTraits, Row
 from lockstep.errors import ConfigError
@@ -104,8 +104,8 @@ class Regrouper:
         return max(length, int(min(balance.usual_width(length), most, self.limit, self.traits.trims_up_to)))
 
     def _may_pack(self) -> bool:
-        is_full = self.context.mesh.sequence.size == 1
-        return self.traits.keeps_packed_rows_apart and self.weight is count_tokens and is_full
+        is_unsliced = self.context.mesh.sequence.size == 1
+        return self.traits.keeps_packed_rows_apart and self.weight is count_tokens and is_unsliced
 
     def _split(self, batches: list[Any], totals: list[float]) -> tuple[list[tuple[Row, float]], Summary]:
         weigh, own, pad_token = self.weight or count_samples, list[tuple[Row, float]](), None
@@ -155,11 +155,11 @@ class Regrouper:
         """Rows are numbered over all ranks, and this rank's from `first`. Ranks that share a batch each send theirs."""
         context, groups = self.context, self.context.mesh.ranks_by_batch()
         column = list(groups[context.rank]).index(context.comm.rank)
-        parcels: list[dict[int, Any]] = [{} for _ in range(context.comm.size)]
+        outgoing: list[dict[int, Any]] = [{} for _ in range(context.comm.size)]
         for group, batches in zip(groups, plan, strict=True):
             wanted = (row for batch in batches for row in batch if 0 <= row - first < len(own))
-            parcels[group[column]] = {row: own[row - first] for row in wanted}
+            outgoing[group[column]] = {row: own[row - first] for row in wanted}
         arrived = {
-            row: each for parcel in context.comm.alltoall_object(parcels) for row, each in parcel.items()
+            row: each for theirs in context.comm.alltoall_object(outgoing) for row, each in theirs.items()
         }
         return [[arrived[row] for row in batch] for batch in plan[context.rank]]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from lockstep.data.batches import IGNORED_LABEL
+from lockstep.data.counts import count_targets
 from lockstep.data.origins import origin_of
 from lockstep.data.slices import TOKEN_FIELDS
 from lockstep.errors import ConfigError
@@ -98,7 +99,7 @@ def split(batch: Any, traits: ModelTraits) -> tuple[list[Row], int | None]:
 
 def count_labels(row: Row) -> int:
     name = next((name for name in LABELS if name in row.tokens), None)
-    return int((row.tokens[name] != IGNORED_LABEL).sum()) if name else 0
+    return int(count_targets(row.tokens[name])) if name else 0
 
 
 def is_left_padded(batch: Any) -> bool:

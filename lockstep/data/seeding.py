@@ -87,7 +87,7 @@ class Seeding:
         if names:
             state = capture_rng_state(self._device)
             shared = {name: state[name] for name in names}
-            seed_rngs(derive_seed(fingerprints(shared), self._mesh.rng_stream), self._device)
+            seed_rngs(derive_seed(fingerprints(shared), self._mesh.rng_rank), self._device)
             fresh = capture_rng_state(self._device)
             restore_rng_state(state | {name: fresh[name] for name in names}, self._device)
 
@@ -148,7 +148,7 @@ class Seeding:
         }
 
     def load_state_dict(self, state: dict[str, Any] | None, step: int) -> None:
-        """Without a `state`, the `step` stands in for the count of windows."""
+        """Without a `state`, the `step` serves as the count of windows."""
         if state is None:
             self._windows, self._has_diverged = step, True
         else:

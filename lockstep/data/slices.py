@@ -56,7 +56,9 @@ def full_batch(node: Any) -> Any:
     restored = {key: full_batch(member) for key, member in members.items()}
     if all(restored[key] is member for key, member in members.items()):
         return node
-    for key, member in members.items() if isinstance(node, Mapping) else ():
+    if not isinstance(node, Mapping):
+        return rebuild(node, restored)
+    for key, member in members.items():
         if (origin := origin_of(member)) and origin.is_added:
             del restored[key]
         elif key in TOKEN_FIELDS and isinstance(member, torch.Tensor):

@@ -1,4 +1,4 @@
-"""The kinds of data behind a prepared loader, and how each starts a pass at a given position."""
+"""The kinds of data behind a prepared loader, and how each starts an iterator at a given position."""
 
 import abc
 import contextlib
@@ -22,14 +22,21 @@ from torch.utils.data import (
 
 from lockstep.data import webdatasets
 from lockstep.data.context import DataContext
-from lockstep.data.iterators import NOTHING, HostWindow, OwnStreamPass, Pass, Peekable, SharedStreamPass
+from lockstep.data.iterators import (
+    NOTHING,
+    HostWindow,
+    OwnStreamIterator,
+    Peekable,
+    SharedStreamIterator,
+    WindowIterator,
+)
 from lockstep.data.shuffling import CompactRandomSampler, UnshardedSampler
 from lockstep.data.streams import Stream, StreamState, is_stateful, owner_of_state
 from lockstep.data.workers import starting_workers
 from lockstep.errors import CheckpointError, warn
 from lockstep.rng import ForkedRng, derive_seed, restoring_rng_state, seed_rngs
 
-# Samplers whose order is settled when a pass starts. Any other may follow the training, as a curriculum does.
+# Samplers whose order is settled when an epoch starts. Any other may follow the training, as a curriculum does.
 FIXED_ORDERS = (BatchSampler, SequentialSampler, CompactRandomSampler, UnshardedSampler)
 # Their batches of indices are drawn this many at a time, since swapping the RNG state costs more than drawing them.
 READ_AHEAD = 64
@@ -44,19 +51,21 @@ class BatchSource(abc.ABC):
     unit: str
     # Whether the ranks have to ask each other how much data is left.
     is_own = False
-    # What the next pass of a stream is to start from, if that is known.
+    # What the next iterator over a stream is to start from, if that is known.
     saved: StreamState | None = None
 
     def __init__(self, loader: DataLoader, context: DataContext) -> None:
         self.loader = loader
         self.context = context
 
-    def stream_state(self, current: Pass) -> StreamState | None:
+    def stream_state(self, current: WindowIterator) -> StreamState | None:
         """As of the last window of `current`."""
         return None
 
     @abc.abstractmethod
-    def start(self, *, seed: int, epoch: int, position: list[int], window_size: int, replay: bool) -> Pass:
+    def start(
+        self, *, seed: int, epoch: int, position: list[int], window_size: int, replay: bool
+    ) -> WindowIterator:
         """`position` has one entry, or one for each rank. `replay` says that the layout is unchanged."""
 
     def __len__(self) -> int:
@@ -78,11 +87,11 @@ class StreamSource(BatchSource):
         if is_own:
             self.unit += f" in each of {context.size} separate streams"
         self._generator = torch.Generator()
-        self._reader, self._keeper = self._open()
-        # To go back to after a jump that missed. Some datasets have no state before their first pass.
+        self._reader, self._state_owner = self._open()
+        # To go back to after a jump that missed. Some datasets have no state before their first epoch.
         self._first_state = None
         with contextlib.suppress(Exception):
-            if self._keeper is not None and is_stateful(dataset := self._reader.dataset):
+            if self._state_owner is not None and is_stateful(dataset := self._reader.dataset):
                 self._first_state = copy.deepcopy(dataset.state_dict())  # type: ignore[attr-defined]
 
     def _open(self) -> tuple[DataLoader, Any]:
@@ -102,8 +111,8 @@ class StreamSource(BatchSource):
             _announce_epoch(part, epoch)
         if isinstance(self._reader.dataset, webdatasets.SeededPipeline):
             self._reader.dataset.set_seed(seed, epoch)
-        with starting_workers(self._reader, saves_rng=self._keeper is self._reader):
-            return Stream(self._reader, self._keeper, seed, saved)
+        with starting_workers(self._reader, saves_rng=self._state_owner is self._reader):
+            return Stream(self._reader, self._state_owner, seed, saved)
 
     def _require_same_order(self, is_same: bool) -> None:
         """Collective."""
@@ -118,12 +127,14 @@ class StreamSource(BatchSource):
         if not is_same:
             warn(ANOTHER_ORDER)
 
-    def start(self, *, seed: int, epoch: int, position: list[int], window_size: int, replay: bool) -> Pass:
+    def start(
+        self, *, seed: int, epoch: int, position: list[int], window_size: int, replay: bool
+    ) -> WindowIterator:
         seed = derive_seed(seed, epoch, self.context.rank if self.is_own else "all")
         stream = self._stream(seed, epoch, self.saved)
         if self.saved and stream.has_jumped and not stream.is_where_saved():
             # Its state leaves something out, such as a buffer of rows.
-            self._reader, self._keeper = self._open()
+            self._reader, self._state_owner = self._open()
             if self._first_state is not None:
                 self._reader.dataset.load_state_dict(copy.deepcopy(self._first_state))  # type: ignore[attr-defined]
             stream = self._stream(seed, epoch, dataclasses.replace(self.saved, own=None))
@@ -132,11 +143,11 @@ class StreamSource(BatchSource):
             self._require_same_order(stream.is_where_saved())
         if not self.is_own:
             # With a saved state, the stream has checked its order itself.
-            return SharedStreamPass(
+            return SharedStreamIterator(
                 stream, window_size, self.context, skipped=None if self.saved else skipped
             )
         spare = skipped[0] if skipped else NOTHING
-        return OwnStreamPass(
+        return OwnStreamIterator(
             stream, window_size, self.context, looks_ahead=True, taken=sum(position), spare=spare
         )
 
@@ -200,7 +211,9 @@ class IndexedSource(BatchSource):
         left = max(self.count_samples() - samples, 0) / self._sampler.batch_size
         return math.floor(left) if full or self._sampler.drop_last else math.ceil(left)
 
-    def start(self, *, seed: int, epoch: int, position: list[int], window_size: int, replay: bool) -> Pass:
+    def start(
+        self, *, seed: int, epoch: int, position: list[int], window_size: int, replay: bool
+    ) -> WindowIterator:
         seed = derive_seed(seed, epoch)
         self._generator.manual_seed(seed)
         for part in (self.loader.dataset, *sampler_chain(self._sampler)):
@@ -217,7 +230,9 @@ class IndexedSource(BatchSource):
         self._requests.items = (self._request(seed, *load) for _, loads in ahead for load in loads)
         self._reader.generator.manual_seed(derive_seed(seed, self.context.rank))
         with starting_workers(self._reader):
-            return IndexedPass(plans, iter(self._reader), self.context.comm.device, self._bookmark(before))
+            return IndexedIterator(
+                plans, iter(self._reader), self.context.comm.device, self._bookmark(before)
+            )
 
     def _batches_around(self, cut: int) -> Iterator[list[Any]]:
         samples = iter(self._sampler.sampler)
@@ -261,13 +276,13 @@ class IndexedSource(BatchSource):
     def _request(self, seed: int, position: int, indices: Any) -> Any:
         if self.loader.num_workers:
             return _SeedsItsWorker(derive_seed(seed, position), indices)
-        # This process is about to load them, and `IndexedPass` puts its RNG state back afterwards.
+        # This process is about to load them, and `IndexedIterator` puts its RNG state back afterwards.
         seed_rngs(derive_seed(seed, position), self.context.comm.device)
         return indices
 
 
 @dataclasses.dataclass
-class IndexedPass(Pass):
+class IndexedIterator(WindowIterator):
     plans: Iterator[tuple[HostWindow, list]]
     loaded: Iterator[Any]
     device: torch.device
@@ -285,7 +300,7 @@ class IndexedPass(Pass):
 
 
 class _Requests:
-    """A sampler that can be pointed at a new pass, so that persistent workers persist."""
+    """A sampler that can be pointed at new indices, so that persistent workers persist."""
 
     items: Iterator[Any]
 

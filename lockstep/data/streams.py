@@ -60,24 +60,24 @@ class StreamState:
 
 
 class Stream(Peekable):
-    """One pass, which knows its state as of the last batch that was taken."""
+    """An iterator over one epoch, which knows its state as of the last batch that was taken."""
 
-    def __init__(self, loader: DataLoader, keeper: Any, seed: int, saved: StreamState | None) -> None:
-        self._keeper, self._workers, self._saved = keeper, loader.num_workers, saved
+    def __init__(self, loader: DataLoader, state_owner: Any, seed: int, saved: StreamState | None) -> None:
+        self._state_owner, self._workers, self._saved = state_owner, loader.num_workers, saved
         self._rng = ForkedRng(seed)
         self._checksum = 0
         self._own: Any = None
         self._rng_state: Any = None
         self.has_jumped = bool(
-            saved and keeper is not None and saved.own is not None and saved.workers == self._workers
+            saved and state_owner is not None and saved.own is not None and saved.workers == self._workers
         )
         items: Iterable[Any] = loader
         if saved and self.has_jumped and saved.next_checksum is None:
             # Some streams would start again after their end.
-            items, self._keeper = (), None
+            items, self._state_owner = (), None
         elif saved and self.has_jumped:
             with self._rng.active():
-                keeper.load_state_dict(copy.deepcopy(saved.own))
+                state_owner.load_state_dict(copy.deepcopy(saved.own))
         super().__init__(items, self._rng)
         if saved and self.has_jumped:
             self._checksum, self._own = saved.checksum, saved.own
@@ -121,8 +121,8 @@ class Stream(Peekable):
         return taken
 
     def _note_state(self) -> None:
-        if self._keeper is not None:
-            self._own, self._rng_state = copy.deepcopy(self._keeper.state_dict()), self._rng.state
+        if self._state_owner is not None:
+            self._own, self._rng_state = copy.deepcopy(self._state_owner.state_dict()), self._rng.state
 
     def state(self) -> StreamState:
         following = fingerprint(self._ahead[0]) if self.has_more() else None
@@ -132,7 +132,7 @@ class Stream(Peekable):
 
 
 def fingerprint(node: Any, checksum: int = 0) -> int:
-    """A cheap checksum of a batch, which tells it from most others."""
+    """A cheap checksum of a batch, which tells it from most others. Checkpoints hold it, so it can't change."""
     if isinstance(node, torch.Tensor) and node.layout == torch.strided and not node.is_nested and node.is_cpu:
         node = node.detach().reshape(-1)
         node = node[:: max(1, len(node) // FINGERPRINT_SIZE)].tolist()

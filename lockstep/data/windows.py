@@ -10,9 +10,11 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lockstep.data.context import DIFFERENT_DATA, DataContext
 from lockstep.data.distribute import DeviceWindow, FullWindow, Weight, distribute_window
-from lockstep.data.iterators import Filler, OwnStreamPass, Peekable
-from lockstep.data.loader import PreparedLoader, count_windows, is_already_sharded
+from lockstep.data.iterators import Filler, OwnStreamIterator, Peekable
+from lockstep.data.lengths import count_windows
+from lockstep.data.loader import PreparedLoader
 from lockstep.data.regrouping import Regrouper
+from lockstep.data.source_choice import is_already_sharded
 from lockstep.data.sources import count_full_batches
 from lockstep.errors import ConfigError
 from lockstep.pytree import map_tensors
@@ -21,28 +23,28 @@ from lockstep.pytree import map_tensors
 class Window:
     """This rank's micro-batches of one update. It may be iterated more than once. Not collective."""
 
-    def __init__(self, distributed: DeviceWindow, context: DataContext) -> None:
-        self._distributed = distributed
+    def __init__(self, on_device: DeviceWindow, context: DataContext) -> None:
+        self._on_device = on_device
         self._context = context
         self._number, self._clock = context.seeding.count_window(), context.tick()
         self._sweeps = itertools.count()
 
     def __len__(self) -> int:
-        return len(self._distributed.batches)
+        return len(self._on_device.batches)
 
     def __iter__(self) -> Iterator[Any]:
         sweep = next(self._sweeps)
-        for batch, info in zip(self._distributed.batches, self._distributed.infos, strict=True):
+        for batch, info in zip(self._on_device.batches, self._on_device.infos, strict=True):
             rng = self._context.seeding.for_micro_batch(self._number, sweep, info.place)
             with self._context.during(info, self._clock, sweep, rng):
-                # New containers, so that a `pop` doesn't reach the next pass.
+                # New containers, so that a `pop` doesn't reach the next loop over this window.
                 yield map_tensors(lambda tensor: tensor, batch)
 
 
 class Windows:
     """What `accumulate` returns: one `Window` for each update. Iterating is collective.
 
-    `len()` is the windows of this pass: after a resume or a `break`, those that are left of the epoch.
+    `len()` is the windows of this loop: after a resume or a `break`, those that are left of the epoch.
     """
 
     def __init__(
@@ -71,7 +73,7 @@ class Windows:
             yields_to_own_loss=yields_to_own_loss,
         )
         self._running: Iterator[Window] | None = None
-        # Where the loader stood when the pass that is under way began.
+        # Where the loader stood when the loop that is under way began.
         self._start: list[int] | None = None
         if not isinstance(batches, PreparedLoader):
             own = count_full_batches(batches) if drop_last else length_of(batches)
@@ -101,27 +103,27 @@ class Windows:
 
     def __iter__(self) -> Iterator[Window]:
         try:
-            for distributed in self._device_windows():
-                self._context.open_window = distributed.infos
-                yield Window(distributed, self._context)
+            for on_device in self._device_windows():
+                self._context.open_window = on_device.infos
+                yield Window(on_device, self._context)
         finally:
             self._context.open_window = self._start = None
 
     def _device_windows(self) -> Iterator[DeviceWindow]:
         self._context.seeding.before_reading()
         if isinstance(self._batches, PreparedLoader):
-            self._batches.end_look()
+            self._batches.end_peek()
             self._start = self._batches.training_position()
             yield from self._batches.device_windows(self._window_size, self._distribute, self._drops_last)
             return
         # Nothing is read ahead: the next batch may depend on this update, as a policy's rollouts do.
         stream = Peekable(_marking_filler(self._batches, self._context))
-        own = OwnStreamPass(stream, self._window_size, self._context, looks_ahead=False)
+        own = OwnStreamIterator(stream, self._window_size, self._context, looks_ahead=False)
         while True:
-            distributed = self._distribute(own.next_window())
-            if distributed.batches:
-                yield distributed
-            if distributed.is_last:
+            on_device = self._distribute(own.next_window())
+            if on_device.batches:
+                yield on_device
+            if on_device.is_last:
                 return
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
+from lockstep.internals.transport_errors import waiting_in_reducer
 from lockstep.patches import do_nothing, patched
 
 # Just below AccumulateGrad's own priority.
@@ -244,7 +245,8 @@ def fix_bucket_order(ddp: Any) -> None:
     after a resume would differ in its last bits.
     """
     ddp.reducer._push_all_rebuilt_params()
-    ddp.reducer._rebuild_buckets()
+    with waiting_in_reducer():
+        ddp.reducer._rebuild_buckets()
 
 
 def wrapper_like(kind: Any, layout: torch.Tensor, device: torch.device) -> Any:

@@ -1,10 +1,10 @@
 """transformers' private names and unwritten rules around attention."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import inspect
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,10 +12,16 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
-from lockstep.patches import patched
+from lockstep.patches import do_nothing, patched
 
 # Before the name of an attention implementation: that one, between two all-to-alls.
 PREFIX = "lockstep_"
+
+_PREPROCESS_SIGNATURE = inspect.signature(masking_utils._preprocess_mask_arguments)
+# The function that `observing_mask_builders` has replaced, and whom to tell. Other threads get the default.
+_observer: contextvars.ContextVar[tuple[Callable[..., Any], Callable[[bool], None]]] = contextvars.ContextVar(
+    "mask_observer", default=(masking_utils._preprocess_mask_arguments, do_nothing)
+)
 
 
 def plain_name(config: Any) -> str:
@@ -105,14 +111,26 @@ def with_cache(output: Any, cache: object) -> Any:
     return type(output)(**output, **{cache_name(output): cache})
 
 
-def mask_builder_has_positions() -> bool:
-    """From inside a mask function: whether the model lets transformers look for packed documents at all.
+@contextlib.contextmanager
+def observing_mask_builders(note: Callable[[bool], None]) -> Iterator[None]:
+    """Before each mask is built, `note` is told whether the model lets transformers look for packed documents.
 
-    Some families don't in some releases, as gpt_oss in 5.17, and no argument of the mask function tells.
+    Some families don't in some releases, as gpt_oss in 5.17, and no argument of a mask function tells.
     """
-    callers = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    builder = next(frame for frame in callers if frame.f_globals is vars(masking_utils))
-    return builder.f_locals.get("position_ids") is not None
+    token = _observer.set((masking_utils._preprocess_mask_arguments, note))
+    try:
+        with patched(masking_utils, "_preprocess_mask_arguments", _observed_preprocess):
+            yield
+    finally:
+        _observer.reset(token)
+
+
+@torch.compiler.disable
+def _observed_preprocess(*args: Any, **kwargs: Any) -> Any:
+    """One function for all passes, since compiled code is guarded on it."""
+    preprocess, note = _observer.get()
+    note(_PREPROCESS_SIGNATURE.bind(*args, **kwargs).arguments.get("position_ids") is not None)
+    return preprocess(*args, **kwargs)
 
 
 def within_documents(mask_function: Callable[..., Any], positions: torch.Tensor) -> Any:

@@ -14,9 +14,7 @@ from torch.optim import Optimizer
 from lockstep.check.job import OTHER_NAMES, find_builder
 from lockstep.deferred import deferring
 from lockstep.errors import ConfigError, LockstepError, require_extra
-from lockstep.models.kinds import (
-    transformers_models,
-)
+from lockstep.models.kinds import transformers_models
 from lockstep.pytree import replace_tensors, tensors_in
 
 FORMS = "Give a transformers model's name, its folder or its config.json, or a function as my_model.py:build."

@@ -27,7 +27,8 @@ def name_ranks(ranks: Sequence[int]) -> str:
 def describe_by_rank(facts: Mapping[int, str] | Sequence[str]) -> str:
     """One clause for each distinct fact, such as "ranks 0, 2: in barrier; rank 1: in step"."""
     holders: dict[str, list[int]] = {}
-    for rank, fact in facts.items() if isinstance(facts, Mapping) else enumerate(facts):
+    by_rank = facts if isinstance(facts, Mapping) else dict(enumerate(facts))
+    for rank, fact in by_rank.items():
         holders.setdefault(fact, []).append(rank)
     return "; ".join(f"{name_ranks(ranks)}: {fact}" for fact, ranks in holders.items())
 

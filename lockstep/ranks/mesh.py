@@ -1,4 +1,4 @@
-"""The mesh: which ranks share a batch, hold copies of a parameter, reduce a gradient, and share an RNG stream."""
+"""The mesh: which ranks share a batch, hold copies of a parameter, reduce a gradient, and share an RNG state."""
 
 import contextlib
 import dataclasses
@@ -210,12 +210,12 @@ class ParallelMesh:
         ]
 
     @property
-    def rng_stream(self) -> int:
-        """Ranks that share a batch draw the same random numbers."""
+    def rng_rank(self) -> int:
+        """What a rank's seed is derived from. Ranks that share a batch draw the same random numbers."""
         return self.data.rank
 
     def replicated(self, tensor: torch.Tensor, shape: tuple[int, ...] | None = None) -> Shard:
-        """Describe a tensor that every rank along `gradient` holds whole."""
+        """Describe a tensor that every rank along `gradient` holds in full."""
         shape = tuple(tensor.shape) if shape is None else shape
         return Shard(shape=shape, data=tensor, replica=self.gradient.rank, replicas=self.gradient.size)
 

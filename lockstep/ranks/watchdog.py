@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from lockstep.errors import RankMismatchError
+from lockstep.internals.transport_errors import is_transport_failure
 from lockstep.ranks.communicator import describe_by_rank
 
 logger = logging.getLogger("lockstep")
@@ -28,8 +29,6 @@ ADVICE = (
 )
 LEFT = "left the job, by shutdown or exit"
 STORE_IS_LOST = "rank 0, or the launcher that holds the job's store: gone, frozen or cut off"
-# Gloo raises plain RuntimeErrors, which only their text tells from a model's own.
-TRANSPORT_WORDS = ("gloo", "nccl", "connection closed", "connection reset", "timed out")
 OUT_OF_MEMORY = (
     "To see which strategy and options fit, run `lockstep plan MODEL --devices N --memory 80GB --tokens T` with "
     "your figures. MODEL is a transformers name, folder or config.json, or file.py:function. It needs no GPU."
@@ -49,10 +48,6 @@ def pointing_to_plan() -> Iterator[None]:
     except RuntimeError as error:
         point_to_plan(error)
         raise
-
-
-def is_transport_failure(error: BaseException) -> bool:
-    return isinstance(error, dist.DistError) or any(word in str(error).lower() for word in TRANSPORT_WORDS)
 
 
 class Watchdog:
@@ -163,15 +158,15 @@ class Watchdog:
         with self._asking_store():
             if self._can_ask_store():
                 self._post(final=True)
-                self._let_go_of_store()
+                self._leave_store()
             if self._rank == 0 and not self._is_store_lost:
-                self._see_others_off()
+                self._wait_for_others_to_leave()
 
-    def _let_go_of_store(self) -> None:
+    def _leave_store(self) -> None:
         self._has_store = False
         self._store.add("gone", 1)
 
-    def _see_others_off(self) -> None:
+    def _wait_for_others_to_leave(self) -> None:
         """The store may end with rank 0, and PyTorch prints a stack trace for each later use of it."""
         self._store.set("closing", "")
         deadline = time.monotonic() + 1 + 2 * self._interval
@@ -224,7 +219,7 @@ class Watchdog:
                     self._verdict = self._store.get("verdict").decode()
                     logger.error("RankMismatchError on rank %d: %s", self._rank, self._verdict)
                 if self._store.check(["closing"]):
-                    self._let_go_of_store()
+                    self._leave_store()
                     return
                 self._asking_since = None
                 stalled = is_inside and time.monotonic() - since > STALL_FRACTION * self._timeout

@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, default_collate
 
-from lockstep.data.batches import IGNORED_LABEL, count_tokens
+from lockstep.data.batches import IGNORED_LABEL
+from lockstep.data.counts import count_tokens
 from lockstep.rng import ForkedRng
 from lockstep.strategies.base import DistributedStrategy
 

@@ -26,8 +26,9 @@ from lockstep.checkpointing.export import iter_full_weights
 from lockstep.checkpointing.parts import TrainedOnly, without_mark
 from lockstep.config import StrategyConfig, load_config, values
 from lockstep.data import gathering
-from lockstep.data.batches import count_labels, count_tokens, to_device
+from lockstep.data.batches import to_device
 from lockstep.data.context import DataContext
+from lockstep.data.counts import count_labels, count_tokens
 from lockstep.data.distribute import Weight
 from lockstep.data.loader import PreparedLoader
 from lockstep.data.regrouping import Regrouper
@@ -110,7 +111,7 @@ class DistributedStrategy(abc.ABC):
             cleanup.callback(self._trackers.close)
             self._cleanup = cleanup.pop_all()
         if config.seed is not None:
-            seed_rngs(rank_seed(config.seed, self._parallel_mesh.rng_stream), self.device)
+            seed_rngs(rank_seed(config.seed, self._parallel_mesh.rng_rank), self.device)
         live.strategies.append(self)
         if comm.rank == 0:
             for note in config.notes:

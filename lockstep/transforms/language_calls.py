@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lockstep.data.batches import IGNORED_LABEL, to_device
+from lockstep.data.counts import count_targets
 from lockstep.data.host_copies import host_copy
 from lockstep.data.origins import is_as_added, origin_of
 from lockstep.data.rows import document_lengths
@@ -75,7 +76,7 @@ class LanguageModelCalls(ModelTransform):
         """Yields the arguments to change."""
         from lockstep.internals import transformers_attention as internals
 
-        mask, positions = given.get("attention_mask"), _full(given.get("position_ids"))
+        mask, positions = given.get("attention_mask"), _unsliced(given.get("position_ids"))
         has_documents = mask is None and isinstance(positions, torch.Tensor) and positions.ndim == 2
         on_host = host_copy(positions) if has_documents else None
         if has_documents and on_host is None and self._separates_documents:
@@ -109,7 +110,7 @@ class LanguageModelCalls(ModelTransform):
             yield changed
 
 
-def _full(tensor: Any) -> Any:
+def _unsliced(tensor: Any) -> Any:
     """Under sequence parallelism, of the whole sequence. None for a field that slicing has added."""
     origin = origin_of(tensor)
     return tensor if origin is None else None if is_as_added(tensor) else origin.full
@@ -121,18 +122,20 @@ def _mark_own_loss(module: nn.Module, given: dict[str, Any], output: Any) -> Non
     if not isinstance(loss, torch.Tensor) or loss.ndim or loss.grad_fn is None:
         return
     terms = find_terms(loss)
-    labels, shifted = _full(given["labels"]), _full(given.get("shift_labels"))
+    labels, shifted = _unsliced(given["labels"]), _unsliced(given.get("shift_labels"))
     is_countable = isinstance(labels, torch.Tensor) and not labels.is_floating_point()
     if terms.divisors:
         mark_divisor(loss, terms.divisors[0])
     elif is_countable and has_shifted_labels(module):
         ignored = given.get("ignore_index", IGNORED_LABEL)
-        mark_divisor(loss, _count(labels, ignored, 1) if shifted is None else _count(shifted, ignored, 0))
+        targets = labels if shifted is None else shifted
+        mark_divisor(loss, _count_on_host(targets, shifts=shifted is None, ignore_index=ignored))
     elif is_countable and has_unshifted_labels(module):
-        mark_divisor(loss, _count(labels, IGNORED_LABEL, 0))
+        mark_divisor(loss, _count_on_host(labels))
 
 
-def _count(labels: torch.Tensor, ignored: int, start: int) -> Count:
+def _count_on_host(labels: torch.Tensor, **options: Any) -> Count:
+    """Where only the device has the labels, the count stays there."""
     on_host = host_copy(labels)
-    count = ((labels if on_host is None else on_host)[..., start:] != ignored).sum()
+    count = count_targets(labels if on_host is None else on_host, **options)
     return int(count) if count.is_cpu else count

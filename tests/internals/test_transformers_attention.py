@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 
 import pytest
+import torch
 from transformers import masking_utils
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
@@ -24,6 +25,17 @@ def test_packed_positions_are_remapped_by_the_known_function_or_not_at_all():
 @pytest.mark.parametrize("kind", ["causal", "sliding_window_causal", "chunked_causal"])
 def test_mask_builders_call_their_positions_position_ids(kind):
     assert "position_ids" in inspect.signature(getattr(masking_utils, f"create_{kind}_mask")).parameters
+
+
+@pytest.mark.parametrize("positions", [None, torch.tensor([[0, 1, 0]])])
+def test_a_mask_builder_tells_whether_it_was_given_positions(positions):
+    notes, before = [], masking_utils._preprocess_mask_arguments
+    with internals.observing_mask_builders(notes.append):
+        masking_utils.create_causal_mask(
+            jobs.llama().config, torch.zeros(1, 3, 4), None, None, position_ids=positions
+        )
+    assert notes == [positions is not None]
+    assert masking_utils._preprocess_mask_arguments is before
 
 
 def test_attn_implementation_internal_holds_the_attention_s_name():

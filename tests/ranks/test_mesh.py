@@ -26,7 +26,7 @@ def test_each_dimension_is_a_row_or_a_column_of_its_grid(rank):
         assert grid[outer.rank, inner.rank] == rank
         assert list(inner.ranks) == grid[outer.rank].tolist()
         assert list(outer.ranks) == grid[:, inner.rank].tolist()
-    assert mesh.rng_stream == rank // 2
+    assert mesh.rng_rank == rank // 2
     shard = mesh.sharded(torch.zeros(2), (6,), 0)
     assert (shard.replica, shard.replicas) == (rank // 3, 4)
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import lockstep
-from lockstep.ranks import local_sockets
+from lockstep.ranks import functional, local_sockets
 from tests.support import models
 from tests.support.ranks import DISTRIBUTED, FREED, SHARDED_WEIGHTS, on_ranks, running
 
@@ -142,6 +142,36 @@ def test_a_rank_that_died_is_named(backend, tmp_path, monkeypatch):
     with pytest.raises(lockstep.LockstepError, match="Rank 1 ended with exit code -9"):
         on_ranks(backend, 2, run, timeout=TIMEOUT)
     assert "rank 1: died or frozen" in (tmp_path / "error").read_text()
+
+
+@pytest.mark.full
+def test_a_rank_that_died_is_named_from_inside_a_compiled_graph(tmp_path, monkeypatch):
+    def run(s):
+        dim = s.training.mesh.tensor
+        layer = torch.compile(lambda x: functional.all_reduce(x, dim).sin(), backend="aot_eager")
+        layer(X)
+        s.barrier()
+        if s.rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        record_error(tmp_path / "error", dim.comm.inside("a forward pass")(lambda: layer(X)))
+
+    monkeypatch.setattr("lockstep.ranks.launch.GRACE_SECONDS", 60)
+    with pytest.raises(lockstep.LockstepError, match="Rank 1 ended with exit code -9"):
+        on_ranks("ddp", 2, run, tensor_parallel_size=2)
+    assert "rank 1: died or frozen" in (tmp_path / "error").read_text()
+
+
+def test_a_models_own_error_is_not_taken_for_a_collectives_whatever_it_says():
+    def fail(_):
+        raise RuntimeError("The gloo dataset's connection timed out.")
+
+    def run(s):
+        model, _ = s.prepare(models.mlp(), models.sgd)
+        (loss := model(X).sum()).register_hook(fail)
+        with pytest.raises(RuntimeError, match=r"^The gloo dataset"):
+            s.backward(loss, model)
+
+    on_ranks("ddp", 2, run)
 
 
 def wait_for(path):

@@ -176,7 +176,7 @@ class RngStatePart(Part):
             seed = manifest.seed if job.seed is None else job.seed
             with job.seeding.own_state():
                 # First in any case: the checkpoint may lack the RNG state of this kind of device.
-                seed_rngs(derive_seed(seed, manifest.step, job.mesh.rng_stream), self.comm.device)
+                seed_rngs(derive_seed(seed, manifest.step, job.mesh.rng_rank), self.comm.device)
                 if state and self._has_own_state(reader):
                     restore_rng_state(state, self.comm.device)
             # An imported checkpoint has no state.

@@ -1,4 +1,4 @@
-"""The calls of one model's blocks and other layers: recorded where they run, and stood in for on later stages."""
+"""The calls of one model's blocks and other layers: recorded where they run, and replayed on later stages."""
 
 import contextlib
 import pickle
@@ -53,7 +53,7 @@ class Calls:
             self._take_snapshot(current, block, args, kwargs).apply(changes.copy().open(current.cache), name)
 
     def output_of(self, current: StagePass, block: nn.Module) -> Any:
-        """Of an earlier stage's block: what was sent, or else a stand-in."""
+        """Of an earlier stage's block: what was sent, or else a placeholder."""
         source, handover = (self._names[block], 0), current.handover()
         if source in handover.outputs:
             return handover.outputs[source].copy().open(current.cache)
@@ -73,7 +73,7 @@ class Calls:
 
     @contextlib.contextmanager
     def without_weights(self, absent: Sequence[tuple[nn.Module, str]]) -> Iterator[None]:
-        """Stand-ins for these weights of other stages, so that code which reads one directly is found out."""
+        """Placeholders for these weights of other stages, so that code which reads one directly is found out."""
         weights = [own_parameters(module)[key] for module, key in absent]
         for (module, key), weight in zip(absent, weights, strict=True):
             if (module, key) not in self._weights:

@@ -89,7 +89,7 @@ def send(comm: ProcessGroupCommunicator, message: StageMessage, stage: int) -> l
 
 
 def receive(comm: ProcessGroupCommunicator, stage: int) -> tuple[StageMessage, list[bool]]:
-    """The parcel, and for each tensor whether the sender waits for its gradient."""
+    """The message, and for each tensor whether the sender waits for its gradient."""
     (frame,) = receive_tensors(comm, [torch.empty(FRAME_BYTES, dtype=torch.uint8, device="cpu")], stage)
     length = int.from_bytes(frame[:LENGTH_BYTES].numpy().tobytes())
     (rest,) = receive_tensors(comm, [frame.new_empty(max(LENGTH_BYTES + length - FRAME_BYTES, 0))], stage)

@@ -24,7 +24,7 @@ class StageDone(BaseException):
 class Handover:
     """What a stage knows of the calls so far, its own and those of earlier stages."""
 
-    # The header of each block's output, from which a stand-in is made.
+    # The header of each block's output, from which a placeholder is made.
     layouts: dict[Source, Any] = dataclasses.field(default_factory=dict)
     # The outputs that later stages read.
     outputs: dict[Source, p2p.StageMessage] = dataclasses.field(default_factory=dict)

@@ -44,7 +44,7 @@ def refuse_gradient(what: str, *_: object) -> NoReturn:
 
 
 class Placeholder(torch.Tensor):
-    """It has the layout of another stage's result. Whatever is computed from it is a stand-in too."""
+    """It has the layout of another stage's result. Whatever is computed from it is a placeholder too."""
 
     sources: frozenset[Source] = frozenset()
     reader: Reader
@@ -75,7 +75,7 @@ class Placeholder(torch.Tensor):
 
 
 def mark(value: Any, sources: frozenset[Source], reader: Reader) -> Any:
-    """`value` with a stand-in for each of its tensors."""
+    """`value` with a placeholder for each of its tensors."""
 
     def placeholder(tensor: torch.Tensor) -> torch.Tensor:
         marked: Any = tensor.as_subclass(Placeholder)

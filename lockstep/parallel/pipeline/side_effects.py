@@ -88,12 +88,14 @@ class ReachableState:
             members = (pair for pair in node.items() if pair[0] not in MODULE_INTERNALS)
         if not isinstance(node, tuple):
             self._nodes[path] = node, dict(node) if isinstance(node, dict) else list(node)
-        for key, member in itertools.islice(members, WIDTH) if depth else ():
+        if not depth:
+            return
+        for key, member in itertools.islice(members, WIDTH):
             if type(member) not in LEAVES:
                 self._visit((*path, key), member, depth - 1)
 
     def take_changes(self) -> dict[Path, Change]:
-        """Since this snapshot was taken. It lets go of all that `restore` doesn't need."""
+        """Since this snapshot was taken. It drops all that `restore` doesn't need."""
         found = {path: _change_of(node, before) for path, (node, before) in self._nodes.items()}
         changes = {path: change for path, change in found.items() if change is not None}
         self._keep_containers(changes)

@@ -141,9 +141,10 @@ class PipelineSplit(ModelSplit):
         current.wanted = self._wanted[current.trains]
         if is_trial and current.can_be_trial and not current.is_trial:
             current.is_trial = True
-            # Running statistics would count the batch twice.
-            for buffer in self._model.buffers() if self._model.training else ():
-                current.undo.append(functools.partial(buffer.data.copy_, buffer.detach().clone()))
+            if self._model.training:
+                # Running statistics would count the batch twice.
+                for buffer in self._model.buffers():
+                    current.undo.append(functools.partial(buffer.data.copy_, buffer.detach().clone()))
 
     def _evaluate(self, module: nn.Module, function: Function, enter: Callable[[Function], Any]) -> Any:
         """Outside `forward_backward`, the stages take turns and all get the output."""

@@ -34,7 +34,7 @@ def lay_out(
     starts = [0, *itertools.accumulate(lengths)]
     stages_of = {module: {end % count for end in ends} for module, ends in outside.items()}
     passed = 0
-    for member in stack.children() if blocks else ():
+    for member in stack.children():
         # A layer between two blocks goes with the later one.
         stage = min(bisect.bisect_right(starts, passed), count) - 1
         passed += member in blocks

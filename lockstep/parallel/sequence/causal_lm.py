@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lockstep.data.batches import IGNORED_LABEL
+from lockstep.data.counts import count_targets
 from lockstep.data.origins import is_as_added, origin_of
 from lockstep.data.slices import TOKEN_FIELDS, cut, next_labels, slice_lengths
 from lockstep.errors import ConfigError
@@ -140,7 +140,7 @@ class Forward:
             targets = full["shift_labels"] if is_shifted else next_labels(full["labels"])
             arguments["labels"] = arguments["shift_labels"] = own_part(targets)
             if given.get("num_items_in_batch") is None:
-                arguments["num_items_in_batch"] = (targets != IGNORED_LABEL).sum()
+                arguments["num_items_in_batch"] = count_targets(targets)
         kept = arguments.pop("logits_to_keep") if _keeps_some_logits(given) else None
         may_be_packed = "position_ids" in full and "attention_mask" not in full and not has_cache
         keeps_masks = torch.is_grad_enabled() and not internals.recomputes(self._module.base_model)

@@ -11,9 +11,7 @@ from torch import nn
 
 from lockstep.errors import ConfigError, abridge
 from lockstep.internals import transformers_attention as internals
-from lockstep.models.kinds import (
-    adapter_configs,
-)
+from lockstep.models.kinds import adapter_configs
 from lockstep.parallel.sequence.group import OPT_IN_ATTRIBUTE
 from lockstep.parallel.sequence.ulysses import require_divisible
 
@@ -29,7 +27,9 @@ CAUSAL_HEADS = ("ForCausalLM", "LMHeadModel")
 
 def check_model(model: Any, size: int, *, has_opted_in: bool) -> None:
     config = model.config
-    vouch = f"set `model.{OPT_IN_ATTRIBUTE} = True` before prepare, and compare a few updates with those of one process"
+    opt_in = (
+        f"set `model.{OPT_IN_ATTRIBUTE} = True` before prepare, and compare a few updates with one process's"
+    )
     is_causal_lm = any(kind.__name__.endswith(CAUSAL_HEADS) for kind in type(model).__mro__)
     if (not is_causal_lm and model.base_model is not model) or getattr(config, "add_cross_attention", False):
         raise _refusal(model, "it is not a causal language model. Leave out sequence_parallel_size.")
@@ -49,13 +49,13 @@ def check_model(model: Any, size: int, *, has_opted_in: bool) -> None:
         raise _refusal(
             model,
             f"the {config.model_type!r} family is not known to mix tokens through attention alone, as are "
-            f"{abridge(sorted(FAMILIES), len(FAMILIES))}. If this one does, {vouch}.",
+            f"{abridge(sorted(FAMILIES), len(FAMILIES))}. If this one does, {opt_in}.",
         )
     if not has_opted_in and not internals.is_stock(model):
         raise _refusal(
             model,
             "it has a forward pass or a loss function of its own. If that honours `shift_labels` and "
-            f"`num_items_in_batch`, {vouch}.",
+            f"`num_items_in_batch`, {opt_in}.",
         )
     require_divisible(config.num_attention_heads, size)
 

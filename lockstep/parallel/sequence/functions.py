@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch.nn import functional as F
 
-from lockstep.data.batches import IGNORED_LABEL
+from lockstep.data.counts import count_targets
 from lockstep.data.origins import full_tensor, is_as_added, mark, origin_of
 from lockstep.data.slices import cut, full_batch, next_labels, slice_batch
 from lockstep.errors import ConfigError
@@ -104,7 +104,7 @@ def cross_entropy(
         )
     wide = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
     summed = F.cross_entropy(wide, targets.flatten(), reduction="sum", label_smoothing=label_smoothing)
-    count, group = (targets != IGNORED_LABEL).sum(), current_group()
+    count, group = count_targets(targets), current_group()
     return summed / count if group is None else _ratio_of_totals(group, summed, count)
 
 

@@ -11,7 +11,7 @@ from lockstep.ranks import agreement, functional, live
 from lockstep.ranks.communicator import name_ranks
 from lockstep.ranks.mesh import MeshDim
 
-# A model's own word that it mixes tokens only through attention that crosses ranks.
+# A model sets it to declare that it mixes tokens only through attention that crosses ranks.
 OPT_IN_ATTRIBUTE = "supports_sequence_parallel"
 
 

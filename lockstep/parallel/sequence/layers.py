@@ -38,17 +38,27 @@ class SharedPass:
     may_be_packed: bool
     # Whether each layer's mask lives until the backward pass.
     keeps_masks: bool
+    # Whether the mask that is being built is to keep packed documents apart.
+    separates_documents: bool = False
     _biases: dict[tuple[torch.Tensor, torch.dtype], torch.Tensor] = dataclasses.field(default_factory=dict)
     _blocks: dict[torch.Tensor, list[query_blocks.Block]] = dataclasses.field(default_factory=dict)
 
     @contextlib.contextmanager
     def running(self, config: Any) -> Iterator[None]:
+        observing = (
+            internals.observing_mask_builders(self._note_mask)
+            if self.may_be_packed
+            else contextlib.nullcontext()
+        )
         token = _running.set(self)
         try:
-            with internals.redirected(config):
+            with internals.redirected(config), observing:
                 yield
         finally:
             _running.reset(token)
+
+    def _note_mask(self, has_positions: bool) -> None:
+        self.separates_documents = has_positions
 
     def as_bias(self, mask: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
         """sdpa would convert a boolean mask in each layer, and keep every copy, on every rank."""
@@ -95,8 +105,7 @@ def _full_mask(name: str, *, mask_function: Callable[..., Any], **arguments: Any
     length = sum(shared.lengths)
     arguments |= {"q_length": length, "kv_length": length}
     positions = shared.positions.expand(arguments["batch_size"], -1)
-    may_be_packed = shared.may_be_packed and internals.mask_builder_has_positions()
-    if may_be_packed and (within := internals.within_documents(mask_function, positions)):
+    if shared.separates_documents and (within := internals.within_documents(mask_function, positions)):
         mask_function, arguments["allow_is_causal_skip"] = within, False
     return AttentionMaskInterface()[name](mask_function=mask_function, **arguments)
 

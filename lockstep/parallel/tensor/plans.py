@@ -39,7 +39,7 @@ EXPERT_STYLES = ("moe_tp_experts", "megamoe_experts")
 
 OWN_PLAN = (
     "Pass a plan to prepare, such as tp_plan={'blocks.*.up': 'colwise', 'blocks.*.down': 'rowwise'}, or "
-    "tp_plan={} to keep this model whole on each rank."
+    "tp_plan={} to keep all of this model on each rank."
 )
 
 
@@ -205,7 +205,7 @@ def _tied_layers(model: nn.Module, layers: list[Layer]) -> list[Layer]:
                 if key != "weight":
                     raise ConfigError(
                         f"The tp_plan splits {name}.{key} through a tied layer, but {name or 'the model'} uses it "
-                        "whole. Leave that layer out of the plan."
+                        "in full. Leave that layer out of the plan."
                     )
                 is_embedding = isinstance(module, nn.Embedding)
                 styles = (

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from lockstep.errors import LockstepError
 from lockstep.internals.accelerate import wrap_in_ddp
 from lockstep.internals.torch import fix_bucket_order, zero_all
+from lockstep.internals.transport_errors import waiting_in_reducer
 from lockstep.models.parameters import keep_on_first_replica
 from lockstep.strategies.backends.base import (
     PASS_THROUGH,
@@ -115,9 +116,10 @@ class DdpEngine(ReplicatedEngine):
 
     def _finish(self, missing: list[int]) -> None:
         # The reducer waits for every parameter, also for those that this rank didn't use.
-        self.grad_hooks.visit(
-            [index for index in missing if index not in self.grad_hooks.sparse], self._latch
-        )
+        with waiting_in_reducer():
+            self.grad_hooks.visit(
+                [index for index in missing if index not in self.grad_hooks.sparse], self._latch
+            )
         self._bucket_views = [parameter.grad for parameter in self._dense]
 
     def _accumulate_in_buckets(self) -> None:

@@ -1,7 +1,7 @@
 """`gather_for_loss`: a differentiable all-gather over data-parallel ranks.
 
-Its gradient is a sum over ranks. That all-reduce is done before the backward pass proper, from the loss down to the
-joined rows, so that it never falls between an engine's collectives at different points on different ranks.
+Its gradient is a sum over ranks. Unlike in `ranks/functional.py`, that all-reduce comes before the backward pass
+proper, so that it never falls between an engine's collectives at different points on different ranks.
 """
 
 import dataclasses
