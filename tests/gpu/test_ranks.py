@@ -11,8 +11,9 @@ import torch.distributed as dist
 
 import lockstep
 from lockstep.environment import changed_environment
+from lockstep.shards import Shard
 from tests.support import gpus, models
-from tests.support.gpu_ranks import launch_on_gpus, place_of
+from tests.support.gpu_ranks import launch_on_gpus, on_gpus, place_of
 from tests.support.parity import Job, assert_matches, train
 from tests.support.ports import free_port
 from tests.support.ranks import backend_of, running
@@ -138,3 +139,20 @@ def test_an_exception_ends_its_process_without_waiting_for_the_other_ranks(backe
         assert ranks[0].poll() is None
     finally:
         end(ranks)
+
+
+@pytest.mark.parametrize("home", ["cuda", "cpu"])
+def test_shards_on_the_device_or_offloaded_give_the_full_tensor(home):
+    def run(strategy):
+        comm, rank, full = strategy.training.comm, strategy.rank(), torch.arange(12.0, device=home).view(4, 3)
+        flat, columns = full.view(-1), [(0, 1), (1, 2)][rank]
+        for fields in [
+            {"data": flat.chunk(2)[rank], "start": 6 * rank, "chunk": 6},
+            {"data": flat.split([11, 1])[rank], "start": 11 * rank},
+            {"data": full.narrow(1, *columns), "box": ((0, 4), columns)},
+        ]:
+            everywhere, on_last = (comm.gather_full(Shard(shape=(4, 3), **fields), dst) for dst in (None, 1))
+            assert (everywhere.device, everywhere.tolist()) == (strategy.device, full.tolist())
+            assert torch.equal(on_last, full.cpu()) if rank else on_last is None
+
+    on_gpus("ddp", 2, run)
