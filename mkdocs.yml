@@ -42,31 +42,47 @@ plugins:
             filters: ["!^_"]
 nav:
   - README.md
-  - Manual:
-      - docs/training.md
-      - docs/data.md
-      - docs/random-numbers.md
-      - docs/recipes.md
-      - docs/less-work.md
+  - Contents: docs/README.md
+  - Tutorial: docs/tutorial.md
+  - Guides:
+      - Training:
+          - docs/training.md
+          - docs/data.md
+          - docs/less-work.md
+          - docs/recipes.md
+      - Checkpoints:
+          - docs/checkpoints.md
+          - docs/export.md
+          - docs/snapshots.md
+          - docs/old-checkpoints.md
+      - Running:
+          - docs/launching.md
+          - docs/gpus.md
+          - docs/checking.md
+          - docs/ray.md
+      - Large models:
+          - docs/memory.md
+          - docs/model-parallelism.md
+          - docs/sequence-parallelism.md
+          - docs/zenflow.md
+      - Existing code:
+          - docs/accelerate.md
+          - docs/trainer.md
+          - docs/lightning.md
+          - docs/ludwig.md
+          - docs/migrating.md
+          - docs/frameworks.md
+  - Concepts:
       - docs/same-numbers.md
-      - docs/checkpoints.md
-      - docs/snapshots.md
-      - docs/checkpoint-format.md
-      - docs/gpus.md
+      - docs/weighting.md
+      - docs/random-numbers.md
+      - docs/prepared-models.md
+      - docs/failures.md
+      - docs/glossary.md
+  - Reference:
       - docs/options.md
-      - docs/launching.md
-      - docs/accelerate.md
-      - docs/trainer.md
-      - docs/lightning.md
-      - docs/old-checkpoints.md
-      - docs/migrating.md
-      - docs/memory.md
-      - docs/sequence-parallelism.md
-      - docs/model-parallelism.md
-      - docs/zenflow.md
-      - docs/ray.md
-      - docs/frameworks.md
+      - docs/reference.md
+      - docs/checkpoint-format.md
       - docs/performance.md
-  - docs/reference.md
   - docs/development.md
   - CHANGELOG.md

@@ -13,6 +13,8 @@ import lockstep
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The tutorial's script takes arguments, so test_tutorial.py runs it with the page's commands.
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 BLOCK = re.compile(r"(<!-- not run -->\n+)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -32,7 +34,7 @@ def as_a_script(function):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if runnable_blocks(page)], ids=lambda page: page.name
+    "page", [page for page in PAGES if runnable_blocks(page) and page != TUTORIAL], ids=lambda page: page.name
 )
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     def run():
@@ -73,9 +75,18 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_links_lead_to_files_and_headings(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_index_and_the_navigation_list_every_page():
+    pages = {page.name for page in (ROOT / "docs").glob("*.md")}
+    index = re.findall(r"\]\(([\w-]+\.md)", (ROOT / "docs" / "README.md").read_text())
+    assert pages - set(index) == {"README.md", "development.md"}
+    assert pages == set(re.findall(r" docs/(\S+\.md)", (ROOT / "mkdocs.yml").read_text()))

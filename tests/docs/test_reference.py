@@ -7,36 +7,62 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 
 import lockstep
+from lockstep.strategies.backends.base import Backend, Engine
 
 PAGE = (Path(__file__).parents[2] / "docs" / "reference.md").read_text()
-# Their members are the other library's, which documents them. The page leaves them out.
-BRIDGES = re.findall(r"^::: \S+\.(\w+)\n +options:\n +members: false", PAGE, re.M)
 
 
 def listed():
-    for path in re.findall(r"^::: (\S+)", PAGE, re.M):
+    """Each function or class of the page, with the options that follow its line."""
+    entries = {}
+    for path, settings in re.findall(r"^::: (\S+)\n((?: .*\n)*)", PAGE, re.M):
         module, _, name = path.rpartition(".")
         found = getattr(importlib.import_module(module), name, None) or pkgutil.resolve_name(path)
-        yield from [getattr(found, each) for each in found.__all__] if inspect.ismodule(found) else [found]
+        options = yaml.safe_load(settings)["options"] if settings else {}
+        for each in [getattr(found, name) for name in found.__all__] if inspect.ismodule(found) else [found]:
+            if callable(each):
+                entries[each] = options
+    return entries
+
+
+def members(kind, options):
+    """The names that the page shows of a class: its list, or all that no filter hides."""
+    if "members" in options:
+        return options["members"] or []
+    hidden = [pattern.removeprefix("!") for pattern in options.get("filters", ["!^_"])]
+    return [name for name in vars(kind) if not any(re.search(pattern, name) for pattern in hidden)]
 
 
 def callables():
-    """Functions, classes and their public members, by name. Errors have nothing to call."""
-    for each in filter(callable, listed()):
+    """Functions, classes and their listed methods and properties, by name. Errors have nothing to call."""
+    for each, options in listed().items():
         if not (isinstance(each, type) and issubclass(each, Exception)):
             yield each.__qualname__, each
-            for name, member in (
-                vars(each).items() if isinstance(each, type) and each.__name__ not in BRIDGES else ()
-            ):
-                is_alias = getattr(getattr(member, "fget", member), "__module__", "") == "lockstep.aliases"
-                if not name.startswith("_") and hasattr(member, "__get__") and not is_alias:
+            for name in members(each, options) if isinstance(each, type) else ():
+                if hasattr(inspect.getattr_static(each, name, None), "__get__"):
                     yield f"{each.__name__}.{name}", getattr(each, name)
 
 
 def test_the_reference_has_every_public_name():
-    assert not {getattr(lockstep, name) for name in lockstep.__all__} - set(filter(callable, listed()))
+    assert not {getattr(lockstep, name) for name in lockstep.__all__} - listed().keys()
+
+
+def test_every_listed_member_exists():
+    missing = [
+        f"{each.__name__}.{name}"
+        for each, options in listed().items()
+        for name in options.get("members") or ()
+        if not hasattr(each, name) and name not in inspect.get_annotations(each)
+    ]
+    assert missing == []
+
+
+@pytest.mark.parametrize("kind", [lockstep.DistributedStrategy, lockstep.Communicator, Backend, Engine])
+def test_the_reference_has_every_method_that_a_subclass_must_write(kind):
+    assert kind.__abstractmethods__ <= set(members(kind, listed()[kind]))
 
 
 @pytest.mark.parametrize("question", ["is it collective", "what are its arguments", "what does it raise"])

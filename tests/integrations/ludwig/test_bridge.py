@@ -212,7 +212,7 @@ def test_a_setting_that_would_be_ignored_is_refused(options, settings, message, 
 
 
 def test_the_script_in_the_docs_trains_from_a_csv_file_on_two_ranks(tmp_path):
-    page = (ROOT / "docs" / "frameworks.md").read_text()
+    page = (ROOT / "docs" / "ludwig.md").read_text()
     (script,) = [block for block in re.findall(r"```python\n(.*?)```", page, re.S) if "LudwigModel" in block]
     table(200, 0).to_csv(tmp_path / "houses.csv", index=False)
 
