@@ -55,6 +55,11 @@ class Shard:
         """The same shard of another tensor of this shape, such as a gradient or a moment."""
         return dataclasses.replace(self, data=data)
 
+    def is_cut_like(self, other: "Shard") -> bool:
+        """Whether the two hold the same elements of their tensors, on one device."""
+        mine, theirs = ((s.shape, s.box, s.start, s.data.shape, s.data.device) for s in (self, other))
+        return mine == theirs
+
     def cut(self, full: torch.Tensor) -> torch.Tensor:
         """The elements of `full` that this shard covers, shaped like `data`."""
         full = cut_box(full, self.box)

@@ -11,11 +11,18 @@ import torch
 
 # cuBLAS picks slower kernels, which also round differently, for weights that are less aligned.
 ALIGNMENT = 256
+HOST_ALIGNMENT = 64
 # Elements. A copy that changes both the device and the type needs scratch memory of this size on the GPU.
 CHUNK = 2**25
 # From here on, rounding a buffer up to whole pages adds less than 5%.
 PIN_EXACTLY_FROM = 20 * mmap.PAGESIZE
 CUDA_HOST_REGISTER_PORTABLE = 1
+
+
+def aligned(length: int, dtype: torch.dtype, device: torch.device) -> int:
+    """The room for `length` elements in a flat buffer, after which the next tensor starts as one of its own would."""
+    step = (ALIGNMENT if device.type == "cuda" else HOST_ALIGNMENT) // dtype.itemsize
+    return -(-length // step) * step
 
 
 def wait_for_stream(device: torch.device) -> None:

@@ -27,7 +27,7 @@ def capture(
             "gradients. Save after strategy.step, or drop them with strategy.zero_grad."
         )
     for part in parts.values():
-        part.exchange_facts()
+        part.exchange_facts(loads=False)
     step, captures = together(
         comm, call, lambda: (check_step(step), {name: part.capture() for name, part in parts.items()})
     )

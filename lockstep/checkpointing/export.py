@@ -350,7 +350,7 @@ def export_model(comm: Communicator, model: LiveModel, directory: Location, **gi
     Raises:
         CheckpointError: `model` can't be exported, or `directory` can't be written to.
     """
-    together(comm, "export", model.require_current_masters)
+    model.require_agreed_weights("export")
     folder, options = together(comm, "export", lambda: (open_folder(directory), ExportOptions.parse(given)))
     assert options is not None
     Export.of_live_model(comm, "export", model, options).write_to(comm, folder)
@@ -364,7 +364,7 @@ def iter_full_weights(
     Raises:
         CheckpointError: `model` can't be exported.
     """
-    together(comm, "iter_full_weights", model.require_current_masters)
+    model.require_agreed_weights("iter_full_weights")
     options = together(comm, "iter_full_weights", lambda: ExportOptions.parse(given))
     assert options is not None
     export = Export.of_live_model(comm, "iter_full_weights", model, options, on_all_ranks=True)

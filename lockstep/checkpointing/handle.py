@@ -18,8 +18,9 @@ from lockstep.checkpointing.format.rereading import read_consistently
 from lockstep.checkpointing.history import Position
 from lockstep.checkpointing.parts import AveragePart, ModelPart, ObjectPart, Part, RngStatePart, classify
 from lockstep.checkpointing.parts.base import LoadOptions
-from lockstep.checkpointing.parts.live import LiveJob
+from lockstep.checkpointing.parts.live import LiveJob, LiveModel
 from lockstep.checkpointing.parts.objects import LOSS_SCALER, RNG_STATE
+from lockstep.checkpointing.parts.optimizer import OptimizerPart
 from lockstep.checkpointing.restore import open_together, restore
 from lockstep.checkpointing.snapshot import Snapshot
 from lockstep.checkpointing.staging import Staging
@@ -40,6 +41,7 @@ class CheckpointHandle:
     def __init__(self, job: LiveJob, parts: dict[str, object]) -> None:
         self.comm = job.comm
         self.job = job
+        self._objects = parts
         self._parts = classify(job, parts)
         models = [part.model.module for part in self._parts.values() if isinstance(part, ModelPart)]
         self.history = job.history.of(models[0] if models else job)
@@ -149,6 +151,9 @@ class CheckpointHandle:
         Raises:
             CheckpointError: A part can't be stored or differs between ranks, or an update is under way.
         """
+        self.refresh()
+        for model in self._models():
+            model.require_agreed_weights(call)
         parts = {part.name: part for part in self._all_parts()}
         return capture(self.job, parts, call, step, {**arguments, "parts": sorted(self._parts)})
 
@@ -241,6 +246,7 @@ class CheckpointHandle:
             CheckpointError: A file is missing or damaged, a pickle names code, or it lacks or doesn't fit a part.
         """
         self.comm.roll_call("load_foreign")
+        self.refresh()
         self._finish_saves()
         folder, parts = together(
             self.comm,
@@ -269,11 +275,12 @@ class CheckpointHandle:
 
         `options`, `only` and each `CheckpointError` are those of `load`.
         """
+        self.refresh(reader)
         parts = together(self.comm, "load", lambda: self._select(only))
         names = str([part.name for part in parts])
         self.comm.require_equal("load", "parts", {"parts": names, "options": str(options)})
         for part in parts:
-            part.exchange_facts()
+            part.exchange_facts(loads=True)
         loaded = restore(self.job, reader, parts, options)
         if only is None:
             self.history.parent = loaded.id
@@ -281,6 +288,22 @@ class CheckpointHandle:
             self.history.run = loaded.lineage.run
             self.job.history.latest_time = max(self.job.history.latest_time, loaded.lineage.time)
         return loaded
+
+    def refresh(self, reader: Reader | None = None) -> None:
+        """Follow changes to the models' parameters, and those that the checkpoint of `reader` shows. Collective."""
+        models = self._models() + [
+            p.optimizer.model for p in self._parts.values() if isinstance(p, OptimizerPart)
+        ]
+        for model in models:
+            self.job.refresh(model.module)
+        for name, part in self._parts.items():
+            if reader and name in reader.manifest.parts and isinstance(part, ModelPart):
+                self.job.refresh(part.model.module, part.trained_since(reader))
+        if any(self.job.live_model(model.module) not in (model, None) for model in models):
+            self._parts = classify(self.job, self._objects)
+
+    def _models(self) -> list[LiveModel]:
+        return list(dict.fromkeys(part.model for part in self._parts.values() if isinstance(part, ModelPart)))
 
     def _finish_saves(self) -> None:
         pending, self._pending = self._pending, None

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -128,12 +129,14 @@ class PreparedLoader:
         def distribute(host: HostWindow) -> DeviceWindow:
             return distribute_round(host, context, is_first=next(rounds) == 0)
 
+        # As Python ends, it may close this generator after it has cleared the modules' names.
+        is_finalizing = sys.is_finalizing
         try:
             for window in self.device_windows(context.size, distribute):
                 with context.during(window.infos[0], context.tick()):
                     yield window.batches[0]
         except GeneratorExit:
-            if self._peek is peek:
+            if self._peek is peek and not is_finalizing():
                 self.end_peek()
             raise
         if self._peek is peek:

@@ -177,7 +177,7 @@ class _LockstepTrainer(Trainer):
     def _needs_export(self) -> bool:
         """Only an export can write a sharded model without holding its full weights."""
         group = self.accelerator.bridge.group_of(self.model)
-        return group is not None and not group.prepared.engine.parameters_are_masters
+        return group is not None and not self.accelerator.bridge.loop.holds_master_weights(group.module)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         self._has_saved = False

@@ -199,6 +199,8 @@ class FlatPartition:
             master.data = own.data
         self.master: torch.Tensor = master.data
         self._host_gradient = master.grad if optimizer.cpu_offload else None
+        # Whether the host's copy is the one that counts, as after clipping in place.
+        self._is_on_host = False
 
     def offset_of(self, parameter: torch.Tensor) -> int:
         return int(parameter.storage_offset() - self._weights.storage_offset())
@@ -215,6 +217,9 @@ class FlatPartition:
         if parameter.grad_accum is None:
             parameter.grad_accum = torch.zeros(parameter.shape, dtype=torch.float32, device=parameter.device)
         parameter.grad_accum = parameter.grad_accum.contiguous()
+        if self._is_on_host:
+            self._optimizer._get_compact_grad_partition_buffer(0).flat_partition.copy_(self._host_gradient)
+            self._is_on_host = False
         self._optimizer.setup_buckets()
         self._optimizer.reduce_independent_p_g_buckets_and_remove_grads(parameter, 0)
 
@@ -226,12 +231,18 @@ class FlatPartition:
     def gradient(self) -> torch.Tensor:
         """The sum of all reductions so far, beside the master."""
         gradient = self._optimizer._get_compact_grad_partition_buffer(0).flat_partition
-        return gradient if self._host_gradient is None else self._host_gradient.copy_(gradient)
+        if self._host_gradient is None:
+            return gradient
+        if not self._is_on_host:
+            self._host_gradient.copy_(gradient)
+        self._is_on_host = True
+        return self._host_gradient
 
     def clear_gradients(self) -> None:
         optimizer = self._optimizer
         optimizer.zero_grad()
         optimizer.averaged_gradients[0] = None
+        self._is_on_host = False
         if optimizer.ready_for_gradients:
             # A backward pass failed halfway.
             for bucket in optimizer.ipg_buckets.values():

@@ -2,15 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
 
-from lockstep.patches import patched
+from lockstep.internals.tensor_data import set_raw_data
+from lockstep.patches import Patches, patched
 
 
 def local_tensor(sharded: Any) -> torch.Tensor:
@@ -51,20 +55,8 @@ class ParamGroup:
     def reshard(self) -> None:
         self._group._to_sharded()
 
-    def keep_freezes(self) -> None:
-        """FSDP would forget a `requires_grad_` that was called while the model held unsharded parameters."""
-        to_sharded = self._group._to_sharded
-
-        def remembering() -> None:
-            for member in self._group.fsdp_params if self._group.is_unsharded else ():
-                if member.sharded_param.requires_grad != member._unsharded_param.requires_grad:
-                    member.sharded_param.requires_grad_(member._unsharded_param.requires_grad)
-            to_sharded()
-
-        self._group._to_sharded = remembering
-
-    def unsharded_parameters(self) -> dict[int, tuple[Any, Any]]:
-        """Each sharded parameter by id, with the unsharded one that FSDP would make at its first all-gather."""
+    def unshard_into(self, parameters: Mapping[int, nn.Parameter]) -> None:
+        """Use these, by the id of each sharded parameter, as the unsharded ones, and never put others in the model."""
         size = self._group._all_gather_process_group.size()
         for member in self._group.fsdp_params:
             if not hasattr(member, "_unsharded_param"):
@@ -74,7 +66,7 @@ class ParamGroup:
                 )
                 member.init_unsharded_param()
                 member.free_unsharded_param()
-        return {id(p.sharded_param): (p.sharded_param, p._unsharded_param) for p in self._group.fsdp_params}
+            _unshard_into(member, parameters[id(member.sharded_param)])
 
     def divert_reduced_gradients(
         self, take: Callable[[torch.Tensor], None], locate: Callable[[torch.Tensor, int, int], None]
@@ -158,6 +150,45 @@ class ParamGroup:
             member.unsharded_accumulated_grad = None
 
 
+def _unshard_into(member: Any, parameter: nn.Parameter) -> None:
+    full = member._unsharded_param.data
+    # Code that goes past `__torch_function__` would read freed memory.
+    blank = full.new_full((), math.nan if full.is_floating_point() else 0).expand(full.shape)
+
+    def to_sharded() -> None:
+        set_raw_data(parameter, blank)
+        member.free_unsharded_param()
+        member.sharded_state = ShardedState.SHARDED
+
+    def to_unsharded() -> None:
+        set_raw_data(parameter, full)
+        member.sharded_state = ShardedState.UNSHARDED
+
+    member._unsharded_param, member.to_sharded, member.to_unsharded = parameter, to_sharded, to_unsharded
+    set_raw_data(parameter, blank)
+
+
+@functools.cache
+def _copyable(fsdp_class: type, plain: Any) -> type:
+    """FSDP's class for a block refuses copies, and converts the shards, which it expects to find in the block."""
+    members = {
+        "__new__": lambda _, *args, **kwargs: plain(*args, **kwargs),
+        "__deepcopy__": getattr(plain, "__deepcopy__", None),
+        "__reduce_ex__": lambda module, _: (object.__new__, (plain,), module.__getstate__()),
+        "_apply": plain._apply,
+    }
+    return type(fsdp_class.__name__, (fsdp_class,), members)
+
+
+def _restore_class(module: nn.Module, ours: type, plain: type) -> None:
+    _module_state_mapping.pop(module, None)
+    if type(module) is ours:
+        module.__class__ = plain
+    elif type(module).__bases__ == (ours,):
+        # A parametrization has given it a class of its own.
+        type(module).__bases__ = (plain,)
+
+
 def _groups_of(state: Any) -> list[Any]:
     if hasattr(state, "_fsdp_param_groups"):
         return state._fsdp_param_groups
@@ -186,6 +217,18 @@ class RootState:
                     member.param_dtype = None
         for hook in hooks:
             hook.remove()
+
+    def leave_modules_plain(
+        self, before: Mapping[nn.Module, tuple[type, set[str]]], patches: Patches
+    ) -> None:
+        """`before` has each module's class and attributes. FSDP is done with the attributes that it has added."""
+        for module, (plain, names) in before.items():
+            for name in vars(module).keys() - names:
+                del vars(module)[name]
+            if type(module) is not plain:
+                kind: Any = type(module)
+                module.__class__ = ours = _copyable(kind, plain)
+                patches.on_undo(_restore_class, module, ours, plain)
 
     def finish_backward(self) -> None:
         """Have the current stream wait for all reductions, and free their inputs."""

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from lockstep.internals.transport_errors import waiting_in_reducer
@@ -42,6 +41,11 @@ INNER_SCHEDULERS = "_schedulers"
 # The function that a pickle calls for the memory of each tensor.
 STORAGE_LOADER = ("torch.storage", "_load_from_bytes")
 
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+# What an assignment to `data` asks of both tensors.
+ASSIGNMENT_CHECK = torch.ops.aten._has_compatible_shallow_copy_type.default
+
 RunningNorm = nn.modules.batchnorm._NormBase
 
 
@@ -62,6 +66,10 @@ def put_parameter(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    return module._modules
 
 
 def trained_places(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
@@ -91,16 +99,17 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-@contextlib.contextmanager
-def parametrizing_without_writes() -> Iterator[None]:
-    """Registering a parametrization sets a weight to itself, which counts as a write. peft does so in each pass."""
-    assign = parametrize._maybe_set
-    # Not `patched`, which would add a file to the path of every backward pass.
-    parametrize._maybe_set = lambda dest, src: None if src is dest else assign(dest, src)
-    try:
-        yield
-    finally:
-        parametrize._maybe_set = assign
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    with outside_subclasses():
+        try:
+            return [tensor._version for tensor in tensors]
+        except RuntimeError:
+            return list(map(version, tensors))
+
+
+def as_subclass(kind: type, values: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """Of the class `kind`, whose constructor may want more arguments."""
+    return torch.Tensor._make_subclass(kind, values, requires_grad)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -202,14 +211,6 @@ def move_storage(typed: Any, device: torch.device) -> Any:
     return typed
 
 
-def local_storage_id(dtensor: Any) -> int | None:
-    return storage_id(dtensor._local_tensor)
-
-
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
-
-
 def uncompiled(module: Any) -> Any:
     """What `torch.compile(module)` was given. Anything else is returned as it is."""
     return module._orig_mod if type(module).__name__ == "OptimizedModule" else module
@@ -275,13 +276,14 @@ def outside_torch_functions() -> Any:
     return torch._C.DisableTorchFunction()
 
 
-def tensor_hooks(tensor: torch.Tensor) -> list[Any]:
-    return list((tensor._backward_hooks or {}).values())
+def tensor_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    """The live table of what `register_hook` was given."""
+    return tensor._backward_hooks or {}
 
 
 def copy_tensor_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
     if target is not source and target.requires_grad:
-        for hook in tensor_hooks(source):
+        for hook in tensor_hooks(source).values():
             target.register_hook(hook)
 
 
@@ -326,18 +328,6 @@ def drop_process_group(group: Any) -> None:
     torch.distributed.distributed_c10d._abort_process_group(group)
 
 
-def incompatible_keys(missing: list[str], unexpected: list[str]) -> Any:
-    """What `load_state_dict` returns."""
-    return nn.modules.module._IncompatibleKeys(missing, unexpected)
-
-
-def forget_fsdp_state(module: nn.Module) -> None:
-    """So that `fully_shard` takes the module again."""
-    from torch.distributed._composable_state import _module_state_mapping
-
-    _module_state_mapping.pop(module, None)
-
-
 def is_compiled(module: nn.Module) -> bool:
     """By `torch.compile(module)` or `module.compile()`."""
     return uncompiled(module) is not module or module._compiled_call_impl is not None
@@ -348,3 +338,8 @@ all_gather_flat = getattr(torch.distributed, "all_gather_single", torch.distribu
 reduce_scatter_flat = getattr(
     torch.distributed, "reduce_scatter_single", torch.distributed.reduce_scatter_tensor
 )
+
+
+def is_hook_table(attribute: str) -> bool:
+    """Whether a module or an optimizer keeps hooks under this name."""
+    return attribute.startswith("_") and "_hooks" in attribute

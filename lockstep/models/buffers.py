@@ -1,5 +1,7 @@
 """A model's buffers, which every rank holds whole."""
 
+from collections.abc import Container
+
 import torch
 from torch import nn
 
@@ -39,11 +41,19 @@ class Buffers:
             if is_persistent(module, name)
         }
 
+    def unsaved_places(self) -> set[Place]:
+        return {
+            (m, name) for m in self._owners.values() for name in own_buffers(m) if not is_persistent(m, name)
+        }
+
     def persistent(self) -> dict[str, torch.Tensor]:
         return {key: own_buffers(module)[name] for key, (module, name) in self.places().items()}
 
-    def materialize(self) -> None:
-        """Move to the device with the coordinator's values. Half types widen, as running sums need. Collective."""
+    def materialize(self, own: Container[Place] = ()) -> None:
+        """Move to the device, with the coordinator's values except in the places `own`. Collective.
+
+        Half types widen, as running sums need.
+        """
         moved: dict[int, torch.Tensor] = {}
         places = [(module, *item) for module in self._owners.values() for item in own_buffers(module).items()]
         for module, name, buffer in places:
@@ -52,5 +62,6 @@ class Buffers:
                 real = buffer.compute() if isinstance(buffer, Deferred) else buffer
                 moved[id(buffer)] = real.to(self._comm.device, dtype)
                 # A fixed random projection is as much a part of the model as a weight.
-                self._comm.broadcast_(moved[id(buffer)])
+                if (module, name) not in own:
+                    self._comm.broadcast_(moved[id(buffer)])
             put_buffer(module, name, moved[id(buffer)])

@@ -1,9 +1,9 @@
-"""Hooks that watch a model: its gradients, the order of its passes, and uses of its parameters."""
+"""Hooks that watch a model: its gradients, and the order of its passes."""
 
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,8 +26,6 @@ class GradientHooks:
         self.reached = [False] * len(leaves)
         # The leaves that may get sparse gradients.
         self.sparse: set[int] = set()
-        # The leaves whose gradients are dropped for now.
-        self.blocked: set[int] = set()
         self._factor: float | None = None
         self._has_weight = True
         # Whether other ranks' batches add to the gradients here, as they do to an expert's.
@@ -86,7 +84,7 @@ class GradientHooks:
         if self.reached[index] and self.before_repeat:
             self.before_repeat()
         self.reached[index] = True
-        if self._factor == 0 or gradients[0] is None or index in self.blocked:
+        if self._factor == 0 or gradients[0] is None:
             return (None,)
         if gradients[0].is_sparse and index not in self.sparse:
             raise LockstepError(
@@ -109,9 +107,8 @@ class JointHooks(GradientHooks):
     @contextlib.contextmanager
     def open(self, factor: float, has_weight: bool = True) -> Iterator[None]:
         with contextlib.ExitStack() as opened:
-            for member, places in self._members.items():
+            for member in self._members:
                 member.forget()
-                member.blocked = {index for index, place in enumerate(places) if place in self.blocked}
                 opened.enter_context(member.open(factor, has_weight))
             yield
         for member, places in self._members.items():
@@ -132,21 +129,3 @@ class CallOrderChecksum:
     def take(self) -> int:
         checksum, self._checksum = self._checksum, 0
         return checksum
-
-
-class ParamInterceptor:
-    """While it is set, each tensor has a subclass whose `__torch_function__` sees every use of it."""
-
-    def __init__(self, subclasses: Iterable[tuple[torch.Tensor, type]]) -> None:
-        self._entries = [(tensor, type(tensor), subclass) for tensor, subclass in subclasses]
-        self.is_set = False
-
-    def set(self) -> None:
-        self.is_set = True
-        for tensor, _, subclass in self._entries:
-            tensor.__class__ = subclass
-
-    def lift(self) -> None:
-        self.is_set = False
-        for tensor, own, _ in self._entries:
-            tensor.__class__ = own

@@ -1,8 +1,7 @@
-"""A model's distinct parameters, their master weights' types, and their copies in the compute type."""
+"""A model's distinct parameters, with the types of their master weights and compute copies."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Container
 from typing import Any
 
 import torch
@@ -16,14 +15,12 @@ from lockstep.internals.torch import (
     own_parameters,
     plain_name,
     put_parameter,
-    run_as_soon_as_ready,
-    version,
     zero_all,
 )
 from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.mesh import ParallelMesh
 from lockstep.shards import Box, Shard, cut_box
-from lockstep.transfers import pin_together, upload
+from lockstep.transfers import pin_together
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 COMPUTE_TYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -37,7 +34,7 @@ class ParamInfo:
     places: list[tuple[nn.Module, str]]
     # The object that the user's model came with, which an optimizer may hold.
     given: nn.Parameter
-    # The same, unless that was deferred. FSDP puts yet another in its places.
+    # The same, unless that was deferred. The model holds it between passes, and autograd accumulates into it.
     parameter: nn.Parameter
     shape: tuple[int, ...]
     is_trained: bool
@@ -64,11 +61,19 @@ class ParamInfo:
 
     def current(self) -> torch.Tensor:
         module, attribute = self.places[0]
-        return own_parameters(module)[attribute]
+        table = own_parameters(module)
+        return table[attribute] if attribute in table else self.parameter  # noqa: SIM401 (TorchScript's has no get)
 
     def put(self, tensor: torch.Tensor) -> None:
         for module, attribute in self.places:
             put_parameter(module, attribute, tensor)
+
+    def swap(self, old: torch.Tensor, new: torch.Tensor) -> None:
+        """Only where the model still holds `old`: the user may have pruned or replaced a layer."""
+        for module, attribute in self.places:
+            table = own_parameters(module)
+            if attribute in table and table[attribute] is old:
+                table[attribute] = new
 
     def as_replica(self, mesh: ParallelMesh) -> Shard:
         """For master weights that every rank holds whole. Not `data`, to which a user may assign new memory."""
@@ -112,7 +117,6 @@ class ParamInfo:
         if self._initial_value is not None:
             if self.parameter is self.given:
                 self.given.data = self._initial_value
-                vars(self.given).clear()
             self.put(self.given)
 
     def _hold(self, data: torch.Tensor) -> None:
@@ -175,14 +179,18 @@ def _from_coordinator(tensor: torch.Tensor, comm: Communicator) -> torch.Tensor:
     return value
 
 
-def find_params(model: nn.Module, optimized: Collection[int], compute: torch.dtype) -> list[ParamInfo]:
-    """`optimized` holds the ids of the optimizer's parameters. All others count as frozen."""
+def find_params(
+    model: nn.Module, optimized: Collection[int], compute: torch.dtype, also_trained: Container[int] = ()
+) -> list[ParamInfo]:
+    """Trained are those of the ids `optimized` that require a gradient, or that are `also_trained`."""
     params: dict[int, ParamInfo] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         for name, parameter in module.named_parameters(path, recurse=False, remove_duplicate=False):
             if id(parameter) not in params:
                 is_trained = (
-                    parameter.requires_grad and id(parameter) in optimized and not _is_empty(parameter)
+                    (parameter.requires_grad or id(parameter) in also_trained)
+                    and id(parameter) in optimized
+                    and not _is_empty(parameter)
                 )
                 params[id(parameter)] = _new_info(name, parameter, is_trained, compute)
             params[id(parameter)].names.append(plain_name(name))
@@ -242,99 +250,3 @@ def _new_info(name: str, parameter: nn.Parameter, is_trained: bool, compute: tor
         master_dtype=torch.float32 if is_trained and follows_precision else arrival,
         compute_dtype=compute if follows_precision else arrival,
     )
-
-
-class ComputeWeights:
-    """Swaps in a compute copy of each master weight during a pass, as FSDP does with all-gathered weights.
-
-    Autocast alone would leave embeddings and norms in fp32, and so compute other numbers than FSDP and
-    ZeRO. It would also cast every weight again for each micro-batch.
-    """
-
-    def __init__(self, params: list[ParamInfo], device: torch.device, *, lasting: bool) -> None:
-        self._all_params = params
-        self._device = device
-        self._lasting = lasting
-        self._kept: list[torch.Tensor] = []
-        self._kept_for: list[tuple[int, bool]] = []
-        self._kept_versions: list[int] = []
-        self._are_in_place = False
-        self._params: list[ParamInfo] = []
-        self._covered: set[ParamInfo] = set()
-        self._layouts: list[tuple[ParamInfo, Any]] = []
-        self.choose_params()
-
-    def choose_params(self) -> None:
-        """Call this again once a parameter's `strides` have changed."""
-        params = [info for info in self._all_params if _needs_copy(info, self._device)]
-        layouts = [(info, info.strides) for info in params]
-        if layouts != self._layouts:
-            self._params, self._layouts, self._kept = params, layouts, []
-            self._covered = set(params)
-
-    def covers(self, info: ParamInfo) -> bool:
-        return info in self._covered
-
-    def written(self) -> list[ParamInfo]:
-        """The trained parameters whose copy the forward pass has changed in place."""
-        copies = zip(self._params, self._kept, self._kept_versions, strict=False)
-        return [info for info, copy, before in copies if info.is_trained and version(copy) != before]
-
-    def in_place(self) -> contextlib.AbstractContextManager[None]:
-        if not self._params or self._are_in_place:
-            return contextlib.nullcontext()
-        states = [(version(info.parameter), info.parameter.requires_grad) for info in self._params]
-        if self._kept and states == self._kept_for:
-            return self._standing_in(self._kept)
-        self.drop()
-        pinned = [info for info in self._params if info.is_pinned]
-        uploaded = dict(
-            zip(pinned, upload([info.parameter.data for info in pinned], self._device), strict=True)
-        )
-        copies = [self._copy(uploaded.get(info, info.parameter), info) for info in self._params]
-        if self._lasting and torch.is_grad_enabled():
-            self._kept, self._kept_for = copies, states
-            self._kept_versions = [version(copy) for copy in copies]
-        return self._standing_in(copies)
-
-    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self.in_place():
-            return function(*args, **kwargs)
-
-    def in_place_if_kept(self) -> contextlib.AbstractContextManager[None]:
-        """For a backward pass, in which activation checkpointing runs parts of the forward pass again."""
-        needed = self._kept and not self._are_in_place
-        return self._standing_in(self._kept) if needed else contextlib.nullcontext()
-
-    def drop(self) -> None:
-        self._kept = []
-
-    def _copy(self, weight: torch.Tensor, info: ParamInfo) -> torch.Tensor:
-        copy = weight.to(self._device, info.compute_dtype, non_blocking=True)
-        run_as_soon_as_ready(copy)
-        if info.strides:
-            copy = laid_out(copy, info.strides)
-            run_as_soon_as_ready(copy)
-        return copy
-
-    @contextlib.contextmanager
-    def _standing_in(self, copies: list[torch.Tensor]) -> Iterator[None]:
-        for info, copy in zip(self._params, copies, strict=True):
-            info.put(copy)
-        self._are_in_place = True
-        try:
-            yield
-        finally:
-            self._are_in_place = False
-            for info in self._params:
-                info.put(info.parameter)
-
-
-def _needs_copy(info: ParamInfo, device: torch.device) -> bool:
-    if info.parameter.device != device or info.strides not in (None, info.parameter.stride()):
-        return True
-    # cuDNN re-points a recurrent layer's weights into one buffer, and has its own rule under autocast.
-    is_cudnn_weight = device.type == "cuda" and isinstance(info.places[0][0], nn.RNNBase)
-    if is_cudnn_weight and info.parameter.dtype == torch.float32:
-        return False
-    return info.parameter.dtype != info.compute_dtype

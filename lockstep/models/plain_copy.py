@@ -8,14 +8,16 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from lockstep.internals.torch import forget_fsdp_state, own_buffers
+from lockstep.internals.torch import is_hook_table, own_buffers
 from lockstep.models.parameters import ParamInfo
 from lockstep.patches import PatchedMethod
 
 
 def _inventory(module: nn.Module) -> set[Any]:
     """The module's attributes, and each of its hooks as (table, key)."""
-    hooks = {(name, key) for name, table in vars(module).items() if "_hooks" in name for key in table or ()}
+    hooks = {
+        (name, key) for name, table in vars(module).items() if is_hook_table(name) for key in table or ()
+    }
     return {*vars(module), *hooks}
 
 
@@ -39,15 +41,6 @@ class PlainModelBuilder:
     def note_additions(self) -> None:
         self._added = {module: _inventory(module) - before for module, before in self._added.items()}
 
-    def strip(self) -> None:
-        """Take the additions off the model itself."""
-        for module, kind in self._classes.items():
-            state = self._own_state(module, copies=False)
-            vars(module).clear()
-            vars(module).update(state)
-            module.__class__ = kind
-            forget_fsdp_state(module)
-
     def build(
         self, params: list[ParamInfo], weights: Mapping[str, torch.Tensor], part: nn.Module | None = None
     ) -> nn.Module:
@@ -59,7 +52,7 @@ class PlainModelBuilder:
         for info in params:
             if name := next((name for name in info.names if name in weights), None):
                 full = nn.Parameter(weights[name], requires_grad=info.is_trained)
-                memo[id(info.current())] = memo[id(info.parameter)] = full
+                memo[id(info.parameter)] = full
         for module in modules:
             memo |= {
                 id(buffer): buffer.detach().to(device, copy=True) for buffer in own_buffers(module).values()
@@ -75,15 +68,15 @@ class PlainModelBuilder:
                 memo[id(module)].cpu()
         return memo[id(part)]
 
-    def _own_state(self, module: nn.Module, copies: bool = True) -> dict[str, Any]:
+    def _own_state(self, module: nn.Module) -> dict[str, Any]:
         added = self._added[module]
         state = {name: value for name, value in vars(module).items() if name not in added}
         for name, value in state.items():
-            if "_hooks" in name and isinstance(value, dict):
+            if is_hook_table(name) and isinstance(value, dict):
                 state[name] = type(value)(
                     (key, hook) for key, hook in value.items() if (name, key) not in added
                 )
-            elif isinstance(value, PatchedMethod) and copies:
+            elif isinstance(value, PatchedMethod):
                 state[name] = copy.copy(value)
             elif isinstance(module, nn.RNNBase) and isinstance(value, list):
                 # Its second list of weights may hold all-gathered ones, whose memory has been freed.

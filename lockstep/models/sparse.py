@@ -13,14 +13,16 @@ class SparseGradients:
 
     def reduce(self) -> None:
         """Sum `.grad` over the ranks, unless that is done. Collective."""
-        for parameter in () if self._is_reduced else self._parameters:
-            parameter.grad = self._sum(parameter)
+        if not self._is_reduced:
+            for parameter in self._parameters:
+                parameter.grad = self._sum(parameter)
         self._is_reduced = True
 
     def reopen(self) -> None:
         """Before a pass adds to the sums, which the next one would count on every rank."""
-        for parameter in self._parameters if self._is_reduced and self._comm.rank else ():
-            parameter.grad = None
+        if self._is_reduced and self._comm.rank:
+            for parameter in self._parameters:
+                parameter.grad = None
         self._is_reduced = False
 
     def _sum(self, parameter: torch.Tensor) -> torch.Tensor:

@@ -53,8 +53,10 @@ from lockstep.strategies.training.average import Decay, ExponentialAverage
 from lockstep.strategies.training.costs import estimate_costs
 from lockstep.strategies.training.gather_for_loss import join_rows, refusing_gradients
 from lockstep.strategies.training.optimizers import recipes, schedules
+from lockstep.strategies.training.planning import PrepareOptions
+from lockstep.strategies.training.preparation import Models, Optimizers
 from lockstep.strategies.training.router import FORWARD_PREFIX
-from lockstep.strategies.training.state import Models, Optimizers, TrainingState
+from lockstep.strategies.training.state import TrainingState
 from lockstep.strategies.training.step import StepResult
 
 M = TypeVar("M", bound=nn.Module)
@@ -398,7 +400,9 @@ class DistributedStrategy(abc.ABC):
             raise ConfigError("prepare got both an optimizer and a trainer_config. Pass only one of them.")
         recipe = trainer_config if optimizer is None else optimizer
         built = recipes.build_optimizer(model, recipe, base_learning_rate, self.config)
-        self._training.add(model, recipes.as_list(built), splitting=SplitOptions(tp_plan, blocks_per_stage))
+        self._training.add(
+            model, recipes.as_list(built), PrepareOptions(splitting=SplitOptions(tp_plan, blocks_per_stage))
+        )
         return model, built
 
     def prepare_eval(
@@ -434,7 +438,9 @@ class DistributedStrategy(abc.ABC):
             None if mixed_precision is None else values.as_precision("mixed_precision", mixed_precision)
         )
         splitting = SplitOptions(tp_plan, blocks_per_stage)
-        self._training.add(model, [], offload=offload, mixed_precision=precision, splitting=splitting)
+        self._training.add(
+            model, [], PrepareOptions(offload=offload, mixed_precision=precision, splitting=splitting)
+        )
         return model.eval()
 
     def create_ema(self, model: nn.Module, decay: Decay) -> ExponentialAverage:
@@ -964,7 +970,7 @@ class DistributedStrategy(abc.ABC):
         Raises:
             ConfigError: The model is not prepared.
         """
-        with self._training.model(model, "gathered(model)").engine.gathered(), unsplit():
+        with self._training.current(model, "gathered(model)").engine.gathered(), unsplit():
             yield
 
     # State
@@ -1025,7 +1031,7 @@ class DistributedStrategy(abc.ABC):
             >>> strategy.load_full_state_dict(model, state)
         """
         comm = self._training.comm
-        return checkpointing.full_state_dict(comm, self._training.model(model, "full_state_dict(model)"))
+        return checkpointing.full_state_dict(comm, self._training.current(model, "full_state_dict(model)"))
 
     def load_full_state_dict(self, model: nn.Module, state: Mapping[str, Any] | None) -> None:
         """Load the coordinator's `state` into `model` on all ranks. Other ranks' is ignored. Collective.
@@ -1034,7 +1040,7 @@ class DistributedStrategy(abc.ABC):
             ConfigError: The model is not prepared.
             CheckpointError: The keys, shapes or dtypes don't fit. The model is unchanged.
         """
-        prepared = self._training.model(model, "load_full_state_dict(model, state)")
+        prepared = self._training.current(model, "load_full_state_dict(model, state)")
         checkpointing.load_full_state_dict(self._training.comm, prepared, state)
 
     def export(
@@ -1068,7 +1074,7 @@ class DistributedStrategy(abc.ABC):
             >>> load_file("out/model.safetensors")["weight"].dtype
             torch.bfloat16
         """
-        prepared = self._training.model(model, "export(model, directory)")
+        prepared = self._training.current(model, "export(model, directory)")
         options: Any = {"processor": processor, "dtype": dtype, "max_shard_size": max_shard_size}
         checkpointing.export_model(
             self._training.comm, prepared, directory, merge_adapters=merge_adapters, **options
@@ -1094,7 +1100,7 @@ class DistributedStrategy(abc.ABC):
             >>> [name for name, _ in strategy.iter_full_weights(strategy.prepare_eval(nn.Linear(4, 2)))]
             ['weight', 'bias']
         """
-        prepared = self._training.model(model, "iter_full_weights(model)")
+        prepared = self._training.current(model, "iter_full_weights(model)")
         return iter_full_weights(self._training.comm, prepared, dtype=dtype, merge_adapters=merge_adapters)
 
     @also_on_class
@@ -1107,8 +1113,8 @@ class DistributedStrategy(abc.ABC):
             ConfigError: `model` is no module.
         """
         _require(model, nn.Module, "extract_model_for_serialization(model)")
-        prepared = self and self._training.live_model(model)
-        return prepared.plain_copy() if prepared else model
+        is_prepared = self and self._training.live_model(model)
+        return self._training.current(model, "prepare(model)").plain_copy() if is_prepared else model
 
     @classmethod
     def replace_model_from_serialization(cls, state: nn.Module | None) -> nn.Module:
@@ -1196,7 +1202,9 @@ class DistributedStrategy(abc.ABC):
     # The end
 
     def release(self, model: nn.Module) -> None:
-        """Forget `model` and its optimizer, so that their memory can be freed. Not collective.
+        """Make `model` and its optimizer plain again, so that they can be freed or prepared anew. Not collective.
+
+        Weights and optimizer state that were sharded are gone. Such a model raises until others are loaded into it.
 
         Raises:
             ConfigError: The model is not prepared.

@@ -32,9 +32,10 @@ class Trackers:
             raise ConfigError(f"A tracker of log_with can't start. {error}") from error
 
     def _start(self, config: StrategyConfig) -> None:
-        for tracker in _build(config) if self._is_coordinator else ():
-            _call(tracker.start)
-            self.started.append(tracker)
+        if self._is_coordinator:
+            for tracker in _build(config):
+                _call(tracker.start)
+                self.started.append(tracker)
 
     def log(self, values: Any, step: Any) -> None:
         if not isinstance(values, Mapping):

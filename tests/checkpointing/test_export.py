@@ -258,15 +258,15 @@ def test_the_manager_exports_a_named_part_inside_each_checkpoint(trainee, tmp_pa
 def test_an_export_holds_one_output_file_in_memory(strategy, tmp_path, monkeypatch):
     layers = torch.nn.Sequential(*(torch.nn.Linear(10, 10, bias=False) for _ in range(12)))
     strategy.create_checkpoint_handle(strategy.prepare_eval(layers)).save(tmp_path / "checkpoint")
-    read_whole, fetched, held = Reader.read_whole, [], []
+    read_full, fetched, held = Reader.read_full, [], []
 
     def watched(reader, tensors):
-        found = read_whole(reader, tensors)
+        found = read_full(reader, tensors)
         fetched.extend(weakref.ref(tensor) for tensor in found.values() if tensor.shape == (10, 10))
         held.append(sum(reference() is not None for reference in fetched))
         return found
 
-    monkeypatch.setattr(Reader, "read_whole", watched)
+    monkeypatch.setattr(Reader, "read_full", watched)
     export_checkpoint(tmp_path / "checkpoint", tmp_path / "out", max_shard_size=3 * 400)
     assert (len(fetched), max(held)) == (12, 3)
 

@@ -32,7 +32,12 @@ BY_MODULE = {
         "_C._autograd._get_sequence_nr",
         "_C._dynamo.eval_frame.set_eval_frame",
         "_C._has_storage",
+        "_C._disabled_torch_function_impl",
         "_C._is_fwd_grad_enabled",
+        "ops.aten._has_compatible_shallow_copy_type",
+        "_C._is_torch_function_enabled",
+        "_C.TensorBase.data",
+        "_dynamo.eval_frame.skip_code",
         "_C.DisableTorchFunction",
         "_C.DisableTorchFunctionSubclass",
         "autograd.Variable._execution_engine.queue_callback",
@@ -85,7 +90,7 @@ BY_MODULE = {
         "Trainer._save_checkpoint",
         "Trainer._save_optimizer_and_scheduler",
     ],
-    "torch.nn.modules.module": ["_IncompatibleKeys"],
+    f"{FSDP}._fsdp_param": ["ShardedState.SHARDED", "ShardedState.UNSHARDED"],
     "accelerate.utils": ["DeepSpeedPlugin.set_deepspeed_weakref"],
     "datasets.iterable_dataset": ["_BaseExamplesIterable", "BufferShuffledExamplesIterable"],
     "torch.storage": ["_load_from_bytes"],
@@ -143,7 +148,9 @@ def test_names_in_modules(module):
 
 def test_names_on_torchs_objects():
     layer = torch.nn.Linear(1, 1)
-    module_names = "_parameters _buffers _non_persistent_buffers_set _apply _call_impl _forward_pre_hooks"
+    module_names = (
+        "_parameters _modules _buffers _non_persistent_buffers_set _apply _call_impl _forward_pre_hooks"
+    )
     module_names += " _compiled_call_impl _save_to_state_dict _state_dict_hooks _state_dict_pre_hooks"
     assert missing(layer, [*module_names.split(), "_load_state_dict_pre_hooks"]) == []
     assert torch.compile(layer, backend="eager")._orig_mod is layer
@@ -152,6 +159,7 @@ def test_names_on_torchs_objects():
         "_version",
         "_backward_hooks",
         "_is_view",
+        "_make_subclass",
         "_base",
         "grad_fn._sequence_nr",
         "grad_fn._set_sequence_nr",
@@ -177,6 +185,7 @@ def test_names_on_torchs_objects():
     assert "_schedulers" in schedulers.ChainedScheduler([schedulers.StepLR(optimizer, 1)]).state_dict()
     optimizer.step()
     assert optimizer._opt_called
+    assert "_optimizer_state_dict_post_hooks" in vars(optimizer)
 
 
 @pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="This PyTorch has no NCCL.")
@@ -249,7 +258,8 @@ def of_fsdp(engine):
         _module_to_pre_load_state_dict_hook_handle _all_gather_comm _reduce_scatter_comm"""
     on_parameter = """sharded_param._local_tensor _sharded_param_data _unsharded_param unsharded_accumulated_grad
         to_accumulated_grad_if_needed init_all_gather_outputs init_unsharded_param free_unsharded_param
-        offload_to_cpu to_sharded_dtensor accumulate_unsharded_grad_if_needed _post_load_hook_handle"""
+        offload_to_cpu to_sharded_dtensor accumulate_unsharded_grad_if_needed _post_load_hook_handle
+        to_sharded to_unsharded sharded_state"""
     pairs = [(state, on_state), (group, on_group), (group.fsdp_params[0], on_parameter)]
     return [name for owner, names in pairs for name in missing(owner, names.split())]
 

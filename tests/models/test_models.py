@@ -152,7 +152,10 @@ def test_a_prepared_model_is_the_same_object_and_starts_from_the_coordinators_we
         assert strategy.is_model_parallel() == (backend in ("fsdp", "zero3"))
         with torch.no_grad():
             output = model(torch.arange(6)[None])
-        held = sum(getattr(p, "to_local", lambda p=p: p)().numel() for p in model.parameters())
+        assert [p.shape for p in model.parameters()] == [p.shape for p in models.tiny_lm().parameters()]
+        held = sum(min(p.numel(), p.untyped_storage().nbytes() // 4) for p in model.parameters())
+        if strategy.is_model_parallel():
+            held += sum(shard.data.numel() for shard in strategy.training.models[0].engine.masters.values())
         return output, held
 
     plain = models.tiny_lm(seed=0)

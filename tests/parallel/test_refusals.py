@@ -88,8 +88,8 @@ def test_what_tensor_parallelism_cannot_split_is_refused():
         model, _ = strategy.prepare(Net(), models.sgd, tp_plan=PLAN)
         weight = model.blocks[0].up.weight
         for use in (weight.norm, lambda: weight.data.float().norm(), lambda: weight.data.clamp_(-1, 1)):
-            with pytest.raises(LockstepError, match=r"only a shard.*strategy\.edit"):
-                use()
+            with pytest.raises(lockstep.RankMismatchError, match="sharded, so do that on all ranks"):
+                strategy.barrier() if strategy.rank() else use()
         with pytest.raises(lockstep.RankMismatchError, match="different calls"):
             model(X) if strategy.rank() else model.first(X)
         with pytest.raises(lockstep.RankMismatchError, match="share each batch, but hold different batches"):

@@ -17,6 +17,7 @@ from tests.support.checkpoints import Counting, counted_step
 from tests.support.data import Counting as Stream
 from tests.support.processes import wait_until
 from tests.support.ranks import DISTRIBUTED, every_way, on_ranks, running
+from tests.support.zenflow import forget_adam_kernel
 
 TIMEOUT = 4
 
@@ -133,7 +134,7 @@ def test_a_lock_that_a_killed_compiler_left_stops_nobody():
         os.kill(os.getpid(), signal.SIGKILL)
 
     def build(dies):
-        deepspeed_adam.load_kernel.cache_clear()
+        forget_adam_kernel()
         if dies:
             cpp_extension._write_ninja_file_and_build_library = lambda *_, **__: die_while_building()
             cpp_extension.JIT_EXTENSION_VERSIONER.entries.clear()

@@ -10,6 +10,7 @@ from tests.support.parity import Job, assert_matches, distance, train
 from tests.support.ranks import BACKENDS, EVERYTHING, on_ranks
 from tests.support.sequence import packed_rows
 from tests.support.unusual_models import lora, unused_job
+from tests.support.zenflow import forget_adam_kernel
 
 BATCH = default_collate(models.token_rows(2))
 JOBS = [
@@ -53,7 +54,7 @@ def test_memory_options_match_plain_pytorch(backend, size, options):
 def test_hybrid_sharding_splits_within_a_group_and_repeats_across_groups():
     def run(strategy):
         model, _ = strategy.prepare(models.tiny_lm(), models.sgd)
-        return model.embed.weight.to_local().detach()
+        return strategy.training.live_model(model).shards()["embed.weight"].data.view(-1, 7)
 
     rows = on_ranks("fsdp", 4, run, fsdp_config={"sharding_strategy": "HYBRID_SHARD", "shard_size": 2})
     whole = models.tiny_lm().embed.weight
@@ -90,6 +91,7 @@ def test_offloaded_adam_without_a_compiler_says_what_to_do(tmp_path, monkeypatch
     monkeypatch.setenv("CXX", "no-such-compiler")
 
     def run(strategy):
+        forget_adam_kernel()
         model = models.mlp()
         with pytest.raises(lockstep.ConfigError, match=r"needs a C\+\+ compiler.*fused=True"):
             strategy.prepare(model, models.adamw)

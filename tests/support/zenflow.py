@@ -217,3 +217,13 @@ def train_native(case, *, repaired=True):
 def each(function, cases, ranks):
     """Rank 0's results by name, from one launch."""
     return lockstep.launch(lambda: {name: function(case) for name, case in cases.items()}, ranks)[0]
+
+
+def forget_adam_kernel():
+    """A forked rank inherits the one that an earlier test has loaded."""
+    from deepspeed.ops.op_builder.builder import OpBuilder
+
+    from lockstep.internals import deepspeed_adam
+
+    deepspeed_adam.load_kernel.cache_clear()
+    OpBuilder._loaded_ops.clear()

@@ -60,7 +60,7 @@ class Part(abc.ABC):
         """If not, `prepare` gets None where the checkpoint lacks this part."""
         return True
 
-    def exchange_facts(self) -> None:  # noqa: B027
+    def exchange_facts(self, *, loads: bool) -> None:  # noqa: B027
         """Whatever `capture` and `prepare` need from the other ranks. Collective, unlike those."""
 
     @abc.abstractmethod

@@ -19,6 +19,7 @@ import torch
 from lockstep.checkpointing.parts.conversions import UnknownConversionError, keys_behind, record
 from lockstep.checkpointing.parts.live import LiveModel
 from lockstep.internals.bitsandbytes import is_four_bit
+from lockstep.internals.state_dicts import without_weights
 from lockstep.internals.transformers import as_it_saves
 from lockstep.models.kinds import (
     adapter_configs,
@@ -208,9 +209,13 @@ def _adapter_names(
     meta_tensors = _meta_tensors(model, shards)
     key_of = {id(tensor): key for key, tensor in meta_tensors.items()}
 
-    chosen = peft.get_peft_model_state_dict(
-        module, dict(meta_tensors), adapter, save_embedding_layers=embeddings
-    )
+    # It asks some modules for their own state dicts, which for sharded weights would take all ranks.
+    with without_weights(
+        module, lambda weight: torch.nn.Parameter(torch.empty(weight.shape, device="meta"), False)
+    ):
+        chosen = peft.get_peft_model_state_dict(
+            module, dict(meta_tensors), adapter, save_embedding_layers=embeddings
+        )
     if any(id(tensor) not in key_of for tensor in chosen.values()):
         raise computed
     return {name: key_of[id(tensor)] for name, tensor in chosen.items()}

@@ -1,6 +1,6 @@
 """What a checkpoint needs from a running job. Strategies provide it; nothing here knows a backend."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -30,8 +30,8 @@ class LiveModel(Protocol):
     def shards(self) -> dict[str, Shard]:
         """This rank's shard of each distinct parameter's master weights and each persistent buffer."""
 
-    def require_current_masters(self) -> None:
-        """Raise `CheckpointError` where this rank wrote to a copy of the weights, which `shards()` would miss."""
+    def require_agreed_weights(self, call: str) -> None:
+        """Raise `CheckpointError` where a write was lost, or the ranks' replicas have drifted apart. Collective."""
 
     def require_writable(self) -> None:
         """Raise where new weights would not last."""
@@ -117,6 +117,9 @@ class LiveJob(Protocol):
 
     def live_model(self, candidate: object) -> LiveModel | None:
         """The prepared model that `candidate` is, if it is one."""
+
+    def refresh(self, module: torch.nn.Module, also_trained: Collection[str] = ()) -> bool:
+        """Prepare a model again if its parameters have changed, or to train those named. Collective if it does."""
 
     def live_optimizer(self, candidate: object) -> LiveOptimizer | None: ...
 

@@ -39,7 +39,6 @@ class ModelPart(Part):
         return {}
 
     def capture(self) -> Capture:
-        self.model.require_current_masters()
         shards, items = self.model.shards(), []
         saved = self._saved(shards)
         for key, shard in saved.items():
@@ -71,6 +70,18 @@ class ModelPart(Part):
             "extra_state": dict(extra),
             "export": recipe,
         } | self._notes()
+
+    def trained_since(self, reader: Reader) -> list[str]:
+        """The frozen parameters of which the checkpoint has wider master weights, as after unfreezing."""
+        saved, arrivals = reader.named_tensors(self.name), self.model.arrival_dtypes
+        frozen = sorted(self.model.frozen_names & saved.keys())
+        wider = [key for key in frozen if DTYPES[saved[key].dtype].itemsize > arrivals[key].itemsize]
+        theirs = (
+            reader.read_documents({self.name: SHARED_DOCUMENT})[self.name].get("arrival_dtypes", {})
+            if wider
+            else {}
+        )
+        return [key for key in wider if theirs.get(key) == dtype_name(arrivals[key])]
 
     def prepare(self, reader: Reader, state: Any) -> Restoration:
         if "frozen" in state and self.options.strict:

@@ -40,9 +40,11 @@ class TrainedOnlyPart(ModelPart):
 
     _fingerprints: dict[str, int] = dataclasses.field(default_factory=dict)
 
-    def exchange_facts(self) -> None:
+    def exchange_facts(self, *, loads: bool) -> None:
         comm, model = self.comm, self.model
-        frozen = {key: shard for key, shard in model.shards().items() if key in model.frozen_names}
+        # A checkpoint may be from before a parameter was unfrozen.
+        names = model.arrival_dtypes.keys() - model.buffer_names if loads else model.frozen_names
+        frozen = {key: shard for key, shard in model.shards().items() if key in names}
         for key, scales in model.frozen_extra_state().items():
             frozen[key] = Shard(
                 shape=(scales.nbytes,), data=as_bytes(scales), replica=comm.rank, replicas=comm.size
@@ -70,12 +72,19 @@ class TrainedOnlyPart(ModelPart):
             restoration, self.left_out = full.prepare(reader, state), full.left_out
             return restoration
         theirs, ours = state["frozen"], self._fingerprints
+        # What it holds is loaded, even if that is still frozen here.
+        loaded = reader.named_tensors(self.name).keys() | (
+            self.model.arrival_dtypes.keys() - self.model.frozen_names
+        )
+        ours = self._fingerprints = {
+            key: each for key, each in ours.items() if key in theirs or key not in loaded
+        }
         odd = [key for key in theirs | ours if theirs.get(key) != ours.get(key)]
         if odd and self.options.strict:
             raise self._misfit(
                 reader,
                 f"It holds only what was trained, on other frozen weights than this model's ({abridge(odd)}). Build "
-                "the model from the same base, in the same dtype and quantization, with the same parameters frozen.",
+                "the model from the same base, in the same dtype and quantization.",
             )
         restoration = self._restoration(reader, state)
         if odd:
@@ -99,7 +108,7 @@ class AveragePart(ModelPart):
     def _notes(self) -> dict[str, Any]:
         return {"updates": self.average.updates}
 
-    def exchange_facts(self) -> None:
+    def exchange_facts(self, *, loads: bool) -> None:
         counts = {
             count for (count,) in self.comm.roll_call("counting an average's updates", [self.average.updates])
         }

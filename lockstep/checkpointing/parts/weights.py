@@ -59,7 +59,7 @@ def converts(source: torch.dtype, target: torch.dtype) -> bool:
 
 def full_state_dict(comm: Communicator, model: LiveModel) -> dict[str, Any]:
     """The state dict of `model` as full CPU tensors on rank 0 of `comm`, and {} elsewhere. Collective."""
-    together(comm, "full_state_dict", model.require_current_masters)
+    model.require_agreed_weights("full_state_dict")
     state: dict[str, Any] = {key: comm.gather_full(shard, dst=0) for key, shard in model.shards().items()}
     if comm.rank:
         return {}

@@ -18,7 +18,6 @@ from lockstep.integrations.accelerate import settings
 from lockstep.integrations.accelerate.data_ranks import DataRanks, has_only_tensors
 from lockstep.integrations.accelerate.saving import States
 from lockstep.integrations.bridge import Bridge
-from lockstep.integrations.bridge.weights import with_own_storage
 from lockstep.internals import accelerate as internals
 from lockstep.strategies.base import DistributedStrategy
 from lockstep.strategies.registry import create_strategy
@@ -91,12 +90,12 @@ class Accelerator(accelerate.Accelerator):
             self.strategy = create_strategy(strategy or "accelerate", **options)
         self.bridge, config = Bridge(self.strategy), self.strategy.config
         settings.check_layout(given.get("parallelism_config"), self.strategy)
-        self.data_ranks = DataRanks(self.strategy.training.mesh)
+        self.data_ranks = DataRanks(self.bridge.loop.mesh)
         own = {name: value for name, value in given.items() if name not in settings.TAKEN.split()}
         if "gradient_accumulation_plugin" not in own and own.get("gradient_accumulation_steps", 1) == 1:
             own["gradient_accumulation_steps"] = config.gradient_accumulation_steps
-        self.strategy.training.on_shutdown(internals.borrow_state())
-        with internals.describing(self.strategy.training.comm, config.mixed_precision):
+        self.bridge.loop.on_shutdown(internals.borrow_state())
+        with internals.describing(self.bridge.loop.mesh.comm, config.mixed_precision):
             super().__init__(**own)
         self.native_amp = config.mixed_precision != "no"
         self.lists = internals.Lists(self)
@@ -246,7 +245,7 @@ class Accelerator(accelerate.Accelerator):
     # State
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        return with_own_storage(self.bridge.state_dict(model))
+        return _with_own_storage(model.state_dict())
 
     def save_state(self, output_dir: Any = None, safe_serialization: bool = True) -> Any:
         return self._states.save(output_dir)
@@ -277,6 +276,18 @@ class _SyncingRngTypes(list):
 
     def __reduce__(self) -> Any:
         return list, (self[:],)
+
+
+def _with_own_storage(state: dict[str, Any]) -> dict[str, Any]:
+    """Under ZeRO, weights are views of one buffer. A writer would take them for tied, and keep only the first."""
+    copies: dict[Any, torch.Tensor] = {}
+    for key, value in state.items():
+        if type(value) is torch.Tensor and value.untyped_storage().nbytes() > value.nbytes:
+            place = (value.data_ptr(), value.shape, value.stride())
+            if place not in copies:
+                copies[place] = value.to("cpu", copy=True)
+            state[key] = copies[place]
+    return state
 
 
 def _require_agreement(strategy: DistributedStrategy, options: dict[str, Any]) -> None:

@@ -13,27 +13,27 @@ from lockstep.checkpointing.format.manifest import MANIFEST
 from lockstep.checkpointing.numbered import by_number, is_complete, saved_at
 from lockstep.errors import CheckpointError, CheckpointNotFoundError, ConfigError
 from lockstep.integrations.bridge import Bridge
-from lockstep.integrations.bridge.core import SAVE, numbered
-from lockstep.integrations.bridge.requests import RankRequest
+from lockstep.integrations.bridge.core import numbered
+from lockstep.ranks.requests import RequestKind
 
 
 class _LazyWeights(collections.UserDict):
     """Most hooks only pop these from their list, so they are gathered when they are read."""
 
-    def __init__(self, bridge: Bridge, model: Any) -> None:
-        self._bridge, self._model = bridge, model
+    def __init__(self, model: Any) -> None:
+        self._model = model
 
     def __getattr__(self, name: str) -> Any:
         if name != "data":
             raise AttributeError(name)
-        self.data = self._bridge.state_dict(self._model)
+        self.data = self._model.state_dict()
         return self.data
 
 
 class States:
     def __init__(self, accelerator: Any, bridge: Bridge) -> None:
         self._accelerator, self._bridge = accelerator, bridge
-        bridge.save_together = self._save_together
+        self._save = bridge.served(RequestKind.SAVE, self._save_together)
 
     def state_dict(self) -> dict[str, int]:
         """The count of micro-batches, by which `accumulate` knows when to sync."""
@@ -65,14 +65,14 @@ class States:
                 "save_state needs a folder, or a ProjectConfiguration with automatic_checkpoint_naming."
             )
         self._bridge.prepare_pending()
-        weights = [_LazyWeights(self._bridge, model) for model in lists.models]
+        weights = [_LazyWeights(model) for model in lists.models]
         for hook in lists.save_hooks.values():
             os.makedirs(folder, exist_ok=True)
             hook(lists.models, weights, os.fspath(folder))
-        self._bridge.requests.ask(RankRequest(SAVE, "", (os.fspath(folder), self._accelerator.step)))
+        self._save("save_state", (os.fspath(folder), self._accelerator.step))
         return Path(folder)
 
-    def _save_together(self, request: tuple[str, int]) -> None:
+    def _save_together(self, request: tuple[str, int], _: object) -> None:
         project, parts = self._accelerator.project_configuration, self._parts(self._accelerator.lists)
         # A rank that only serves the call has begun the next micro-batch.
         folder, self._step = request
@@ -111,7 +111,7 @@ class States:
             )
         parts = self._parts(lists) | ({} if is_foreign(folder) else {"accelerator": self})
         self._bridge.load(parts, folder)
-        modules = [group.prepared.module for group in self._bridge.groups]
+        modules = [group.module for group in self._bridge.groups]
         with (
             self._bridge.strategy.edit(*modules) if lists.load_hooks and modules else contextlib.nullcontext()
         ):

@@ -5,33 +5,28 @@ import dataclasses
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
-from lockstep.checkpointing import CheckpointHandle, trained_only
+from lockstep.checkpointing import trained_only
 from lockstep.checkpointing.foreign.layouts import is_foreign
 from lockstep.errors import ConfigError
-from lockstep.integrations.bridge import clipping, diffusers_ema, splitting
-from lockstep.integrations.bridge.requests import RankRequest, RequestServer
-from lockstep.integrations.bridge.weights import FullStateDict
+from lockstep.integrations.bridge import splitting
 from lockstep.internals.torch import uncompiled
 from lockstep.models.kinds import (
     adapter_configs,
 )
 from lockstep.parallel.tensor.plans import TensorPlanError
-from lockstep.patches import Hook, Patches, patched
-from lockstep.strategies.backends.base import EntryPoint
+from lockstep.patches import Hook, Patches
+from lockstep.ranks.requests import Endpoint, Handler, RequestKind
 from lockstep.strategies.base import DistributedStrategy
-from lockstep.strategies.training.model import PreparedModel
+from lockstep.strategies.training.external_loop import ExternalLoop
 from lockstep.strategies.training.optimizers.prepared import parameters_of
-from lockstep.strategies.training.step import StepResult, StepState
-
-SAVE, WEIGHTS, INFERENCE = 1, 2, 3
+from lockstep.strategies.training.step import StepResult
 
 # A model may come to a second Trainer or Accelerator.
 _bridges: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
@@ -43,17 +38,16 @@ class Group:
 
     members: list[nn.Module]
     optimizers: list[Optimizer]
-    prepared: PreparedModel
-
-    def prefix_of(self, member: nn.Module) -> str:
-        return f"{self.members.index(member)}." if len(self.members) > 1 else ""
+    # The one member, or a container of them.
+    module: nn.Module
 
 
 class Bridge:
     """A model waits, unprepared, for its optimizers: until it is first called, or until `prepare_pending` is."""
 
     def __init__(self, strategy: DistributedStrategy) -> None:
-        if strategy.config.sequence_parallel_size > 1 or strategy.training.backend.keeps_own_weights:
+        self.loop = ExternalLoop(strategy.training)
+        if strategy.config.sequence_parallel_size > 1 or self.loop.steps_in_its_own_way:
             raise ConfigError(
                 "Sequence parallelism and ZenFlow need Lockstep's own loop, and can't run under another library's. "
                 "Leave them out, or see docs/migrating.md."
@@ -62,17 +56,15 @@ class Bridge:
             raise ConfigError(splitting.NO_PIPELINE)
         self.strategy = strategy
         self.groups: list[Group] = []
-        # What `favour("save", ...)` runs on every rank.
-        self.save_together: Callable[[Any], Any] = bool
-        self._state = strategy.training
+        self.requests = self.loop.requests
         self._waiting: dict[nn.Module, Patches] = {}
         self._optimizers: list[Optimizer] = []
-        self._waits_to_call_model = False
-        # An optimizer may have been built on what FSDP held in place of a parameter.
-        self._former_shards = WeakIdKeyDictionary()
-        self.requests = RequestServer(self._state.comm, self._serve)
-        self._ema_adapter = diffusers_ema.DiffusersEmaAdapter(self._state, self.requests)
-        self._state.on_shutdown(self._leave)
+        self._gather = self.served(RequestKind.INFERENCE, self._gather_for_some)
+        self.loop.on_shutdown(self._leave)
+
+    def served(self, kind: RequestKind, handler: Handler) -> Endpoint:
+        """A call that any ranks may make, and that runs `handler` on all."""
+        return self.requests.register(kind, handler, Patches(), is_served=True)
 
     def _leave(self) -> None:
         if sys.exception() is None and not hasattr(sys, "last_value"):
@@ -104,22 +96,14 @@ class Bridge:
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer in self._optimizers or any(optimizer in group.optimizers for group in self.groups):
             return
+        held = set(map(id, parameters_of(optimizer)))
         for group in list(self.groups):
-            params = [group.prepared.find_param(tensor) for tensor in parameters_of(optimizer)]
-            if any(params) and group.optimizers:
-                raise ConfigError(
-                    "This optimizer came after its model had begun to train with another. Prepare all of a model's "
-                    "optimizers before its first call."
-                )
-            if any(params):
-                # The model was evaluated before it had an optimizer.
-                for info in group.prepared.params:
-                    if (shard := group.prepared.engine.parameter_at_rest(info)) is not info.parameter:
-                        self._former_shards[shard] = info.parameter
+            if not held.isdisjoint(map(id, group.module.parameters())):
+                # The model was evaluated before it had an optimizer, or has begun to train with another.
                 self.dissolve(group)
-                self.add_model(group.members[0])
-        for each in optimizer.param_groups:
-            each["params"] = [self._former_shards.get(p, p) for p in each["params"]]
+                for member in group.members:
+                    self.add_model(member)
+                self._optimizers += group.optimizers
         self._optimizers.append(optimizer)
 
     def prepare_pending(self, *, only_complete: bool = False) -> None:
@@ -160,41 +144,38 @@ class Bridge:
         for member in members:
             self._waiting.pop(member).undo()
         self._optimizers = [each for each in self._optimizers if each not in optimizers]
-        full = members[0] if len(members) == 1 else nn.ModuleDict({str(n): m for n, m in enumerate(members)})
-        modes = {module: module.training for module in full.modules()}
+        module = (
+            members[0] if len(members) == 1 else nn.ModuleDict({str(n): m for n, m in enumerate(members)})
+        )
+        modes = {part: part.training for part in module.modules()}
         # A third party's strategy may not know the keyword.
-        plan: Any = {"tp_plan": splitting.own_plan(members)} if self._state.mesh.tensor.size > 1 else {}
+        plan: Any = {"tp_plan": splitting.own_plan(members)} if self.loop.mesh.tensor.size > 1 else {}
         try:
-            with self._state.bridged():
+            with self.loop.preparing():
                 if optimizers:
-                    self.strategy.prepare(full, optimizers if len(optimizers) > 1 else optimizers[0], **plan)
+                    self.strategy.prepare(
+                        module, optimizers if len(optimizers) > 1 else optimizers[0], **plan
+                    )
                 else:
-                    self.strategy.prepare_eval(full, **plan)
+                    self.strategy.prepare_eval(module, **plan)
         except TensorPlanError as error:
             raise ConfigError(f"{error} {splitting.PLAN_NOTE}") from None
-        for module, mode in modes.items():
-            module.training = mode
-        group = Group(members, optimizers, self._state.model(full, "prepare(model)"))
-        self.groups.append(group)
-        patches = group.prepared.patches
-        splitting.sync_metrics_over_data_ranks(self._state.mesh, full, patches)
-        if self.strategy.is_model_parallel() and self.strategy.size() > 1:
-            group.prepared.router.before_call = functools.partial(self._before_call, group)
-        if self.strategy.is_model_parallel():
-            self._ema_adapter.add(group.prepared)
-        update: Any = self._state.find_update(full)
-        for optimizer in optimizers:
-            patches.replace(optimizer, "zero_grad", functools.partial(self._zero, update, optimizer))
+        for part, mode in modes.items():
+            part.training = mode
+        self.groups.append(group := Group(members, optimizers, module))
         for member in members:
             _bridges[member] = weakref.ref(self)
-            if update and member is not full:
-                patches.replace(member, "zero_grad", functools.partial(self._zero, update, member))
-            if not group.prepared.engine.parameters_are_masters:
-                fetch, store = (
-                    functools.partial(self.state_dict, member),
-                    functools.partial(self._load, member),
-                )
-                FullStateDict(member, patches, fetch, store)
+        self.loop.extend(module, functools.partial(self._patch, group))
+        if self.strategy.is_model_parallel() and self.strategy.size() > 1:
+            self.loop.before_calls(module, functools.partial(self._before_call, group))
+
+    def _patch(self, group: Group, patches: Patches) -> None:
+        splitting.sync_metrics_over_data_ranks(self.loop.mesh, group.module, patches)
+        # As in plain PyTorch, each of them drops only its own gradients.
+        members = [member for member in group.members if group.optimizers and member is not group.module]
+        owner: Any
+        for owner in (*group.optimizers, *members):
+            patches.replace(owner, "zero_grad", functools.partial(self.loop.zero_grad, owner))
 
     def group_of(self, model: nn.Module) -> Group | None:
         return next((group for group in self.groups if uncompiled(model) in group.members), None)
@@ -202,114 +183,57 @@ class Bridge:
     def dissolve(self, group: Group) -> None:
         """Its models are plain again, with their whole weights. Collective."""
         self.requests.sync()
-        self.forget(group, self._state.dissolve)
-
-    def forget(self, group: Group, release: Callable[[PreparedModel], None] | None = None) -> None:
+        self.loop.dissolve(group.module)
         self.groups.remove(group)
-        (release or self._state.release)(group.prepared)
+
+    def forget(self, group: Group) -> None:
+        self.groups.remove(group)
+        self.strategy.release(group.module)
 
     # Training
 
     def backward(self, loss: torch.Tensor, share: float = 1.0, *, retain_graph: bool = False) -> None:
         """Gradients are averaged over the ranks, as under DDP."""
         self.prepare_pending()
-        if not self._state.updates:
+        if not self.loop.trains:
             raise ConfigError(
                 "backward found no model with an optimizer. Prepare the optimizer with its model."
             )
-        if not self.strategy.is_model_parallel() and not self._state.is_mid_update():
+        if not self.strategy.is_model_parallel() and not self.loop.is_mid_update():
             self.requests.sync()
-        if self._state.mesh.tensor.size > 1 and not self._state.is_mid_update():
+        if self.loop.mesh.tensor.size > 1 and not self.loop.is_mid_update():
             # Reading the loss waits for the device, so it is done once in an update.
-            splitting.require_same_loss(self._state.mesh, loss)
+            splitting.require_same_loss(self.loop.mesh, loss)
         self.strategy.backward(loss, share=share, retain_graph=retain_graph)
 
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
         self.prepare_pending()
         group = self.group_of(model)
-        return (
-            self.strategy.no_sync(group.prepared.module)
-            if group and group.optimizers
-            else contextlib.nullcontext()
-        )
+        return self.strategy.no_sync(group.module) if group and group.optimizers else contextlib.nullcontext()
 
     def step(self, optimizer: Optimizer) -> StepResult:
         self.prepare_pending()
-        update = self._state.update_of(optimizer, "prepare(model, optimizer), and then step()")
-        only = self._state.live_optimizer(optimizer) if len(update.given) > 1 else None
-        return self._state.step(update, self.strategy.config.max_grad_norm, only)
-
-    def _zero(self, update: StepState, owner: Any, set_to_none: bool = True) -> None:
-        tensors = owner.parameters() if isinstance(owner, nn.Module) else parameters_of(owner)
-        is_all = owner is update.given[0] and len(update.given) == 1
-        update.zero_grad() if is_all else update.zero_some(self._choose(tensors).get(update, set()))
+        return self.loop.step(optimizer, self.strategy.config.max_grad_norm)
 
     def clip_by_norm(self, tensors: Any, limit: float, order: float = 2.0) -> torch.Tensor:
-        return clipping.clip_by_norm(self._state.comm, self._choose(tensors), float(limit), float(order))
+        self.prepare_pending()
+        return self.loop.clip_by_norm(tensors, float(limit), float(order))
 
     def clip_by_value(self, tensors: Any, limit: float) -> None:
-        clipping.clip_by_value(self._choose(tensors), float(limit))
-
-    def _choose(self, tensors: Any) -> clipping.Chosen:
-        """Of parameters, or of what optimizers hold for them. Frozen and foreign ones have no gradient here."""
         self.prepare_pending()
-        given = set(map(id, [tensors] if isinstance(tensors, torch.Tensor) else tensors))
-        chosen = {}
-        for update in self._state.updates:
-            stepped = [pair for member in update.optimizer.members for pair in member.tensors.items()]
-            params = {info for info, tensor in stepped if id(tensor) in given}
-            if params := params | {info for key, info in update.model.params_by_id.items() if key in given}:
-                chosen[update] = params
-        return chosen
+        self.loop.clip_by_value(tensors, float(limit))
 
     # Calls on some ranks only
 
-    def _before_call(self, group: Group, entry: EntryPoint) -> None:
+    def _before_call(self, group: Group, name: str) -> None:
         if torch.is_grad_enabled() and group.optimizers:
             self.requests.sync()
-        elif not group.prepared.engine.is_gathered:
-            with patched(self, "_waits_to_call_model", True):
-                self.requests.ask(RankRequest(INFERENCE, entry.name, self.groups.index(group)), if_alone=True)
+        elif not self.loop.is_gathered(group.module):
+            self._gather(f"a call of {name}", (self.groups.index(group), name), if_alone=True)
 
-    def _serve(self, request: RankRequest, gathered: contextlib.ExitStack) -> Any:
-        if request.kind == SAVE:
-            return self.save_together(request.argument)
-        if request.kind == diffusers_ema.WRITE:
-            # Weights that were all-gathered for sampling would be stale.
-            gathered.close()
-        if request.kind in (diffusers_ema.READ, diffusers_ema.WRITE):
-            return self._ema_adapter.serve(request)
-        module = self.groups[request.argument].prepared.module
-        if request.kind == WEIGHTS:
-            return self.strategy.full_state_dict(module)
-        splitting.require_whole_groups(self._state.mesh, self._waits_to_call_model)
-        return gathered.enter_context(self.strategy.gathered(module))
-
-    def state_dict(self, model: nn.Module) -> dict[str, Any]:
-        """With whole weights on the coordinator, which may ask alone. Where they are sharded, other ranks get none."""
-        group = self.group_of(model)
-        if group is None or group.prepared.engine.parameters_are_masters:
-            return model.state_dict()
-        state = self.requests.ask(RankRequest(WEIGHTS, "", self.groups.index(group)))
-        prefix = group.prefix_of(uncompiled(model))
-        return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-
-    def _load(self, model: nn.Module, given: Mapping[str, Any], strict: bool) -> list[str]:
-        """Returns the model's keys."""
-        group: Any = self.group_of(model)
-        prefix, prepared = group.prefix_of(model), group.prepared
-        if prepared.guard.editing:
-            type(model).load_state_dict(model, given, strict)
-            return list(type(model).state_dict(model))
-        self.requests.sync()
-        state = {prefix + key: value for key, value in given.items()}
-        keys = [*prepared.shards(), *prepared.aliases, *prepared.extra_state()]
-        if prefix or not strict:
-            full = self.strategy.full_state_dict(prepared.module)
-            kept = {key: value for key, value in full.items() if not (strict and key.startswith(prefix))}
-            state = kept | {key: value for key, value in state.items() if strict or key in full}
-        self.strategy.load_full_state_dict(prepared.module, state)
-        return [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
+    def _gather_for_some(self, call: tuple[int, str], askers: list[int]) -> None:
+        splitting.require_whole_groups(self.loop.mesh, askers)
+        self.requests.until_synced.enter_context(self.strategy.gathered(self.groups[call[0]].module))
 
     # Checkpoints
 
@@ -321,38 +245,23 @@ class Bridge:
         models = [as_part(group) for group in groups]
         return numbered("model", models) | numbered("optimizer", [group.optimizers for group in trained])
 
-    def handle(self, parts: Mapping[str, Any]) -> CheckpointHandle:
-        return CheckpointHandle(self._state, dict(parts))
-
     def save(self, parts: Mapping[str, Any], path: Any, step: int = 0) -> None:
-        with self._ignoring_gradients():
-            self.handle(parts).save(path, step)
+        with self.loop.ignoring_gradients():
+            self.loop.handle(parts).save(path, step)
 
     def load(
         self, parts: Mapping[str, Any], path: Any, only: list[str] | None = None, optional: Any = ()
     ) -> int:
         """From Lockstep's checkpoint, or from the library's own."""
         self.requests.sync()
-        handle = self.handle(parts)
+        handle = self.loop.handle(parts)
         if is_foreign(path):
             return handle.load_foreign(path, only=only, optional=optional)
         return handle.load(path, only=only)
 
-    @contextlib.contextmanager
-    def _ignoring_gradients(self) -> Iterator[None]:
-        """These libraries save at any moment, and no gradients."""
-        pending = [update for update in self._state.updates if update.is_pending]
-        for update in pending:
-            update.is_pending = False
-        try:
-            yield
-        finally:
-            for update in pending:
-                update.is_pending = True
-
 
 def as_part(group: Group) -> Any:
-    module = group.prepared.module
+    module = group.module
     return trained_only(module) if group.optimizers and adapter_configs(module) else module
 
 
@@ -361,7 +270,7 @@ def numbered(kind: str, things: Iterable[Any]) -> dict[str, Any]:
 
 
 def make_plain(model: nn.Module) -> None:
-    """If a script has prepared it. Collective."""
+    """If a bridge has prepared it. Collective."""
     bridge = _bridges[model]() if model in _bridges else None
-    if bridge and not bridge.strategy.training.is_over and (group := bridge.group_of(model)):
+    if bridge and not bridge.loop.is_over and (group := bridge.group_of(model)):
         bridge.dissolve(group)

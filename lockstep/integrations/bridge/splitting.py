@@ -43,12 +43,11 @@ def require_same_loss(mesh: ParallelMesh, loss: Any) -> None:
         agreement.require_same_loss(mesh.tensor, loss, advice)
 
 
-def require_whole_groups(mesh: ParallelMesh, calls_model: bool) -> None:
-    """For a call of a model that only some ranks make. Collective."""
+def require_whole_groups(mesh: ParallelMesh, calling: list[int]) -> None:
+    """For a call of a model that only the ranks `calling` make."""
     if mesh.tensor.size > 1:
-        calling = mesh.comm.allgather_object(calls_model)
         for group in mesh.ranks_by_batch():
-            if len({calling[rank] for rank in group}) > 1:
+            if len({rank in calling for rank in group}) > 1:
                 raise ConfigError(
                     f"Under tensor parallelism the {name_ranks(group)} compute each pass together, but only some "
                     "called the model. Call it on all ranks with the same input, not on the main process alone."

@@ -63,7 +63,7 @@ class Connection:
 
     @property
     def _is_running(self) -> bool:
-        return self._bridge is not None and not self._bridge.strategy.training.is_over
+        return self._bridge is not None and not self._bridge.loop.is_over
 
     def start(self, device: torch.device) -> None:
         """It adopts the process group that Lightning has made."""

@@ -16,6 +16,7 @@ from lockstep.integrations.ludwig.checkpoint import LockstepCheckpoint
 from lockstep.ranks import live
 from lockstep.strategies.base import DistributedStrategy
 from lockstep.strategies.registry import create_strategy
+from lockstep.strategies.training.external_loop import ExternalLoop
 
 # Options whose work Ludwig's loop does itself, and what to write in their place.
 DONE_BY_LUDWIG = {
@@ -70,7 +71,7 @@ class LockstepStrategy(LudwigStrategy):
             clipping = create_clipper(trainer_config.gradient_clipping)
             self._max_grad_norm = clipping.clipglobalnorm or clipping.clipnorm or None
         optimizer = create_optimizer(model, trainer_config.optimizer, base_learning_rate)
-        with self.strategy.training.bridged():
+        with ExternalLoop(self.strategy.training).preparing():
             return self.strategy.prepare(model, optimizer)
 
     def _check(self, trainer: Any) -> None:

@@ -4,9 +4,8 @@ import abc
 import contextlib
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -15,11 +14,13 @@ from torch.optim import Optimizer
 from lockstep.config import StrategyConfig
 from lockstep.deferred import deferring
 from lockstep.models.blocks import ShardingUnit, repeated_blocks
-from lockstep.models.hooks import CallOrderChecksum, GradientHooks, ParamInterceptor
-from lockstep.models.parameters import ComputeWeights, ParamInfo
+from lockstep.models.compute_weights import ComputeWeights
+from lockstep.models.hooks import CallOrderChecksum, GradientHooks
+from lockstep.models.parameters import ParamInfo
+from lockstep.models.records import Holding, ParamRecord
 from lockstep.parallel.pipeline.schedule import Pipeline
 from lockstep.parallel.splits import ModelSplit
-from lockstep.patches import Patches
+from lockstep.patches import Patches, do_nothing
 from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.devices import memory_for_each_rank
 from lockstep.ranks.mesh import ParallelMesh
@@ -35,6 +36,24 @@ class SplitOptions(NamedTuple):
 
     tp_plan: Any = None
     blocks_per_stage: Any = None
+
+
+class BlockUse(Protocol):
+    """The guard's part in the calls of a sharded block."""
+
+    def enter(self) -> None: ...
+
+    def leave(self) -> None: ...
+
+
+class EngineCallbacks(NamedTuple):
+    """What an engine that shards blocks needs from the router and the guard."""
+
+    # Takes a block's call in as one from outside.
+    route: Callable[..., Any]
+    # Lets the caller's `torch.compile` see a call.
+    compile_region: Callable[..., Any]
+    block_use: Callable[[list[ParamInfo]], BlockUse]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,6 +77,7 @@ class ModelPlan:
     is_bridged: bool = False
     # The model's undo stack, through which an engine changes modules.
     patches: Patches = dataclasses.field(default_factory=Patches)
+    callbacks: EngineCallbacks | None = None
 
     @property
     def trained(self) -> list[ParamInfo]:
@@ -100,6 +120,8 @@ class EntryPoint:
 
     function: Callable[..., Any]
     module: nn.Module
+    # The name of that method, and of the call in errors.
+    method: str
     name: str
     is_whole_model: bool = False
 
@@ -146,10 +168,6 @@ class Engine(abc.ABC):
         self.mesh = plan.mesh
         self.trained = plan.trained
         self.order = CallOrderChecksum()
-        self.traps: list[ParamInterceptor] = []
-        # Set once the engine is built: these take a call in as one from outside, and let `torch.compile` see one.
-        self.route: Callable[..., Any] = operator.call
-        self.compile_region: Callable[..., Any] = operator.call
 
     @functools.cached_property
     def gradient_divisor(self) -> int:
@@ -195,42 +213,18 @@ class Engine(abc.ABC):
             self.masters[info].fill_from(value)
         self.publish(everything=True)
 
-    def copies(self) -> dict[ParamInfo, torch.Tensor]:
-        """The model's parameters to which a write would not reach the master weights. Not collective."""
-        return {} if self.parameters_are_masters else {info: info.parameter for info in self.trained}
-
-    def trap_parameters(
-        self, make_trap: Callable[[dict[ParamInfo, list[Any]]], ParamInterceptor]
-    ) -> list[ParamInfo]:
-        """Catch uses of sharded parameters with `make_trap`, and return the others. Not collective."""
-        return self.plan.params
-
-    def holds(self, info: ParamInfo) -> bool:
-        """False where `info` belongs to another pipeline stage. Not collective."""
-        return True
-
-    def is_partial(self, info: ParamInfo) -> bool:
-        """Whether the model computes with only a part of `info` on this rank, or with none. Not collective."""
-        return False
-
-    def is_writable(self, info: ParamInfo) -> bool:
-        """Whether a write to `parameter_at_rest(info)` changes the master weights. Not collective."""
-        return self.parameters_are_masters or not info.is_trained
-
-    def parameter_at_rest(self, info: ParamInfo) -> torch.Tensor:
-        """What the model holds for `info` between updates. Not collective."""
-        return info.parameter
-
-    def is_computing(self) -> bool:
-        """Whether a pass is running, in which `whole_weight` may all-gather. Not collective."""
-        return False
-
-    def whole_weight(self, info: ParamInfo) -> torch.Tensor | None:
-        """What the model computes with for `info`, or None where this rank has only a shard.
-
-        In a pass it is collective.
-        """
-        return info.parameter
+    def records(self) -> dict[ParamInfo, ParamRecord]:
+        """What the model holds for each parameter between passes. Not collective."""
+        drop = self.compute_weights.drop if self.compute_weights else do_nothing
+        return {
+            info: ParamRecord(
+                holding=Holding.MASTER
+                if self.parameters_are_masters or not info.is_trained
+                else Holding.COPY,
+                after_write=drop,
+            )
+            for info in self.plan.params
+        }
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:

@@ -5,22 +5,21 @@ Each block all-gathers its weights and reduce-scatters its gradients.
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from lockstep.config import StrategyConfig
-from lockstep.errors import LockstepError
 from lockstep.internals import fsdp as internals
-from lockstep.internals.torch import copy_tensor_hooks, outside_subclasses
+from lockstep.internals.torch import outside_subclasses
 from lockstep.models.blocks import blocks_to_shard
-from lockstep.models.hooks import GradientHooks, ParamInterceptor
+from lockstep.models.compute_weights import ComputeWeights
+from lockstep.models.hooks import GradientHooks
 from lockstep.models.parameters import (
     COMPUTE_TYPES,
-    ComputeWeights,
     ParamInfo,
     all_reduce_gradients,
     keep_on_first_replica,
@@ -30,7 +29,8 @@ from lockstep.shards import Shard
 from lockstep.strategies.backends import fsdp_gloo
 from lockstep.strategies.backends.base import Backend, BackwardMode, Engine, ModelPlan
 from lockstep.strategies.backends.fsdp_offload import HostGradients, pinning_exactly
-from lockstep.strategies.backends.sharded import BlockUnit, ShardedEngine, UnshardTracker
+from lockstep.strategies.backends.sharded import ShardedEngine
+from lockstep.strategies.backends.tracker import BlockUnit, UnshardTracker
 from lockstep.transfers import wait_for_stream
 
 
@@ -50,20 +50,20 @@ class FsdpUnit(BlockUnit):
         self,
         block: nn.Module | None,
         group: internals.ParamGroup | None,
-        params: list[ParamInfo],
+        shards: dict[ParamInfo, Any],
         plan: ModelPlan,
         *,
         stays_unsharded: bool,
         offloads: bool,
     ) -> None:
-        by_id = group.unsharded_parameters() if group else {}
-        unsharded = {info: by_id[id(info.current())][1] for info in params}
-        super().__init__(block, unsharded, plan.comm.device, stays_unsharded=stays_unsharded)
+        super().__init__(block, list(shards), plan, stays_unsharded=stays_unsharded)
+        if group:
+            group.unshard_into({id(shard): info.parameter for info, shard in shards.items()})
         # None for a root whose parameters are all in blocks.
         self.group = group
-        if group and fsdp_gloo.serves(plan, params):
+        if group and fsdp_gloo.serves(plan, self.params):
             group.replace_collectives(fsdp_gloo.AllGather(), fsdp_gloo.ReduceScatter(), fsdp_gloo.copy_in)
-        self._trained_ids = {id(info.current()) for info in params if info.is_trained}
+        self._trained_ids = {id(shard) for info, shard in shards.items() if info.is_trained}
         self._keeps_own_gradients = plan.mesh.gradient.size == 1 and not offloads
         self._prefetches_forward = plan.config.fsdp.forward_prefetch
 
@@ -110,11 +110,13 @@ class FsdpEngine(ShardedEngine):
             fits_gradients if settings.sync_each_batch is None else not settings.sync_each_batch
         )
 
+        attributes = {module: (type(module), set(vars(module))) for module in plan.module.modules()}
         self._replicated = self._shard(offloads)
         self._replicated_trained = [info.parameter for info in self._replicated if info.is_trained]
         self._are_replicated_reduced = False
         self.compute_weights = ComputeWeights(self._replicated, self.comm.device, lasting=bool(self.trained))
         self._state = internals.RootState(self.native)
+        self._state.leave_modules_plain(attributes, plan.patches)
         self._sharded: dict[ParamInfo, Any] = {
             info: info.current() for info in plan.params if info not in self._replicated
         }
@@ -127,17 +129,19 @@ class FsdpEngine(ShardedEngine):
             FsdpUnit(
                 unit.block,
                 self._state.groups.get(unit.block or self.native),
-                [info for info in unit.params if info in self._sharded],
+                {info: self._sharded[info] for info in unit.params if info in self._sharded},
                 plan,
                 stays_unsharded=bool(self.trained) and (unit.block is None or not reshards),
                 offloads=offloads,
             )
             for unit in plan.units
         ]
-        self._hook_gradients(units)
+        for info in self._sharded:
+            for module, name in info.places:
+                # As FSDP did with the shard, since a recurrent layer keeps a second list of its weights.
+                setattr(module, name, info.parameter)
+        self._hook_gradients()
         self.adopt([*units[:-1]], units[-1])
-        for group in self._state.groups.values():
-            group.keep_freezes()
         leaves_gpu = offloads and self.comm.device.type == "cuda"
         self._host_gradients = [
             HostGradients(u.group) for u in units if leaves_gpu and u.is_trained and u.group
@@ -178,7 +182,7 @@ class FsdpEngine(ShardedEngine):
             module.set_force_sum_reduction_for_comms(True)
             for info in unit.params:
                 if info.current() is not info.parameter:
-                    # An optimizer that was built earlier, or the user, may still hold the old parameter.
+                    # FSDP has its shard, and the blank may go.
                     info.parameter.data = info.parameter.new_empty(0)
         return replicated
 
@@ -189,18 +193,12 @@ class FsdpEngine(ShardedEngine):
         width = math.prod(info.shape[1:])
         return self.mesh.sharded(data, info.shape, first_row * width, chunk=rows * width)
 
-    def _hook_gradients(self, units: list[FsdpUnit]) -> None:
-        unsharded = {info: full for unit in units for info, full in unit.unsharded.items()}
-        leaves = [unsharded.get(info, info.parameter) for info in self.trained]
-        for info, leaf in zip(self.trained, leaves, strict=True):
-            copy_tensor_hooks(info.parameter, leaf)
-            if info in self._sharded:
-                self._sharded[info].register_hook(_refuse_gradient_of_shard)
-        self.grad_hooks = GradientHooks(leaves)
+    def _hook_gradients(self) -> None:
+        self.grad_hooks = GradientHooks([info.parameter for info in self.trained])
         by_id = {
             key: add for group in self._state.groups.values() for key, add in group.accumulators().items()
         }
-        self._accumulators = [by_id.get(id(info.current())) for info in self.trained]
+        self._accumulators = [by_id.get(id(self._sharded.get(info))) for info in self.trained]
         self._is_accumulating = False
 
     def _on_gradient(self, index: int) -> None:
@@ -209,17 +207,6 @@ class FsdpEngine(ShardedEngine):
         if self._is_accumulating and (accumulate := self._accumulators[index]):
             with outside_subclasses():
                 accumulate()
-
-    def trap_parameters(
-        self, make_trap: Callable[[dict[ParamInfo, list[Any]]], ParamInterceptor]
-    ) -> list[ParamInfo]:
-        # The user may also hold the parameters that the model had before `prepare`.
-        self.traps.append(make_trap({info: [shard, info.parameter] for info, shard in self._sharded.items()}))
-        self.traps[-1].set()
-        return super().trap_parameters(make_trap)
-
-    def parameter_at_rest(self, info: ParamInfo) -> torch.Tensor:
-        return self._sharded.get(info, info.parameter)
 
     @contextlib.contextmanager
     def backward_pass(self, mode: BackwardMode) -> Iterator[None]:
@@ -275,13 +262,6 @@ class FsdpEngine(ShardedEngine):
 
     def _publish_shards(self) -> None:
         """FSDP all-gathers straight from the master weights."""
-
-
-def _refuse_gradient_of_shard(_: torch.Tensor) -> NoReturn:
-    raise LockstepError(
-        "The loss depends on a parameter that was read as a shard, outside its module's call. Read it in the "
-        'forward pass, or in a method of the model that you mark with strategy.mark_forward_method(model, "name").'
-    )
 
 
 def _can_shard(info: ParamInfo, compute: torch.dtype) -> bool:

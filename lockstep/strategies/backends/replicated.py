@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from lockstep.models.compute_weights import ComputeWeights
 from lockstep.models.hooks import GradientHooks
 from lockstep.models.parameters import (
-    ComputeWeights,
     all_reduce_gradients,
     keep_on_first_replica,
     pin_block,
@@ -42,10 +42,11 @@ class ReplicatedEngine(Engine):
         self._sparse = SparseGradients(sparse, plan.mesh.gradient.comm) if sparse else None
         self._is_reduced = False
         # An offloaded model visits the device one block at a time.
-        for unit in plan.units[:-1] if plan.offload else []:
-            assert unit.block is not None
-            visit = ComputeWeights(unit.params, device, lasting=False).call
-            plan.patches.wrap(unit.block, "forward", visit)
+        if plan.offload:
+            for unit in plan.units[:-1]:
+                assert unit.block is not None
+                visit = ComputeWeights(unit.params, device, lasting=False).call
+                plan.patches.wrap(unit.block, "forward", visit)
         params = plan.units[-1].params if plan.offload else plan.params
         self.compute_weights = ComputeWeights(params, device, lasting=bool(self.trained))
 

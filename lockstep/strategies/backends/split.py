@@ -15,9 +15,11 @@ import torch
 from torch import nn
 
 from lockstep.errors import ConfigError
+from lockstep.internals.torch import outside_subclasses, tensor_hooks
 from lockstep.models.blocks import ShardingUnit, repeated_blocks
-from lockstep.models.hooks import JointHooks, ParamInterceptor
+from lockstep.models.hooks import JointHooks
 from lockstep.models.parameters import ParamInfo
+from lockstep.models.records import Holding, ParamRecord
 from lockstep.parallel.expert.split import ExpertSplit
 from lockstep.parallel.pipeline.placeholders import refuse_gradient
 from lockstep.parallel.pipeline.schedule import Pipeline
@@ -27,7 +29,7 @@ from lockstep.parallel.tensor.split import TensorSplit
 from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.mesh import ParallelMesh
 from lockstep.rng import CPU
-from lockstep.shards import Shard
+from lockstep.shards import Box, Shard, cut_box
 from lockstep.strategies.backends.base import (
     Backend,
     BackwardMode,
@@ -119,18 +121,21 @@ class SplitEngine(Engine):
         places = {info: place for place, info in enumerate(self.trained)}
         self._places = {engine: [places[part] for part in engine.trained] for engine in self._engines}
         self.grad_hooks = JointHooks(len(places), {e.grad_hooks: own for e, own in self._places.items()})
-        self.native, self.compute_weights, self.traps = main.native, main.compute_weights, main.traps
+        self.native, self.compute_weights = main.native, main.compute_weights
         self.order = main.order
         # The places of the trained parameters that the other ranks of the tensor-parallel group hold too.
         self._replicated = [
             place
             for info, place in places.items()
-            if mesh.tensor.size > 1 and self.holds(info) and not self._placements[info].is_tensor_parallel
+            if mesh.tensor.size > 1
+            and self._placements[info].is_held
+            and not self._placements[info].is_tensor_parallel
+        ]
+        self._sliced = [
+            info for info in places if self._placements[info].box and self._placements[info].is_held
         ]
         self._gradients: list[torch.Tensor | None] | None = None
         self.can_gather = main.can_gather and not any(split.joins_every_pass for split in plan.splits)
-        main.route = lambda *args, **kwargs: self.route(*args, **kwargs)
-        main.compile_region = lambda *args, **kwargs: self.compile_region(*args, **kwargs)
 
     def _keep_part(self, info: ParamInfo) -> ParamInfo | None:
         where = self._placements[info]
@@ -194,10 +199,21 @@ class SplitEngine(Engine):
     def backward_pass(self, mode: BackwardMode) -> Iterator[None]:
         self._gradients = None
         with contextlib.ExitStack() as passes:
+            self._show_hooks_full_gradients(passes)
             for engine in self._engines:
                 own = mode if engine.trained else dataclasses.replace(mode, is_target=False)
                 passes.enter_context(engine.backward_pass(own))
             yield
+
+    def _show_hooks_full_gradients(self, stack: contextlib.ExitStack) -> None:
+        with outside_subclasses():
+            tables = [(info, hooks) for info in self._sliced if (hooks := tensor_hooks(info.parameter))]
+        for info, hooks in tables:
+            where = self._placements[info]
+            dim = self.mesh.tensor if where.is_tensor_parallel else self.mesh.expert
+            for key, hook in hooks.items():
+                stack.callback(_put_back, hooks, key, hook)
+                hooks[key] = functools.partial(_on_full_gradient, hook, info.shape, where.box, dim.comm)
 
     def _trained_engines(self) -> list[Engine]:
         return [engine for engine in self._engines if engine.trained]
@@ -236,46 +252,18 @@ class SplitEngine(Engine):
         for split in self.plan.splits:
             split.after_update()
 
-    def holds(self, info: ParamInfo) -> bool:
-        return self._placements[info].is_held
-
-    def is_partial(self, info: ParamInfo) -> bool:
-        return bool(self._placements[info].box) or not self.holds(info)
-
-    def copies(self) -> dict[ParamInfo, torch.Tensor]:
-        """Also the parameters that are master weights: a write to a part would miss the other ranks' parts."""
-        own = self._main.copies()
+    def records(self) -> dict[ParamInfo, ParamRecord]:
+        own = {part: record for engine in self._engines for part, record in engine.records().items()}
+        is_staged = self.mesh.pipeline.size > 1
         return {
-            info: own.get(info, info.parameter)
-            for info in self.plan.params
-            if info in own or info.is_trained or self.is_partial(info)
+            info: dataclasses.replace(
+                own.get(info, ParamRecord(holding=Holding.COPY)),
+                is_part=is_staged or bool(where.box),
+                box=where.box,
+                is_on_this_rank=where.is_held,
+            )
+            for info, where in self._placements.items()
         }
-
-    def trap_parameters(
-        self, make_trap: Callable[[dict[ParamInfo, list[Any]]], ParamInterceptor]
-    ) -> list[ParamInfo]:
-        full = set(self._main.trap_parameters(make_trap))
-        return [
-            info for info in self.plan.params if info in full or self._engine_of.get(info) is not self._main
-        ]
-
-    def is_writable(self, info: ParamInfo) -> bool:
-        return False
-
-    def parameter_at_rest(self, info: ParamInfo) -> torch.Tensor:
-        return self._main.parameter_at_rest(info)
-
-    def is_computing(self) -> bool:
-        return self._main.is_computing()
-
-    def whole_weight(self, info: ParamInfo) -> torch.Tensor | None:
-        if self.is_partial(info) and not self.is_computing():
-            return None
-        return self._main.whole_weight(info) if info in self._main_copies else info.parameter
-
-    @functools.cached_property
-    def _main_copies(self) -> set[ParamInfo]:
-        return set(self._main.copies())
 
     def gathered(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
         if any(split.joins_every_pass for split in self.plan.splits):
@@ -288,6 +276,23 @@ class SplitEngine(Engine):
     def release(self) -> None:
         for engine in self._engines:
             engine.release()
+
+
+def _on_full_gradient(
+    hook: Callable[..., Any], shape: tuple[int, ...], box: Box, comm: Communicator, gradient: torch.Tensor
+) -> torch.Tensor:
+    """A hook that divides by the gradient's norm must not see a slice."""
+    full = gradient.new_zeros(shape)
+    cut_box(full, box).copy_(gradient)
+    comm.allreduce_(full)
+    result = hook(full)
+    return cut_box(full if result is None else result, box).contiguous()
+
+
+def _put_back(hooks: dict[int, Any], key: int, hook: Any) -> None:
+    # It may have removed itself.
+    if key in hooks:
+        hooks[key] = hook
 
 
 def _largest_slice(shape: tuple[int, ...], own: tuple[int, ...], ranks: int) -> int:

@@ -12,15 +12,14 @@ from typing import Any
 import torch
 
 from lockstep.internals.torch import all_gather_flat, reduce_scatter_flat
+from lockstep.models.compute_weights import ComputeWeights
 from lockstep.models.hooks import GradientHooks
-from lockstep.models.parameters import ComputeWeights, ParamInfo
+from lockstep.models.parameters import ParamInfo
 from lockstep.ranks.process_group import ProcessGroupCommunicator
 from lockstep.rng import CPU
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import BackwardMode, Engine, ModelPlan
-
-# In elements. Grouped matrix kernels need aligned weights.
-ALIGNMENT = 16
+from lockstep.transfers import aligned
 
 
 class SubgroupEngine(Engine):
@@ -32,6 +31,7 @@ class SubgroupEngine(Engine):
     _sums: list[torch.Tensor | None]
     _reduced: list[torch.Tensor | None]
     _owes_reduction: bool
+    parameters_are_masters = False
 
     def __init__(self, plan: ModelPlan, *, gradient_divisor: int, serves_other_ranks: bool) -> None:
         super().__init__(plan)
@@ -55,7 +55,7 @@ class SubgroupEngine(Engine):
     def _flatten(self) -> None:
         comm, first = self.comm, self.trained[0]
         *offsets, total = itertools.accumulate(
-            (-(-i.numel // ALIGNMENT) * ALIGNMENT for i in self.trained), initial=0
+            (aligned(i.numel, first.compute_dtype, comm.device) for i in self.trained), initial=0
         )
         length = -(-total // comm.size)
         self._offsets, self._start = dict(zip(self.trained, offsets, strict=True)), comm.rank * length

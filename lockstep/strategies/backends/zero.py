@@ -9,13 +9,14 @@ import torch
 from lockstep.config import StrategyConfig
 from lockstep.errors import ConfigError, LockstepError
 from lockstep.internals import deepspeed as internals
+from lockstep.models.compute_weights import ComputeWeights
 from lockstep.models.hooks import GradientHooks
-from lockstep.models.parameters import ComputeWeights, ParamInfo
+from lockstep.models.parameters import ParamInfo
 from lockstep.ranks.process_group import ProcessGroupCommunicator
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import PASS_THROUGH, Backend, BackwardMode, Engine, ModelPlan
 from lockstep.strategies.backends.replicated import ReplicatedEngine
-from lockstep.strategies.backends.sharded import UnshardTracker
+from lockstep.strategies.backends.tracker import UnshardTracker
 from lockstep.strategies.backends.zero3 import Zero3Engine
 from lockstep.strategies.backends.zero_config import gradient_divisor, start_engine
 
@@ -181,8 +182,6 @@ class FlatZeroEngine(FlatBufferEngine):
     def release(self) -> None:
         internals.destroy_engine(self.native)
         super().release()
-        for info in self.trained:
-            vars(info.parameter).clear()
 
 
 class ZeroBackend(Backend):
@@ -206,12 +205,13 @@ class ZeroBackend(Backend):
         )
 
     def check(self, plan: ModelPlan) -> None:
-        for info in plan.trained if self.shards_optimizer else []:
-            if info.master_dtype != torch.float32:
-                raise ConfigError(
-                    f"ZeRO keeps its master weights in float32, but {info.name} is {info.master_dtype}. Convert the "
-                    "model, or use ddp or fsdp."
-                )
+        if self.shards_optimizer:
+            for info in plan.trained:
+                if info.master_dtype != torch.float32:
+                    raise ConfigError(
+                        f"ZeRO keeps its master weights in float32, but {info.name} is {info.master_dtype}. "
+                        "Convert the model, or use ddp or fsdp."
+                    )
 
     def create_engine(self, plan: ModelPlan) -> Engine:
         if self.shards_weights:

@@ -13,11 +13,13 @@ import torch
 from lockstep.host_memory import BlankBuffers
 from lockstep.internals import deepspeed as internals
 from lockstep.models.blocks import ShardingUnit
+from lockstep.models.compute_weights import ComputeWeights
 from lockstep.models.hooks import GradientHooks, accumulation_node
-from lockstep.models.parameters import ComputeWeights, ParamInfo
+from lockstep.models.parameters import ParamInfo
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import ModelPlan, ParameterHolder
-from lockstep.strategies.backends.sharded import BlockUnit, ShardedEngine, UnshardTracker
+from lockstep.strategies.backends.sharded import ShardedEngine
+from lockstep.strategies.backends.tracker import BlockUnit, UnshardTracker
 from lockstep.strategies.backends.zero_config import building, engine_config, gradient_divisor, start_engine
 from lockstep.transfers import wait_for_stream
 
@@ -86,9 +88,8 @@ def _is_shard(full: torch.Tensor, parameter: torch.Tensor) -> bool:
 class GatheredUnit(BlockUnit):
     def __init__(self, unit: ShardingUnit, engine: "Zero3Engine", zero: dict[str, Any]) -> None:
         params = [info for info in unit.params if info.numel]
-        unsharded = {info: info.parameter for info in params}
         is_trained_root = unit.block is None and bool(engine.trained)
-        super().__init__(unit.block, unsharded, engine.comm.device, stays_unsharded=is_trained_root)
+        super().__init__(unit.block, params, engine.plan, stays_unsharded=is_trained_root)
         self.trained = [info.parameter for info in params if info.is_trained]
         # Whether it stays unsharded from one pass to the next, within an update.
         self.is_resident = False
@@ -118,6 +119,13 @@ class GatheredUnit(BlockUnit):
 
     def reduce(self) -> None:
         self._engine.put_in_bucket(self)
+
+    def after_write(self, info: ParamInfo) -> None:
+        with self.moving():
+            master = self._engine.masters[info].data
+            internals.shard_of(info.parameter)[: len(master)].copy_(master)
+            if not self.is_unsharded:
+                self._small.free()
 
     def free_for_good(self) -> None:
         self._small.free(for_good=True)
@@ -179,10 +187,11 @@ class Zero3Engine(ShardedEngine):
         ]
         fits = self.plan.fits_whole(self.plan.weight_bytes) and not self.plan.config.offload_parameters
         room = min(limits) if limits else float("inf") if fits else 0
-        for unit in reversed(self._units) if self.trained else ():
-            room -= unit.numel
-            unit.is_resident = room >= 0
-            unit.stays_unsharded |= unit.is_resident
+        if self.trained:
+            for unit in reversed(self._units):
+                room -= unit.numel
+                unit.is_resident = room >= 0
+                unit.stays_unsharded |= unit.is_resident
 
     def put_in_bucket(self, unit: GatheredUnit) -> None:
         self.flush(unit)

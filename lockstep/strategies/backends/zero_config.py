@@ -12,6 +12,7 @@ from lockstep.internals import deepspeed as internals
 from lockstep.internals.accelerate import wrap_in_deepspeed
 from lockstep.models.blocks import model_width
 from lockstep.strategies.backends.base import ModelPlan, ParameterHolder
+from lockstep.transfers import aligned
 
 # DeepSpeed's own default is ten times this, 2 GB, and it allocates that whatever the model's size.
 LARGEST_BUCKET = 50_000_000
@@ -64,15 +65,21 @@ def gradient_divisor(plan: ModelPlan) -> int:
 
 def start_engine(plan: ModelPlan) -> Any:
     """An engine over the trained parameters. Its optimizer only names them: the user's own takes the steps."""
-    parameters = []
+    config, parameters = engine_config(plan), []
+    is_flat = plan.config.zero_stage in (1, 2)
+    # DeepSpeed's own padding is only to 16 bytes, but outlasts `round_robin_gradients`.
+    pads_itself = is_flat and config["zero_optimization"].setdefault("parameter_alignment", True)
     for info in plan.trained:
         parameters.append(info.parameter)
-        if info.padding and plan.config.zero_stage in (1, 2):
-            parameters.append(torch.nn.Parameter(info.parameter.new_zeros(info.padding)))
-    stand_in = torch.optim.SGD(parameters, lr=0.0)
+        taken = info.numel + (-info.numel % (16 // info.compute_dtype.itemsize) if pads_itself else 0)
+        if is_flat and (
+            padding := aligned(info.numel + info.padding, info.compute_dtype, plan.comm.device) - taken
+        ):
+            parameters.append(torch.nn.Parameter(info.parameter.new_zeros(padding)))
+    placeholder = torch.optim.SGD(parameters, lr=0.0)
     group, device = plan.mesh.gradient.group, plan.comm.device
     with building(plan), BlankBuffers():
-        engine = wrap_in_deepspeed(ParameterHolder(parameters), stand_in, engine_config(plan), group, device)
+        engine = wrap_in_deepspeed(ParameterHolder(parameters), placeholder, config, group, device)
     stage = engine.zero_optimization_stage() if hasattr(engine, "zero_optimization_stage") else None
     if stage != plan.config.zero_stage:
         raise LockstepError(

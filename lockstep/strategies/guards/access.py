@@ -1,281 +1,342 @@
-"""What the user's code gets when it touches a parameter that is a shard or a copy: the whole weight, or an error."""
+"""Running the user's operations on sharded tensors as if they were plain ones.
 
-import functools
-from collections.abc import Callable
+An operation gets the full tensor, and what it writes goes back to the shards. What shares memory with the tensor in
+plain PyTorch, as `p.data` or `p[0]` does, is an alias that is intercepted too, and so stays up to date.
+"""
+
+import dataclasses
 from typing import Any
 
+import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
 from lockstep.errors import LockstepError
-from lockstep.internals.torch import is_view, local_storage_id, storage_id, version
-from lockstep.models.hooks import ParamInterceptor
-from lockstep.models.parameters import ParamInfo
-from lockstep.pytree import replace_tensors, tensors_in
-from lockstep.strategies.backends.base import Engine
-
-
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# Uses that read no values. In a pass, the first kind describes the weight that the model computes with.
-LOGICAL = _words("shape size dim ndim ndimension numel nelement dtype element_size is_floating_point __len__")
-FLAGS = _words("device is_cuda is_cpu is_meta layout requires_grad requires_grad_ is_leaf grad_fn _version")
-HOOKS = _words("register_hook register_post_accumulate_grad_hook")
-DESCRIPTIONS = _words(
-    """stride is_contiguous is_complex is_pinned is_shared is_inference get_device storage_offset untyped_storage
-    data_ptr new_empty new_zeros new_ones new_full new_tensor _is_view _has_compatible_shallow_copy_type __repr__
-    __dir__"""
+from lockstep.internals.tensor_data import raw_data, set_raw_data
+from lockstep.internals.torch import (
+    ASSIGNMENT_CHECK,
+    NO_TORCH_FUNCTION,
+    as_subclass,
+    outside_torch_functions,
+    storage_id,
+    version,
 )
-# Attributes that hold values. The others describe.
-VALUES = _words("data grad T mT H mH real imag")
-# These leave a shard a shard.
-ALIASES = _words("data detach to cpu cuda float")
-IN_PLACE_OPERATORS = _words("__iadd__ __isub__ __imul__ __idiv__ __itruediv__ __setitem__")
-TO_PYTHON = _words("item tolist numpy __array__ __float__ __int__ __bool__ __format__")
+from lockstep.pytree import replace_tensors, tensors_in
+from lockstep.strategies.guards.interceptor import CONVERSIONS, MEMORY, Use, intercepting_subclass
+from lockstep.strategies.guards.sharded_tensor import ShardedTensor
+from lockstep.strategies.guards.writes import fingerprint
 
-# Marks a view of a DTensor that has memory of its own.
-GATHERED_VIEW = "_lockstep_is_gathered_view"
+# Each element of the result depends on the same element of the operands alone, so shards will do.
+ELEMENTWISE = frozenset(
+    [
+        "add_",
+        "sub_",
+        "mul_",
+        "div_",
+        "lerp_",
+        "addcmul_",
+        "addcdiv_",
+        "clamp_",
+        "clamp_min_",
+        "clamp_max_",
+        "copy_",
+        "fill_",
+        "zero_",
+        "masked_fill_",
+        "__iadd__",
+        "__isub__",
+        "__imul__",
+        "__idiv__",
+        "__itruediv__",
+    ]
+)
+FOREACH = "_foreach_"
+LINK = "_lockstep_link"
 
-# Marks an alias of a parameter of which the model has only a part, as under tensor parallelism.
-PART = "_lockstep_is_part"
 
-EDIT = "Weights are changed in place inside `with strategy.edit(model):`."
+@dataclasses.dataclass(eq=False)
+class Link:
+    """What an intercepted tensor stands for."""
 
+    source: ShardedTensor
+    # The size, stride and offset of a view of it.
+    geometry: tuple[Any, ...] | None = None
+    # The full tensor that the alias is a view of, if it has values, and when that was read.
+    full: torch.Tensor | None = None
+    generation: object = None
+    # Whether it has been cut off from the source, whose memory it would no longer share in plain PyTorch.
+    is_loose: bool = False
 
-class ParameterGuard:
-    """Answers for the trapped parameters of one model."""
+    @property
+    def is_current(self) -> bool:
+        return self.full is not None and self.generation == self.source.generation
 
-    def __init__(self, engine: Engine, *, hides_gradients: bool) -> None:
-        # Inside `strategy.edit`, the whole master weights.
-        self.editing: dict[ParamInfo, torch.Tensor] = {}
-        self.has_gradients = self.has_lost_write = False
-        self._engine = engine
-        self._hides_gradients = hides_gradients
-        self._copies = engine.copies()
-        self._infos: dict[int, ParamInfo] = {}
-        self._optimizer_shards: set[int] = set()
-        self._subclass: Callable[[type], type] = functools.cache(functools.partial(_trapping_subclass, self))
+    def view_of(self, full: torch.Tensor) -> torch.Tensor:
+        if self.geometry is None:
+            return full
+        size, stride, offset = self.geometry
+        return full.contiguous().as_strided(size, stride, offset)
 
-    def trap(self, tensors: dict[ParamInfo, list[Any]], *, are_optimizers: bool = False) -> ParamInterceptor:
-        """For the `tensors` that stand for each parameter, as far as they have no trap set."""
-        pairs = {
-            id(t): (info, t) for info, stand in tensors.items() for t in stand if not isinstance(t, _Trapped)
-        }
-        self._infos |= {key: info for key, (info, _) in pairs.items()}
-        self._optimizer_shards.update(pairs if are_optimizers else ())
-        return ParamInterceptor((tensor, self._subclass(type(tensor))) for _, tensor in pairs.values())
+    def own_values(self, alias: torch.Tensor) -> torch.Tensor:
+        if type(alias) is not _Lazy:
+            return alias
+        return self.source.blank() if self.full is None else self.view_of(self.full)
 
-    def is_needed_for(self, info: ParamInfo) -> bool:
-        return self.has_copy(info) or (self._hides_gradients and info.is_trained)
+    def answer(self, tensor: torch.Tensor, use: Use) -> Any:
+        """The result of a use that begins with `tensor`, where it takes no values. Otherwise `NotImplemented`."""
+        if use.is_setter and use.name == "data":
+            self.is_loose, self.geometry, self.full = True, None, use.values_of(use.args[1])
+            return set_raw_data(tensor, self.full)
+        if self.full is not None or self.as_it_is(tensor, use) is not None:
+            return NotImplemented
+        if use.name in ("data", "detach"):
+            return lazy_alias(self.source)
+        if use.name in CONVERSIONS and not any(map(torch.is_tensor, use.args[1:])):
+            probe = self.source.blank().new_empty(0)
+            return tensor if use.function(probe, *use.args[1:], **use.kwargs) is probe else NotImplemented
+        if use.name == "__repr__" and self.source.local_copy() is None:
+            return f"<{self.source.name}: a sharded {self.source.dtype} tensor of shape {self.source.shape}>"
+        return NotImplemented
 
-    def has_copy(self, info: ParamInfo) -> bool:
-        weights = self._engine.compute_weights
-        return info in self._copies or bool(weights and weights.covers(info))
-
-    def stand_in(self, tensor: torch.Tensor, use: "Use") -> torch.Tensor:
-        """What `use` gets in place of `tensor`."""
-        info = self._infos.get(id(tensor))
-        is_computing = self._engine.is_computing()
-        if use.name == "grad" and not is_computing:
-            self._check_gradient_use(info, use)
-        if id(tensor) in self._optimizer_shards:
+    def as_it_is(self, tensor: torch.Tensor, use: Use) -> torch.Tensor | None:
+        """What `use` gets in place of `tensor`, where that takes no read of the source."""
+        is_copy = self.full is not None and not self.source.is_alive
+        if use.concerns_object or use.name == "grad":
             return tensor
-        if info in self.editing:
-            return tensor if use.name in HOOKS or use.name.startswith("requires_grad") else self.editing[info]
-        if info is None or info not in self._copies:
-            return self._as_shard(tensor, "a parameter", use) if info is None else tensor
-        if use.name in HOOKS:
-            return self._copies[info]
-        if is_computing and use.name in LOGICAL:
-            return torch.empty(info.shape, dtype=info.compute_dtype, device="meta")
-        if use.is_setter and use.name == "data" and not is_computing and use.is_change():
-            raise LockstepError(f"{info.name} can't be given new memory on this backend. {EDIT}")
-        if use.name in FLAGS or use.name == "grad" or not (is_computing or use.reads_values):
-            return tensor
-        full = self._engine.whole_weight(info)
-        return self._as_shard(self._engine.parameter_at_rest(info), info.name, use) if full is None else full
+        if use.describes or self.is_loose or is_copy:
+            return self.own_values(tensor)
+        if not self.is_current and (computed := self.source.in_pass()) is not None:
+            return self.view_of(computed.detach())
+        return None
 
-    def _as_shard(self, tensor: torch.Tensor, name: str, use: "Use") -> torch.Tensor:
-        """A DTensor knows that it is a shard, until it is turned into numbers. ZeRO-3's parameters are just empty."""
-        if _is_dtensor(tensor) and use.writes_to_trapped and _misses_the_shard(tensor, use):
-            raise _only_a_shard(name)
-        if _is_dtensor(tensor) or use.name in ALIASES or not use.reads_values:
-            return tensor
-        if not use.writes_to_trapped or tensor.numel():
-            raise _only_a_shard(name)
-        # The write shows in the version counter, for which the next step raises on all ranks.
-        self.has_lost_write = True
-        return tensor
-
-    def _check_gradient_use(self, info: ParamInfo | None, use: "Use") -> None:
-        is_harmless = use.args[1] is None if use.is_setter else not self.has_gradients
-        if self._hides_gradients and info is not None and info.is_trained and not is_harmless:
-            raise LockstepError(
-                f"On this backend the .grad of {info.name} is not its whole, unscaled gradient. Read that with "
-                "strategy.full_gradient(parameter), clip with strategy.step(optimizer, max_grad_norm=...), whose "
-                "result has grad_norm, mask with parameter.register_hook, and clear with strategy.zero_grad."
-            )
-
-    def tracks_writes(self, tensor: torch.Tensor) -> bool:
-        info = self._infos.get(id(tensor))
-        return info is not None and id(tensor) not in self._optimizer_shards and self.has_copy(info)
-
-    def derived(self, result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-        """A `result` that was computed from the stand-in `source`."""
-        if self._engine.is_computing() or result is source or isinstance(result, _Trapped):
-            return result
-        info = self._infos.get(id(source))
-        if PART in vars(source) or (info is not None and self._engine.is_partial(info)):
-            vars(result)[PART] = True
-        is_empty = self._engine.shards_weights and not source.numel() and not result.numel()
-        if _is_dtensor(result) or is_empty or PART in vars(result):
-            if _is_dtensor(result) and _is_dtensor(source) and _is_gathered_view(result, source):
-                vars(result)[GATHERED_VIEW] = True
-            result.__class__ = self._subclass(type(result))
-        elif self._engine.shards_weights and not result.requires_grad and self._is_transient(source, result):
-            # It keeps the weight's version counter, so a write to it is still seen.
-            result.data = result.data.clone()
-        return result
-
-    def _is_transient(self, source: torch.Tensor, result: torch.Tensor) -> bool:
-        info = self._infos.get(id(source))
-        return (
-            info is not None and self._copies.get(info) is source and storage_id(result) == storage_id(source)
-        )
+    def after_use(self, tensor: torch.Tensor, result: Any) -> None:
+        """Of a use that got `tensor` as it is."""
 
 
-class Use:
-    """One call of a torch function, or one access to a tensor's attribute."""
+class _Lazy(torch.Tensor):
+    """A few functions, such as `torch.as_tensor`, go past `__torch_function__`. They get the values here."""
 
-    def __init__(self, function: Any, args: tuple[Any, ...]) -> None:
-        self.args = args
-        name = getattr(function, "__name__", "")
-        self.is_setter = name in ("__set__", "__delete__")
-        self.is_attribute = self.is_setter or name == "__get__"
-        self.name: str = getattr(function.__self__, "__name__", "") if self.is_attribute else name
-        describes = self.name in LOGICAL or self.name in FLAGS or self.name in DESCRIPTIONS
-        self.reads_values = self.name in VALUES if self.is_attribute else not describes
-
-        self.writes_to_trapped = False
-
-    def is_in_place(self) -> bool:
-        return self.name in IN_PLACE_OPERATORS or (self.name.endswith("_") and not self.name.endswith("__"))
-
-    def is_change(self) -> bool:
-        """For a setter: `module.to(device)` assigns each parameter to itself."""
-        old, new = self.args
-        return old is not new and (storage_id(old) != storage_id(new) or old.stride() != new.stride())
-
-
-def _is_dtensor(tensor: torch.Tensor) -> bool:
-    return hasattr(type(tensor), "device_mesh")
-
-
-def _is_gathered_view(result: torch.Tensor, source: torch.Tensor) -> bool:
-    if local_storage_id(result) == local_storage_id(source):
-        return GATHERED_VIEW in vars(source)
-    return is_view(result)
-
-
-def _misses_the_shard(dtensor: torch.Tensor, use: Use) -> bool:
-    """To index its rows, a DTensor all-gathers them, and a write then goes to that copy."""
-    is_indexed = use.name == "__setitem__" and repr(use.args[1]) not in (repr(...), repr(slice(None)))
-    return any(dtensor is t for t in tensors_in(use.args[0])) and (
-        is_indexed or GATHERED_VIEW in vars(dtensor)
-    )
-
-
-def _only_a_shard(name: str) -> LockstepError:
-    return LockstepError(
-        f"Outside a call of the model, this rank holds only a shard of {name}. To compute with weights, read them "
-        'in the forward pass, or in a method that you mark with strategy.mark_forward_method(model, "name"). To '
-        f"look at them, use strategy.full_state_dict, strategy.export or `with strategy.gathered(model):`. {EDIT}"
-    )
-
-
-class _Trapped:
-    __slots__ = ()
-    guard: ParameterGuard
-    plain_class: Any
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        trapped = {id(t): (t, type(t)) for t in tensors_in((args, kwargs)) if isinstance(t, _Trapped)}
-        for tensor, subclass in trapped.values():
-            tensor.__class__ = subclass.plain_class
-        try:
-            guarded = [(tensor, subclass.guard) for tensor, subclass in trapped.values()]
-            return _apply(function, args, kwargs, guarded)
-        finally:
-            for tensor, subclass in trapped.values():
-                tensor.__class__ = subclass
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        def values(tensor: torch.Tensor) -> torch.Tensor:
+            link: Any = link_of(tensor) if isinstance(tensor, _Lazy) else None
+            if link is None:
+                return tensor
+            if link.full is not None and (link.is_loose or link.is_current or not link.source.is_alive):
+                return link.view_of(link.full)
+            return link.source.blank() if function is ASSIGNMENT_CHECK else read(link.source, is_exact=False)
+
+        args, kwargs = replace_tensors(values, (args, kwargs or {}))
+        return function(*args, **kwargs)
 
 
-def _apply(
-    function: Any, args: Any, kwargs: dict[str, Any], guarded: list[tuple[Any, ParameterGuard]]
-) -> Any:
-    use = Use(function, args)
-    written = {id(tensor) for tensor in tensors_in(args[:1])} if use.is_in_place() else ()
-    use.writes_to_trapped = any(id(tensor) in written for tensor, _ in guarded)
-    stand_ins = {id(tensor): guard.stand_in(tensor, use) for tensor, guard in guarded}
-    is_watched = use.name == "data" and any(guard.tracks_writes(tensor) for tensor, guard in guarded)
-    if is_watched and not use.is_setter:
-        # Unlike `data`, this shares the version counter.
-        function = torch.Tensor.detach
-    args, kwargs = replace_tensors(lambda tensor: stand_ins.get(id(tensor), tensor), (args, kwargs))
-    shards: list[Any] = [tensor for tensor in stand_ins.values() if _is_dtensor(tensor)]
-    if use.name in TO_PYTHON and any(not p.is_replicate() for shard in shards for p in shard.placements):
-        raise _only_a_shard("this value")
-    if is_watched and use.is_setter:
-        if not use.is_change():
-            return None
-        torch.autograd.graph.increment_version(args[0])
-    try:
-        result = function(*args, **kwargs)
-    except (RuntimeError, AssertionError, IndexError) as error:
-        if shards or any(guard.has_lost_write for _, guard in guarded):
-            raise _only_a_shard("a parameter") from error
-        raise
-    for tensor, guard in guarded if use.reads_values else ():
-        result = replace_tensors(functools.partial(guard.derived, source=stand_ins[id(tensor)]), result)
-    return result
+def link_of(tensor: object) -> Link | None:
+    return vars(tensor).get(LINK) if isinstance(tensor, torch.Tensor) else None
 
 
-def _trapping_subclass(guard: ParameterGuard, kind: Any) -> type:
-    members = {
-        "__slots__": (),
-        "guard": guard,
-        "plain_class": kind,
-        # So that a copy is an ordinary tensor.
-        "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),
-        "__torch_function__": vars(_Trapped)["__torch_function__"],
-    }
-    return type(kind)(kind.__name__, (kind, _Trapped), members)
+def lazy_alias(source: ShardedTensor) -> torch.Tensor:
+    """It has no values of its own, and reads the source at each use."""
+    return _linked(as_subclass(_Lazy, source.blank(), False), Link(source))
 
 
-class DataWrites(TorchFunctionMode):
-    """Finds a forward pass that writes to weights through `data`, which leaves no other trace."""
+def alias_with_values(source: ShardedTensor, full: torch.Tensor) -> torch.Tensor:
+    return _linked(full.detach(), Link(source, None, full, source.generation))
 
-    def __init__(self, params: list[ParamInfo]) -> None:
-        super().__init__()
-        self._params = params
-        self._aliases: list[tuple[ParamInfo, torch.Tensor]] = []
-        self._assigned: list[ParamInfo] = []
 
-    def written(self) -> list[ParamInfo]:
-        return [*self._assigned, *(info for info, alias in self._aliases if version(alias))]
+def _linked(tensor: torch.Tensor, link: Link) -> torch.Tensor:
+    vars(tensor)[LINK] = link
+    link.source.aliases[id(tensor)] = tensor
+    tensor.__class__ = _ALIAS_CLASSES[type(tensor)]
+    return tensor
 
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if torch.compiler.is_compiling() or (use := Use(function, args)).name != "data":
-            return function(*args, **kwargs or {})
-        weights = [info for info in self._params if info.current() is args[0]]
-        if use.is_setter and use.is_change():
-            self._assigned += weights
-        result = function(*args)
-        self._aliases += [(info, result) for info in weights if not use.is_setter]
+
+def cut_aliases_loose(source: ShardedTensor) -> None:
+    """Before the source gets new memory. They keep the old values, which a swap for an average puts back."""
+    full = None
+    for alias in list(source.aliases.values()):
+        link: Any = link_of(alias)
+        if not link.is_loose and not link.is_current:
+            full = read(source, is_exact=True) if full is None else full
+            link.full = full
+            set_raw_data(alias, link.view_of(full))
+        link.is_loose = True
+    source.aliases.clear()
+
+
+def read(source: ShardedTensor, *, is_exact: bool) -> torch.Tensor:
+    """A local copy may be rounded, and so will not do for `is_exact`."""
+    with torch.inference_mode(False), outside_torch_functions():
+        local = None if is_exact and source.is_alive else source.local_copy()
+    if local is None and not source.is_alive:
+        raise LockstepError(
+            f"{source.name} was sharded by a strategy that has released it, and this alias has no values of its own. "
+            "Take a copy before that, with clone() or strategy.full_state_dict."
+        )
+    return source.ranks.read(source) if local is None else local
+
+
+def handle(use: Use, found: list[tuple[torch.Tensor, Any]]) -> Any:
+    operands = {id(tensor): (tensor, kind.link_for(tensor)) for tensor, kind in found}
+
+    def values_of(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in operands:
+            return tensor.detach()
+        with torch.no_grad():
+            return _run(Use(torch.Tensor.clone, (tensor,), {}), {id(tensor): operands[id(tensor)]})
+
+    use.values_of = values_of
+    return _run(use, operands)
+
+
+Operands = dict[int, tuple[torch.Tensor, Link]]
+
+
+def _run(use: Use, operands: Operands) -> Any:
+    if use.args and id(use.args[0]) in operands:
+        tensor, link = operands[id(use.args[0])]
+        if (answer := link.answer(tensor, use)) is not NotImplemented:
+            return answer
+    if use.name.startswith(FOREACH) and use.args and len(use.args[0]) > 1:
+        return _one_by_one(use, operands)
+    given = {key: link.as_it_is(tensor, use) for key, (tensor, link) in operands.items()}
+    sharded = {key: operands[key] for key, replacement in given.items() if replacement is None}
+    if not sharded:
+        result = _call(use, use.function, given)
+        if use.written and use.args and result is given.get(id(use.args[0])):
+            result = use.args[0]
+        for tensor, link in operands.values():
+            link.after_use(tensor, result)
         return result
+    writes = not use.written.isdisjoint(sharded)
+    if writes and _ran_on_shards(use, sharded, given):
+        return use.args[0]
+    fulls: dict[ShardedTensor, torch.Tensor] = {}
+    for key, (tensor, link) in sharded.items():
+        source = link.source
+        if link.is_current and not writes and fulls.setdefault(source, link.full) is link.full:  # type: ignore[arg-type]
+            given[key] = link.own_values(tensor)
+            continue
+        if source not in fulls:
+            source.pass_on_writes()
+            fulls[source] = read(source, is_exact=writes)
+        if tensor.requires_grad and torch.is_grad_enabled():
+            # As a leaf, it makes autograd refuse the write in PyTorch's own words.
+            is_written = key in use.written
+            full = (
+                fulls[source].detach().requires_grad_() if is_written else source.with_gradient(fulls[source])
+            )
+            given[key] = link.view_of(full)
+        else:
+            given[key] = link.view_of(fulls[source])
+    return _run_on_full(use, sharded, given, fulls)
+
+
+def _run_on_full(
+    use: Use, sharded: Operands, given: dict[int, Any], fulls: dict[ShardedTensor, torch.Tensor]
+) -> Any:
+    versions = list(map(version, fulls.values()))
+    # Unlike `data`, `detach` shares the version counter.
+    result = _call(use, torch.Tensor.detach if use.name == "data" else use.function, given)
+    if use.is_collective and hasattr(result, "wait"):
+        result.wait()
+    for (source, full), before in zip(fulls.items(), versions, strict=True):
+        if version(full) != before or (use.is_collective and not use.written.isdisjoint(sharded)):
+            source.ranks.write(source, full)
+    for tensor, link in sharded.values():
+        # What asks for an alias's memory, as safetensors does, goes on to read it.
+        if (
+            link_of(tensor)
+            and link.full is not fulls[link.source]
+            and (link.full is not None or use.name in MEMORY)
+        ):
+            link.full, link.generation = fulls[link.source], link.source.generation
+            set_raw_data(tensor, link.view_of(link.full))
+    if isinstance(result, np.ndarray) and use.name in ("numpy", "__array__") and not result.flags.owndata:
+        # No interceptor would see the write.
+        result.flags.writeable = False
+    keeps_values = use.name in ("cpu", "contiguous")
+    same = {
+        id(given[key]): tensor
+        for key, (tensor, link) in sharded.items()
+        if link.full is not None or not keeps_values
+    }
+    sources = {storage_id(full): (source, full) for source, full in fulls.items() if full.numel()}
+
+    def relink(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in same or type(tensor) is not torch.Tensor or storage_id(tensor) not in sources:
+            return same.get(id(tensor), tensor)
+        source, full = sources[storage_id(tensor)]
+        if tensor.dtype != full.dtype:
+            # As from `view_as_complex`. A write to it is seen later.
+            source.hand_out(full)
+            return tensor
+        geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
+        is_all = geometry == (full.shape, full.stride(), full.storage_offset())
+        alias = tensor.view_as(tensor) if tensor is full else tensor
+        return _linked(alias, Link(source, None if is_all else geometry, full, source.generation))
+
+    return replace_tensors(relink, result)
+
+
+def _call(use: Use, function: Any, given: dict[int, Any]) -> Any:
+    args, kwargs = replace_tensors(lambda tensor: given.get(id(tensor), tensor), (use.args, use.kwargs))
+    return function(*args, **kwargs)
+
+
+def _one_by_one(use: Use, operands: Operands) -> Any:
+    """So that the full tensors of a whole model are never there at once."""
+    results: list[Any] = []
+    for index in range(len(use.args[0])):
+        args = tuple([arg[index]] if isinstance(arg, list | tuple) else arg for arg in use.args)
+        own = {id(t): operands[id(t)] for t in tensors_in((args, use.kwargs)) if id(t) in operands}
+        results += _run(Use(use.function, args, use.kwargs), own) or ()
+    return tuple(results) or None
+
+
+def _ran_on_shards(use: Use, sharded: Operands, given: dict[int, Any]) -> bool:
+    """An element-wise write, as to a target network, takes no all-gather where all ranks make it."""
+    is_plain = all(link.geometry is None and link.full is None for _, link in sharded.values())
+    tracks_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor, _ in sharded.values())
+    if use.name.removeprefix(FOREACH) not in ELEMENTWISE or not is_plain or tracks_gradient:
+        return False
+    target = sharded[next(iter(use.written))][1].source
+    for _, link in sharded.values():
+        link.source.pass_on_writes()
+    others = [t for t in tensors_in((use.args, use.kwargs)) if id(t) not in sharded]
+    values = [given.get(id(tensor), tensor).detach() for tensor in others]
+    with outside_torch_functions():
+        shards: dict[int, Any] = {key: link.source.shard() for key, (_, link) in sharded.items()}
+        own = target.writable_shard()
+        can = own is not None and all(own.is_cut_like(shard) for shard in shards.values())
+    numbers = replace_tensors(lambda tensor: None, (use.args, use.kwargs))  # type: ignore[arg-type,return-value]
+    operands = sum(float(fingerprint(value)) for value in values)
+    if not target.ranks.all_write_shards(target, (use.name, numbers), can=can, operands=operands):
+        return False
+    assert own is not None
+    parts = {key: raw_data(shard.data) for key, shard in shards.items()}
+    for tensor, value in zip(others, values, strict=True):
+        part = own.cut(value.expand(own.shape)) if value.ndim else value
+        parts[id(tensor)] = part.to(own.data.device)
+    target.before_write()
+    with torch.inference_mode(False), torch.no_grad():
+        _call(use, use.function, parts)
+    with outside_torch_functions():
+        target.after_write()
+    return True
+
+
+def _copy(alias: torch.Tensor, *_: object) -> torch.Tensor:
+    return alias.detach().clone()
+
+
+_ALIAS_CLASSES = {
+    kind: intercepting_subclass(
+        kind,
+        handle,
+        link_for=staticmethod(link_of),
+        __deepcopy__=_copy,
+        __reduce_ex__=lambda alias, protocol: _copy(alias).__reduce_ex__(protocol),
+    )
+    for kind in (torch.Tensor, _Lazy)
+}

@@ -1,55 +1,16 @@
-"""Refusing what would go silently wrong on a prepared model."""
+"""Methods of a prepared model that would cut it off from its engine."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
-from lockstep.errors import LockstepError, abridge, warn
-from lockstep.internals.torch import CONVERSION_METHOD, plain_name
+from lockstep.errors import LockstepError
+from lockstep.internals.torch import CONVERSION_METHOD, own_buffers, put_buffer
 from lockstep.models.parameters import ParamInfo, unusual_strides
-from lockstep.patches import Hook, Patches
-
-
-def guard_loading(
-    model: nn.Module, patches: Patches, editing: Callable[[], Mapping[ParamInfo, torch.Tensor]]
-) -> None:
-    def check(module: nn.Module, *_: Any) -> None:
-        if not {id(p) for p in module.parameters(recurse=False)} <= set(map(id, editing().values())):
-            raise LockstepError(
-                "load_state_dict can't reach the master weights of a model on this backend. Load before prepare, "
-                "call strategy.load_full_state_dict(model, state), or load inside `with strategy.edit(module):`."
-            )
-
-    owners = [module for module in model.modules() if any(True for _ in module.parameters(recurse=False))]
-    for module in owners:
-        patches.add_hook(module.register_load_state_dict_pre_hook(Hook(check)))
-
-
-def guard_partial_weights(model: nn.Module, patches: Patches, has_masters: Callable[[], bool]) -> None:
-    """For a model that holds only shards of its weights, or rounded copies."""
-    warning = Hook(lambda *_: None if has_masters() else _warn_of_shards())
-    patches.add_hook(model.register_state_dict_pre_hook(warning))
-    patches.replace(model, "__deepcopy__", _refuse_copying)
-
-
-def guard_saving(model: nn.Module, patches: Patches, is_full: Callable[[], bool]) -> None:
-    """These methods would write shards, or wait in a collective for ranks that never call them."""
-
-    def save(name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("state_dict") is None and not is_full():
-            raise LockstepError(
-                f"{name} can't reach the weights of a sharded model. Call strategy.export(model, directory) on "
-                "every rank, which writes the same files."
-            )
-        return method(*args, **kwargs)
-
-    for module in model.modules():
-        for name in ("save_pretrained", "save_lora_adapter"):
-            if hasattr(type(module), name):
-                patches.wrap(module, name, save, name)
+from lockstep.patches import Patches
 
 
 def guard_conversion(
@@ -72,6 +33,14 @@ def guard_conversion(
             if len(info.shape) in (4, 5):
                 info.strides = _converted_strides(info, function, device)
         after_new_layout()
+        # What the model has gained since `prepare` may lie elsewhere.
+        known = {id(info.parameter) for info in params}
+        for parameter in model.parameters():
+            if id(parameter) not in known:
+                parameter.data = function(parameter.data)
+        for module in model.modules():
+            for name, buffer in own_buffers(module).items():
+                put_buffer(module, name, buffer.to(device))
         return model
 
     patches.replace(model, CONVERSION_METHOD, convert)
@@ -85,28 +54,3 @@ def _converted_strides(info: ParamInfo, function: Any, device: torch.device) -> 
         if function(probe).is_contiguous(memory_format=new):
             return unusual_strides(torch.empty(info.shape, device="meta", memory_format=new))
     return info.strides
-
-
-def require_same_parameters(model: nn.Module, params: list[ParamInfo]) -> None:
-    known = {name: info.current() for info in params for name in info.names}
-    found = {plain_name(name): tensor for name, tensor in model.named_parameters(remove_duplicate=False)}
-    if changed := [name for name in found | known if found.get(name) is not known.get(name)]:
-        raise LockstepError(
-            f"The model's parameters changed after prepare ({abridge(changed)}), so the new ones are neither "
-            "shared nor saved. Add adapters, resize embeddings and replace layers before prepare."
-        )
-
-
-def _refuse_copying(*_: Any) -> NoReturn:
-    raise LockstepError(
-        "This model holds only shards or rounded copies of its weights, so it can't be copied, as by "
-        "copy.deepcopy or AveragedModel. Copy it before prepare, and refresh "
-        "the copy with strategy.load_full_state_dict(copy, strategy.full_state_dict(model))."
-    )
-
-
-def _warn_of_shards() -> None:
-    warn(
-        "On this backend state_dict() holds only shards or rounded copies of the weights. Use "
-        "strategy.full_state_dict(model), strategy.export or a checkpoint handle."
-    )

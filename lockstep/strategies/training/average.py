@@ -2,6 +2,7 @@
 
 import contextlib
 import numbers
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -33,6 +34,17 @@ class ExponentialAverage:
         model.require_writable()
         with model.unguarded():
             self._averages = {info: self._first_average(info) for info in model.trained}
+        follow = weakref.WeakMethod(self._follow)
+        model.extensions.append(lambda again: (method := follow()) and method(again))
+
+    def _follow(self, model: PreparedModel) -> None:
+        """The model has been prepared again. What it newly trains starts from its weights. Collective."""
+        earlier, self.model = {id(info.parameter): each for info, each in self._averages.items()}, model
+        with model.unguarded():
+            self._averages = {info: self._first_average(info) for info in model.trained}
+            for info, average in self._averages.items():
+                if (old := earlier.pop(id(info.parameter), None)) and old.shape == average.shape:
+                    average.fill_from(self._comm.gather_full(old))
 
     def _first_average(self, info: ParamInfo) -> Shard:
         """Master weights that all ranks hold whole are split here."""
@@ -71,15 +83,16 @@ class ExponentialAverage:
             LockstepError: It is entered between `backward` and `step`.
             RankMismatchError: The ranks have called `update` different numbers of times.
         """
+        self.model.refresh()
         model = self.model
         model.require_writable()
-        if model.guard.editing or model.is_mid_update():
+        if model.guard.editing or model.guard.status.is_mid_update:
             raise LockstepError(
                 "ema.applied() can't be used between backward and step, or inside strategy.edit. Move it after them."
             )
         self._comm.roll_call(f"ema.applied(), after {self.updates} calls of ema.update()")
         self._swap()
-        model.is_averaged = True
+        model.guard.status.is_averaged = True
         try:
             yield
         except RankMismatchError:
@@ -94,7 +107,7 @@ class ExponentialAverage:
     def _take_off(self) -> None:
         self._comm.roll_call("the end of ema.applied()")
         self._swap()
-        self.model.is_averaged = False
+        self.model.guard.status.is_averaged = False
 
     def _swap(self) -> None:
         """Its own inverse, to the bit, and with memory for one tensor."""

@@ -1,25 +1,29 @@
 """Finding out what is amiss, once the checksum in a step's collective has shown that something is."""
 
 import dataclasses
-from collections.abc import Iterable
+import zlib
 from typing import Any
 
-from lockstep.errors import LockstepError, RankMismatchError, abridge
+import torch
+
+from lockstep.errors import CheckpointError, RankMismatchError
 from lockstep.ranks.agreement import are_alike
 from lockstep.ranks.communicator import Communicator, describe_by_rank
+from lockstep.strategies.guards.audit import WriteAudit
+from lockstep.strategies.guards.writes import different_writes_error, lost_write_error
 
 
 @dataclasses.dataclass(kw_only=True)
 class StepFacts:
     """One rank's view of an update that is about to be taken."""
 
-    # Parameters whose compute copy was written to.
+    # Parameters whose change has missed their master weights.
     lost_writes: list[str]
     # A checksum of the passes of sharded models, which differ between the stages of a pipeline.
     passes: int
     stage: int
     settings: dict[str, Any]
-    # Of each weight that every rank holds whole, its norm. Of each other one, whether it was written to.
+    # Fingerprints, of the weights that were written to and at times of all that every rank holds whole.
     weights: dict[str, float]
     has_late_gradients: bool
 
@@ -42,22 +46,38 @@ def require_agreement(comm: Communicator, call: str, mine: StepFacts) -> bool:
             "Nothing was updated. Step schedulers on every rank, and on a value that all share, such as "
             "strategy.mean(loss). strategy.sync_optimizer(optimizer) gives all ranks the coordinator's settings."
         )
-    if names := _differing([theirs.weights for theirs in everyone]):
-        raise RankMismatchError(
-            f"The ranks have changed weights in different ways ({abridge(names)}): in the loop, in the optimizer, "
-            "or in a layer that writes to its weights, as Embedding(max_norm=...) does. Nothing was updated. "
-            "Change weights inside `with strategy.edit(model):`, which gives all ranks the coordinator's values."
-        )
+    if names := _differing_weights([(theirs.stage, theirs.weights) for theirs in everyone]):
+        raise different_writes_error(names)
     return any(theirs.has_late_gradients for theirs in everyone)
 
 
-def lost_write_error(names: Iterable[str]) -> LockstepError:
-    return LockstepError(
-        f"A parameter was changed in place ({abridge(names)}), but on this backend the model computes with a "
-        "copy of the master weights, so the change would be lost. Make it after step, "
-        "inside `with strategy.edit(model):`. That also goes for a layer that writes to its weights in the "
-        "forward pass, as Embedding(max_norm=...) does."
+def require_same_weights(comm: Communicator, call: str, audit: WriteAudit, stage: int) -> None:
+    """Before weights are saved: an alias that the user has kept can change a replica and leave no trace. Collective."""
+    audit.collect()
+    lost = [*audit.lost, *audit.former.written()]
+    tensors = audit.written | audit.replicas(trained_only=False) if comm.size > 1 else {}
+    values = (
+        torch.stack([each.to(comm.device, torch.float64) for each in tensors.values()]).tolist()
+        if tensors
+        else []
     )
+    mine = dict(zip(tensors, values, strict=True))
+    found = comm.roll_call(call, [zlib.crc32(repr(mine).encode()), len(lost)])
+    if all(theirs == [found[0][0], 0] for theirs in found):
+        return
+    everyone = comm.allgather_object((lost, (stage, mine)))
+    if names := dict.fromkeys(name for theirs, _ in everyone for name in theirs):
+        raise CheckpointError(str(lost_write_error(names)))
+    if odd := _differing_weights([weights for _, weights in everyone]):
+        raise CheckpointError(str(different_writes_error(odd)))
+
+
+def _differing_weights(by_rank: list[tuple[int, dict[str, float]]]) -> list[str]:
+    """Within each pipeline stage."""
+    stages = sorted({stage for stage, _ in by_rank})
+    return [
+        name for stage in stages for name in _differing([weights for own, weights in by_rank if own == stage])
+    ]
 
 
 def _differing(everyone: list[dict[str, Any]]) -> list[str]:

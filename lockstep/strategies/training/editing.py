@@ -22,10 +22,12 @@ RIGHT_CALL = (
 
 @contextlib.contextmanager
 def edit(state: TrainingState, targets: tuple[Any, ...]) -> Iterator[None]:
+    for model in list(state.models):
+        model.refresh()
     comm, chosen = state.comm, _find_params(state, targets)
     for model in chosen:
         model.require_writable()
-        if model.guard.editing or model.is_mid_update():
+        if model.guard.editing or model.guard.status.is_mid_update:
             raise LockstepError(
                 "strategy.edit can't be used between backward and step, or inside another edit of the model. Move "
                 "it after strategy.step."
@@ -87,14 +89,14 @@ def _swapped_in(model: PreparedModel, values: dict[ParamInfo, torch.Tensor]) -> 
     held = {info: info.current() for info in values}
     model.guard.editing = {info: nn.Parameter(values[info], held[info].requires_grad) for info in values}
     # The caller may still hold the parameters that the model had a moment ago.
-    trap = model.guard.trap({info: [parameter] for info, parameter in held.items()})
-    trap.set()
+    interceptor = model.guard.interceptor(values)
+    interceptor.set()
     for info, parameter in model.guard.editing.items():
         info.put(parameter)
     try:
         yield
     finally:
-        trap.lift()
+        interceptor.lift()
         model.guard.editing = {}
         for info, parameter in held.items():
             info.put(parameter)

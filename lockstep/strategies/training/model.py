@@ -1,10 +1,11 @@
 """A model after `prepare` or `prepare_eval`."""
 
 import contextlib
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,26 +15,30 @@ from lockstep.data.context import DataContext
 from lockstep.deferred import not_deferring
 from lockstep.errors import CheckpointError, LockstepError
 from lockstep.internals import bitsandbytes
+from lockstep.internals.tensor_data import raw_data
 from lockstep.internals.torch import (
     outside_subclasses,
-    parametrizing_without_writes,
     plain_name,
     plain_prefix,
-    version,
 )
 from lockstep.models.buffers import Buffers
-from lockstep.models.hooks import ParamInterceptor
+from lockstep.models.kinds import is_four_bit
 from lockstep.models.offloaded import label_device
 from lockstep.models.parameters import COMPUTE_TYPES, ParamInfo
 from lockstep.models.plain_copy import PlainModelBuilder
+from lockstep.models.records import Holding
+from lockstep.models.structure import Structure
 from lockstep.patches import do_nothing
+from lockstep.ranks.requests import RequestServer
+from lockstep.ranks.shared_tensors import gather_to_host
 from lockstep.rng import CPU
 from lockstep.shards import Shard
-from lockstep.strategies.backends.base import Backend, BackwardMode, ModelPlan
-from lockstep.strategies.guards import methods
-from lockstep.strategies.guards.access import DataWrites, ParameterGuard
+from lockstep.strategies.backends.base import Backend, BackwardMode, EngineCallbacks, ModelPlan
+from lockstep.strategies.guards import released
+from lockstep.strategies.guards.audit import blank_weights_error
+from lockstep.strategies.guards.guard import ParameterGuard, require_not_editing
 from lockstep.strategies.training.buffer_sync import BufferSync
-from lockstep.strategies.training.drift import lost_write_error
+from lockstep.strategies.training.drift import require_same_weights
 from lockstep.strategies.training.hooked_state import HookedState
 from lockstep.strategies.training.router import ForwardRouter
 from lockstep.strategies.training.transforms import transforms_for
@@ -44,16 +49,24 @@ from lockstep.transforms.padding_trial import sees_padding
 class PreparedModel:
     """Joins the user's module, which stays the same object, to its engine."""
 
-    def __init__(self, plan: ModelPlan, backend: Backend, data: DataContext) -> None:
+    def __init__(
+        self,
+        plan: ModelPlan,
+        backend: Backend,
+        data: DataContext,
+        requests: RequestServer,
+        earlier: "PreparedModel | None" = None,
+    ) -> None:
+        """`earlier` is what the module was until it had to be prepared again."""
         self.module = module = plan.module
         self.params = plan.params
         self.trained = plan.trained
         self.mesh = plan.mesh
-        self.patches = patches = plan.patches
+        self.patches = plan.patches
+        self.data, self.requests = data, requests
         self._comm = comm = plan.comm
-        self._shards_weights = backend.shards_weights
-        config = plan.config
-        compute = COMPUTE_TYPES[config.mixed_precision]
+        self._is_bridged = plan.is_bridged
+        self._splits = plan.splits
         self.plain_builder = PlainModelBuilder(module)
         # Attributes that the user has put on parameters. An engine may add its own.
         self.marks = {
@@ -62,132 +75,128 @@ class PreparedModel:
             }
             for info in self.params
         }
-        self._attributes = {info: set(vars(info.given)) for info in self.params}
-        self._required_grad = {info: info.given.requires_grad for info in self.params}
-        # Whether an average stands in for the weights.
-        self.is_averaged = False
-        # Whether it has had a `backward` and no `step` since.
-        self.is_mid_update: Callable[[], bool] = bool
         # About what `backward` will multiply the current batch's loss by.
         self.loss_factor: Callable[[], float] = lambda: 1.0
-        self.data, self._is_bridged = data, plan.is_bridged
+        # Prepares the model again if its parameters have changed. Collective if it does.
+        self.refresh: Callable[[], Any] = do_nothing
+        # What is to be done again whenever the model is prepared again.
+        self.extensions: list[Callable[[PreparedModel], None]] = earlier.extensions if earlier else []
         self.frozen_names = frozenset(info.name for info in self.params if not info.is_trained)
+        self._untrained = [info for info in self.params if not info.is_trained and info.numel]
+        # Those of them that asked for a gradient in a pass of this update.
+        self.denied_gradients: set[ParamInfo] = set()
         self._four_bit = {
-            plain_prefix(path): layer
-            for path, layer in module.named_modules()
-            if bitsandbytes.is_four_bit(layer)
+            plain_prefix(path): layer for path, layer in module.named_modules() if is_four_bit(layer)
         }
         if self._four_bit:
             # The packed weights will be the coordinator's, so their scales must be too.
-            self.load_extra_state(comm.broadcast_object(to_device(self.frozen_extra_state(), CPU)))
-        self._splits = plan.splits
+            self._load_scales(comm.broadcast_object(to_device(self.frozen_extra_state(), CPU)))
         sources = {part: rank for split in plan.splits for part, rank in split.buffer_sources().items()}
         self.buffers = Buffers(module, comm, sources)
-        self.buffers.materialize()
-
-        transforms = transforms_for(plan, backend, lambda: self.loss_factor())
+        self.buffers.materialize(earlier.buffers.unsaved_places() if earlier else ())
+        if earlier:
+            self._keep_arrival_dtypes(earlier)
         try:
-            for transform in transforms.inside_engine:
-                transform.apply(module, patches)
-            with comm.inside("prepare"), torch.inference_mode(False), not_deferring():
-                self.engine = backend.create_engine(plan)
+            self._transform(plan, backend, requests)
         except Exception:
             for info in self.params:
                 info.restore()
-            patches.undo()
+            self.patches.undo()
             raise
-        patches.on_undo(self.engine.release)
-        for transform in transforms.outside_engine:
-            transform.apply(module, patches)
-        self.router = ForwardRouter(
-            self.engine,
-            compute,
-            shards_weights=backend.shards_weights,
-            around_pass=self._forward_pass,
-            # An fp32 model may be called from within one in the strategy's half precision.
-            leaves_autocast=config.mixed_precision == "no" != backend.config.mixed_precision,
-        )
-        for info in self.params:
-            if info.current().device != comm.device:
-                label_device(info.current(), comm.device, patches)
-        self._guard_weights(backend)
+        self.structure = Structure(module, self.params)
         self._list_buffers()
         follows_coordinator = self._is_bridged or not self.trained
         self.buffer_sync = (
             BufferSync(self.buffers, data, follows_coordinator=follows_coordinator) if comm.size > 1 else None
         )
         if self.buffer_sync:
-            patches.on_undo(self.buffer_sync.release)
+            self.patches.on_undo(self.buffer_sync.release)
 
-    def _guard_weights(self, backend: Backend) -> None:
-        engine, module, config = self.engine, self.module, self.engine.plan.config
-        hides_gradients = backend.shards_optimizer or config.mixed_precision == "fp16"
-        self.guard = guard = ParameterGuard(engine, hides_gradients=hides_gradients)
-        choose_copies = engine.compute_weights.choose_params if engine.compute_weights else do_nothing
-        patches = self.patches
-        methods.guard_conversion(module, patches, self._comm.device, self.params, choose_copies)
-        if not engine.parameters_are_masters:
-            methods.guard_loading(module, patches, lambda: guard.editing)
-        if backend.shards_weights or any(info.parameter.dtype != info.master_dtype for info in self.trained):
-            methods.guard_partial_weights(module, patches, lambda: len(guard.editing) == len(self.params))
-        if backend.shards_weights:
-            methods.guard_saving(module, patches, lambda: engine.is_gathered or bool(guard.editing))
-        self._copies = engine.copies()
-        self._masters_in_view = {i: engine.parameter_at_rest(i) for i in self.params if engine.is_writable(i)}
-        full = engine.trap_parameters(guard.trap)
-        self.traps: list[ParamInterceptor] = [
-            guard.trap({i: [i.parameter] for i in full if guard.is_needed_for(i)})
-        ]
-        self._unguarded_depth = 0
-        # With whole master weights, there is nothing to guard between updates.
-        self._is_always_guarded = self._is_guarded = backend.shards_optimizer
-        self._written_in_pass: list[ParamInfo] = []
-        self.audit_next_pass()
-        with self.unguarded():
-            self._note_versions()
+    def _keep_arrival_dtypes(self, earlier: "PreparedModel") -> None:
+        """An export has the types that the model first came with."""
+        for info in self.params:
+            if (before := earlier.find_param(info.given)) and before.master_dtype == info.arrival_dtype:
+                info.arrival_dtype = before.arrival_dtype
+        self.buffers.arrival_dtypes |= earlier.buffers.arrival_dtypes
 
-    def audit_next_pass(self) -> None:
-        """Watch it for writes through `data`, which is too slow for every pass."""
-        self._audits_next_pass = bool(self.trained) and not self.engine.plan.config.compile
+    def _transform(self, plan: ModelPlan, backend: Backend, requests: RequestServer) -> None:
+        module, patches, device = self.module, self.patches, self._comm.device
+        self.guard = guard = ParameterGuard(plan, requests)
+        self.router = router = ForwardRouter(
+            plan,
+            shards_weights=backend.shards_weights,
+            around_pass=self._forward_pass,
+            around_compute=lambda: guard.audit.watching_compute_copies(),
+            # An fp32 model may be called from within one in the strategy's half precision.
+            leaves_autocast=plan.config.mixed_precision == "no" != backend.config.mixed_precision,
+        )
+        callbacks = EngineCallbacks(router.call_part, router.compile_region, guard.block_use)
+        transforms = transforms_for(plan, backend, lambda: self.loss_factor())
+        wants_gradient = [info.given.requires_grad for info in self.params]
+        patches.on_undo(guard.remove_engine_attributes)
+
+        for transform in transforms.inside_engine:
+            transform.apply(module, patches)
+        with self._comm.inside("prepare"), torch.inference_mode(False), not_deferring():
+            self.engine = backend.create_engine(dataclasses.replace(plan, callbacks=callbacks))
+        patches.on_undo(self.engine.release)
+        for transform in transforms.outside_engine:
+            transform.apply(module, patches)
+        router.attach(self.engine)
+
+        for info, wants in zip(self.params, wants_gradient, strict=True):
+            info.parameter.requires_grad_(wants)
+            if info.parameter.device != device:
+                label_device(info.parameter, device, patches)
+        guard.attach(self.engine, shards_optimizer=backend.shards_optimizer)
+
+    def freeze(self) -> None:
+        """Until it is released, no parameter requires a gradient."""
+        for info in self.params:
+            if info.parameter.requires_grad:
+                self.patches.on_undo(info.parameter.requires_grad_(False).requires_grad_, True)
+
+    def extend(self, change: Callable[["PreparedModel"], None]) -> None:
+        """Make a change to this model, and again whenever it is prepared again."""
+        change(self)
+        self.extensions.append(change)
+
+    def unguarded(self) -> contextlib.AbstractContextManager[None]:
+        return self.guard.lifted()
+
+    def wanting_gradients(self) -> list[ParamInfo]:
+        """The parameters that require a gradient, and are not trained."""
+        with outside_subclasses():
+            return [info for info in self._untrained if info.parameter.requires_grad]
 
     @contextlib.contextmanager
-    def unguarded(self) -> Iterator[None]:
-        """For passes and steps, in which the parameters are ordinary ones."""
-        self._unguarded_depth += 1
-        for trap in self.traps:
-            if trap.is_set:
-                trap.lift()
-        try:
-            yield
-        finally:
-            self._unguarded_depth -= 1
-            for trap in self.traps if self._is_guarded and not self._unguarded_depth else ():
-                trap.set()
+    def _computing(self, *, trains: bool) -> Iterator[None]:
+        """No gradient of an untrained parameter would be reduced or used, so none is computed."""
+        denied = self.wanting_gradients()
+        if trains:
+            self.denied_gradients.update(denied)
+        with self.guard.lifted(), self._isolating_padding():
+            _set_requires_grad(denied, False)
+            try:
+                yield
+            finally:
+                _set_requires_grad(denied, True)
 
     @contextlib.contextmanager
     def _forward_pass(self) -> Iterator[None]:
         if self.guard.editing:
             raise LockstepError("A model can't be called inside strategy.edit. Call it before or after.")
-        if self.guard.has_lost_write:
-            raise lost_write_error(self.lost_writes())
+        self.guard.pass_on_writes()
+        self.guard.audit.collect(through_data_only=True)
+        self.guard.audit.require_values()
         if not self._is_bridged:
             self.data.seeding.before_call()
         trains = bool(self.trained) and torch.is_grad_enabled()
-        self._is_guarded |= trains
-        copied = (
-            [i for i in self.trained if self.guard.has_copy(i)] if trains and self._audits_next_pass else []
-        )
-        self._audits_next_pass &= not trains
         with (
-            self.unguarded(),
-            parametrizing_without_writes(),
-            DataWrites(copied) if copied else contextlib.nullcontext() as writes,
+            self._computing(trains=trains),
             self.buffer_sync.forward_pass(trains) if self.buffer_sync else contextlib.nullcontext(),
-            self._isolating_padding(),
         ):
             yield
-        if writes:
-            self._written_in_pass += writes.written()
 
     def _isolating_padding(self) -> contextlib.AbstractContextManager[None]:
         if not (self.data.moves_left_padding and "transformers" in sys.modules):
@@ -204,7 +213,7 @@ class PreparedModel:
         return sees_padding(self.module, self._comm, COMPUTE_TYPES[self.engine.plan.config.mixed_precision])
 
     def mark_forward_method(self, name: str) -> None:
-        self.router.add_method(self.module, name)
+        self.extend(lambda model: model.router.add_method(model.module, name))
 
     def _list_buffers(self) -> None:
         """A module may have gained a buffer since the last time."""
@@ -223,18 +232,13 @@ class PreparedModel:
             key: self.buffers.arrival_dtypes.get(key, buffers[key].dtype) for key in self.buffer_names
         }
 
-    def find_param(self, tensor: torch.Tensor) -> ParamInfo | None:
+    def find_param(self, tensor: object) -> ParamInfo | None:
         """By any of the objects that stand for a parameter."""
         return self.params_by_id.get(id(tensor))
 
     @functools.cached_property
     def params_by_id(self) -> dict[int, ParamInfo]:
-        at_rest = self.engine.parameter_at_rest
-        return {
-            id(t): i
-            for i in self.params
-            for t in (i.given, i.parameter, at_rest(i), self._copies.get(i, i.given))
-        }
+        return {id(tensor): info for info in self.params for tensor in (info.given, info.parameter)}
 
     @contextlib.contextmanager
     def backward_pass(
@@ -243,13 +247,11 @@ class PreparedModel:
         was_inside, self.router.is_inside = self.router.is_inside, bool(self.trained)
         try:
             with (
-                self.unguarded(),
-                parametrizing_without_writes(),
+                self._computing(trains=False),
                 self.engine.backward_pass(mode),
                 self.engine.grad_hooks.open(factor, has_weight),
-                # These two are for blocks that are computed again.
+                # For blocks that are computed again.
                 self.buffer_sync.ignoring_filler() if self.buffer_sync else contextlib.nullcontext(),
-                self._isolating_padding(),
                 contextlib.ExitStack() as splits,
             ):
                 for split in self._splits:
@@ -258,52 +260,22 @@ class PreparedModel:
         finally:
             self.router.is_inside = was_inside
 
-    def lost_writes(self) -> list[str]:
-        """The parameters that were changed since the last update in a way that missed their master weights."""
-        weights = self.engine.compute_weights
-        written = self._changed(self._copies, self._copy_versions) + (weights.written() if weights else [])
-        return [info.name for info in written + self._written_in_pass]
-
-    def written_masters(self) -> dict[ParamInfo, torch.Tensor]:
-        """Those that the user has changed in place since the last update."""
-        changed = self._changed(self._masters_in_view, self._master_versions)
-        return {info: self._masters_in_view[info] for info in changed}
-
-    def whole_masters(self) -> dict[ParamInfo, torch.Tensor]:
-        return {
-            i: tensor for i, tensor in self._masters_in_view.items() if i.is_trained and i not in self._copies
-        }
-
-    def _changed(self, tensors: dict[ParamInfo, torch.Tensor], versions: list[int]) -> list[ParamInfo]:
-        with outside_subclasses():
-            return [
-                info for (info, t), old in zip(tensors.items(), versions, strict=True) if version(t) != old
-            ]
-
-    def _note_versions(self) -> None:
-        with outside_subclasses():
-            self._copy_versions = [version(tensor) for tensor in self._copies.values()]
-            self._master_versions = [version(tensor) for tensor in self._masters_in_view.values()]
-
     def publish_update(self, *, everything: bool = False) -> None:
-        with self._new_weights():
+        with self._new_weights(self.params if everything else []):
             self.engine.publish(everything=everything)
 
     def assign(self, values: dict[ParamInfo, torch.Tensor]) -> None:
         wait_for_stream(self._comm.device)
-        with self._new_weights():
+        with self._new_weights(list(values)):
             self.engine.assign(values)
 
     @contextlib.contextmanager
-    def _new_weights(self) -> Iterator[None]:
-        self._is_guarded = self._is_always_guarded
-        with self.unguarded(), self._comm.inside("all-gathering the new weights"):
+    def _new_weights(self, replaced: list[ParamInfo]) -> Iterator[None]:
+        with self.unguarded(), self._comm.inside("all-gathering the new weights"), outside_subclasses():
             yield
             # As in plain PyTorch, a graph built on the old weights can no longer be differentiated.
             torch.autograd.graph.increment_version(self.engine.grad_hooks.leaves)
-            self._note_versions()
-        self._written_in_pass = []
-        self.guard.has_lost_write = False
+        self.guard.note_new_values(replaced)
 
     def plain_copy(self) -> nn.Module | None:
         """With whole master weights on the coordinator's CPU, and None elsewhere. Collective."""
@@ -318,41 +290,43 @@ class PreparedModel:
         return self.plain_builder.build(self.params, weights)
 
     def release(self) -> None:
-        """Leave a whole model plain again. A sharded one is of no more use, and says so."""
-        for trap in [*self.traps, *self.engine.traps]:
-            trap.lift()
+        """Leave a plain model, with blank weights where it was sharded. Not collective."""
         self.patches.undo()
-        if self._shards_weights:
-            self.patches.replace(self.module, "forward", _refuse_released)
+        for info, record in self.guard.records.items():
+            if record.holding is Holding.SHARD or record.is_part:
+                released.leave_blank(info)
+            elif info in self.guard.audit.blank:
+                released.mark_as_blank(info.parameter)
 
-    def make_plain(self, full_tensors: Mapping[ParamInfo, torch.Tensor]) -> None:
-        """After `release`, give the model these weights in the parameters that it came with."""
-        if self._shards_weights:
-            self.patches.undo()
-        self.plain_builder.strip()
+    def dissolve(self) -> None:
+        """Leave a plain model with its full master weights, on the CPU where it was sharded. Collective."""
+        guard, comm = self.guard, self._comm
+        guard.pass_on_writes()
+        sharded = [
+            i for i, record in guard.records.items() if not record.is_master and i not in guard.resized
+        ]
+        with self.unguarded(), outside_subclasses():
+            shards = [self.engine.masters[info] for info in sharded]
+            fulls = dict(zip(sharded, gather_to_host(comm, shards, range(comm.size)), strict=True))
+        self.patches.undo()
+        for info, full in (fulls | guard.resized).items():
+            is_whole = guard.records[info].holding is Holding.COPY and not guard.records[info].is_part
+            info.parameter.data = full.to(comm.device if is_whole else CPU, info.master_dtype)
         for info in self.params:
-            parameter = info.parameter
-            if info in full_tensors:
-                parameter.data = full_tensors[info].to(info.master_dtype)
-                for name in vars(parameter).keys() - self._attributes[info]:
-                    del vars(parameter)[name]
-            parameter.grad = None
-            info.put(parameter.requires_grad_(self._required_grad[info]))
+            info.parameter.grad = None
+            if info in guard.audit.blank:
+                released.mark_as_blank(info.parameter)
 
     # What a checkpoint needs: see `LiveModel`.
 
     def shards(self) -> dict[str, Shard]:
-        if self.guard.editing:
-            raise LockstepError(
-                "A model can't be saved or loaded inside strategy.edit. Do that before or after."
-            )
-        methods.require_same_parameters(self.module, self.params)
+        require_not_editing(self.guard, "saved or loaded")
         self._list_buffers()
         # The caller may write to offloaded weights, which an earlier pass may still be uploading.
         wait_for_stream(self._comm.device)
         masters = self.engine.masters
         with self.unguarded():
-            shards = {info.name: masters[info].like(masters[info].data.data) for info in self.params}
+            shards = {info.name: masters[info].like(raw_data(masters[info].data)) for info in self.params}
         for key, buffer in self.buffers.persistent().items():
             if key not in self.aliases:
                 shards[key] = Shard(
@@ -363,16 +337,15 @@ class PreparedModel:
                 )
         return shards
 
-    def require_current_masters(self) -> None:
-        if lost := self.lost_writes():
-            raise CheckpointError(str(lost_write_error(lost)))
+    def require_agreed_weights(self, call: str, *, allows_blanks: bool = False) -> None:
+        require_not_editing(self.guard, "saved or loaded")
+        self.guard.pass_on_writes()
+        require_same_weights(self._comm, call, self.guard.audit, self.mesh.pipeline.rank)
+        if self.guard.audit.blank and not allows_blanks:
+            raise CheckpointError(str(blank_weights_error(self.guard.audit.blank)))
 
     def require_writable(self) -> None:
-        if self.is_averaged:
-            raise LockstepError(
-                "Inside `with ema.applied():` the model holds the average, so it can't be trained, edited or loaded, "
-                "and the average can't be updated or saved. Do that before or after."
-            )
+        self.guard.status.require_writable()
 
     def extra_state(self) -> dict[str, Any]:
         own = {key: module.get_extra_state() for key, module in self._with_extra_state().items()}
@@ -406,6 +379,9 @@ class PreparedModel:
         }:
             with self.unguarded():
                 self._hooked_state().load(hooked)
+        self._load_scales(state)
+
+    def _load_scales(self, state: dict[str, Any]) -> None:
         for prefix, layer in self._four_bit.items():
             names = [name for name in bitsandbytes.scales_of(layer) if prefix + name in state]
             if names:
@@ -427,8 +403,7 @@ class PreparedModel:
         }
 
 
-def _refuse_released(*_: Any, **__: Any) -> NoReturn:
-    raise LockstepError(
-        "This model was sharded by a strategy that has released it or shut down. Take its weights before "
-        "that, with strategy.full_state_dict, strategy.export or a checkpoint."
-    )
+def _set_requires_grad(params: list[ParamInfo], value: bool) -> None:
+    with outside_subclasses():
+        for info in params:
+            info.parameter.requires_grad = value

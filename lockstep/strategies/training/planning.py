@@ -48,37 +48,43 @@ def require_plain_model(module: Any, prepared_ids: Container[int], right_call: s
             raise ConfigError(f"The parameter {name} is already sharded. Pass a newly built, plain model.")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PrepareOptions:
+    offload: bool = False
+    # None is the strategy's.
+    mixed_precision: str | None = None
+    splitting: SplitOptions = dataclasses.field(default_factory=SplitOptions)
+    is_bridged: bool = False
+    # For a model that is prepared again: the ids of parameters to train even while they require no gradient, and
+    # of those that it has had, which its optimizer may still hold.
+    also_trained: frozenset[int] = frozenset()
+    former: frozenset[int] = frozenset()
+
+
 def agree_on_plan(
     module: nn.Module,
     optimizers: Sequence[Optimizer],
     backend: Backend,
     mesh: ParallelMesh,
-    *,
-    offload: bool,
-    mixed_precision: str | None = None,
-    splitting: SplitOptions,
     sequence_group: SequenceGroup | None,
-    is_bridged: bool,
+    options: PrepareOptions,
 ) -> ModelPlan:
     """Collective, so that a refusal on one rank reaches all of them."""
     comm, call = mesh.comm, "prepare" if optimizers else "prepare_eval"
     config = copy.copy(backend.config)
     # Not `dataclasses.replace`, which would find that this contradicts a config file.
-    object.__setattr__(config, "mixed_precision", mixed_precision or config.mixed_precision)
+    object.__setattr__(config, "mixed_precision", options.mixed_precision or config.mixed_precision)
     try:
-        plan = _plan_model(
-            module, optimizers, backend, mesh, config, sequence_group, offload=offload, splitting=splitting
-        )
-        plan = dataclasses.replace(plan, is_bridged=is_bridged)
+        plan = _plan_model(module, optimizers, backend, mesh, config, sequence_group, options)
         _require_disjoint(optimizers, plan)
         for optimizer in optimizers:
-            _check_optimizer(optimizer, plan, backend)
+            _check_optimizer(optimizer, plan, backend, options.former)
     except ConfigError as error:
         comm.exchange(call, str(error))
         raise
     if refusals := {rank: refusal for rank, refusal in enumerate(comm.exchange(call, "")) if refusal}:
         raise RankMismatchError(f"{call} failed on {name_ranks(list(refusals))}: {refusals[min(refusals)]}")
-    comm.require_equal(call, "models", _describe_model(plan) | {"splitting": repr(splitting)})
+    comm.require_equal(call, "models", _describe_model(plan) | {"splitting": repr(options.splitting)})
     if optimizers:
         facts = {
             f"{key} of optimizer {index}" if index else key: fact
@@ -96,20 +102,18 @@ def _plan_model(
     mesh: ParallelMesh,
     config: StrategyConfig,
     sequence_group: SequenceGroup | None,
-    *,
-    offload: bool,
-    splitting: SplitOptions,
+    options: PrepareOptions,
 ) -> ModelPlan:
     """Check a model, and change nothing in it."""
     optimized = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
-    params = find_params(module, optimized, COMPUTE_TYPES[config.mixed_precision])
+    params = find_params(module, optimized, COMPUTE_TYPES[config.mixed_precision], options.also_trained)
     for info in params:
         if info.is_sparse and not backend.reduces_sparse_gradients:
             raise ConfigError(
                 f"{info.name} has sparse gradients, which this backend can't reduce. Use sparse=False, or ddp."
             )
     units = split_into_units(params, backend.blocks_to_shard(module))
-    splits = backend.find_splits(module, splitting)
+    splits = backend.find_splits(module, options.splitting)
     if sequence_group:
         splits = [*splits, SequenceSplit(sequence_group)]
     plan = ModelPlan(
@@ -118,7 +122,8 @@ def _plan_model(
         units=units,
         optimizer=optimizers[0] if optimizers else None,
         further_optimizers=tuple(optimizers[1:]),
-        offload=offload,
+        offload=options.offload,
+        is_bridged=options.is_bridged,
         comm=mesh.comm,
         mesh=mesh,
         config=config,
@@ -153,15 +158,15 @@ def _require_disjoint(optimizers: Sequence[Optimizer], plan: ModelPlan) -> None:
         )
 
 
-def _check_optimizer(optimizer: Optimizer, plan: ModelPlan, backend: Backend) -> None:
-    own = {id(info.parameter) for info in plan.params}
+def _check_optimizer(optimizer: Optimizer, plan: ModelPlan, backend: Backend, former: frozenset[int]) -> None:
+    own = {id(info.parameter) for info in plan.params} | former
     if strangers := [tuple(p.shape) for p in parameters_of(optimizer) if id(p) not in own]:
         raise ConfigError(
             f"The optimizer holds tensors that are not parameters of this model (shapes {abridge(strangers)}). "
             "Give each model its own optimizer, or put everything that one optimizer trains into one module, "
             "such as an nn.ModuleDict, and prepare that."
         )
-    if not plan.trained:
+    if not plan.trained and not former:
         raise ConfigError("None of the optimizer's parameters requires a gradient. Use prepare_eval(model).")
     require_no_closure(optimizer)
     if backend.shards_optimizer:

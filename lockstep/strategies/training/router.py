@@ -1,6 +1,7 @@
 """Routing calls of a model through its engine, with no wrapper around the model."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -11,10 +12,11 @@ from torch import nn
 
 from lockstep.internals.torch import CALL_METHOD, forward_pre_hooks, is_in_backward_pass, swap_compiler
 from lockstep.models.blocks import HOLDERS
+from lockstep.models.parameters import COMPUTE_TYPES
 from lockstep.patches import do_nothing
 from lockstep.pytree import tensors_in
 from lockstep.ranks.watchdog import point_to_plan
-from lockstep.strategies.backends.base import Engine, EntryPoint
+from lockstep.strategies.backends.base import Engine, EntryPoint, ModelPlan
 from lockstep.transforms.precision import autocast, widen
 
 # timm and others name the halves of a forward pass so, as in `forward_features`.
@@ -24,34 +26,39 @@ FORWARD_PREFIX = "forward_"
 class ForwardRouter:
     """It takes the outermost call, be it of the model or of a part such as `model.encoder`."""
 
+    _engine: Engine
+
     def __init__(
         self,
-        engine: Engine,
-        compute: torch.dtype,
+        plan: ModelPlan,
         *,
         shards_weights: bool,
         around_pass: Callable[[], contextlib.AbstractContextManager[Any]],
+        around_compute: Callable[[], contextlib.AbstractContextManager[Any]],
         leaves_autocast: bool,
     ) -> None:
+        """`around_pass` is outside the engine's call, and `around_compute` inside it."""
         self.is_inside = False
         # Whether the last call could have reached a trained parameter, and didn't.
         self.used_nothing_trained = False
-        # Called before each outermost call.
-        self.before_call: Callable[[EntryPoint], None] = do_nothing
-        self._engine = engine
-        self._comm = engine.plan.comm
-        self._compute = compute
+        # Called before each outermost call. The second says whether it has prepared the model again.
+        self.before_call: Callable[[str], None] = do_nothing
+        self.refresh: Callable[[], bool] = bool
+        self._plan = plan
+        self._comm = plan.comm
+        self._compute = COMPUTE_TYPES[plan.config.mixed_precision]
         self._shards_weights = shards_weights
-        self._around_pass = around_pass
+        self._around_pass, self._around_compute = around_pass, around_compute
         self._leaves_autocast = leaves_autocast
         self._called_from_outside: set[nn.Module] = set()
         # Under `torch.compile(model)`, what compiles the user's own code. The engine's must stay out of its sight.
         self._compiler: Any = None
         self._enter_untraced = torch.compiler.disable(self._enter, recursive=False)
-        engine.route, engine.compile_region = self._call_part, self._compile_region
-        plan = engine.plan
         self._compiles_blocks = shards_weights and len(plan.units) > 1
         self._names = {module: name or "the model" for name, module in plan.module.named_modules()}
+
+    def attach(self, engine: Engine) -> None:
+        self._engine, plan = engine, self._plan
         blocks = {unit.block for unit in plan.units}
         for module in dict.fromkeys(_down_to_blocks(plan.module, blocks)):
             names = ["forward", *_forward_methods(module)]
@@ -70,11 +77,11 @@ class ForwardRouter:
 
     def add_method(self, module: nn.Module, name: str) -> None:
         entry = self._entry(module, name, getattr(module, name))
-        self._engine.plan.patches.replace(module, name, functools.partial(self._call, entry))
+        self._plan.patches.replace(module, name, functools.partial(self._call, entry))
 
     def _entry(self, module: nn.Module, name: str, method: Callable[..., Any]) -> EntryPoint:
         label = self._names[module] + ("" if name in ("forward", CALL_METHOD) else f" ({name})")
-        return EntryPoint(method, module, label, is_whole_model=module is self._engine.plan.module)
+        return EntryPoint(method, module, name, label, is_whole_model=module is self._plan.module)
 
     def _call(self, entry: EntryPoint, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_inside:
@@ -89,14 +96,21 @@ class ForwardRouter:
             return widen(self._compute_with(entry.function, *args, **kwargs))
         return entry.function(*args, **kwargs)
 
-    def _call_part(self, entry: EntryPoint, /, *args: Any, **kwargs: Any) -> Any:
+    def call_part(self, entry: EntryPoint, /, *args: Any, **kwargs: Any) -> Any:
         if is_in_backward_pass() and entry.module not in self._called_from_outside:
             return entry.function(*args, **kwargs)
         return self._call(entry, *args, **kwargs)
 
     def _enter(self, entry: EntryPoint, args: Any, kwargs: dict[str, Any]) -> Any:
-        self.before_call(entry)
-        compiler = self._compiler = swap_compiler(None)
+        compiler = swap_compiler(None)
+        try:
+            self.before_call(entry.name)
+            is_replaced = self.refresh()
+        finally:
+            swap_compiler(compiler)
+        if is_replaced:
+            return getattr(entry.module, entry.method)(*args, **kwargs)
+        self._compiler = swap_compiler(None)
         self.is_inside = True
         try:
             self._called_from_outside.add(entry.module)
@@ -104,13 +118,11 @@ class ForwardRouter:
                 args, kwargs = widen((args, kwargs))
             function = entry.function
             if compiler and not self._compiles_blocks:
-                function = functools.partial(self._compile_region, function)
-            function = functools.partial(self._compute_with, function)
+                function = functools.partial(self.compile_region, function)
+            function = functools.partial(self._compute_watched, function)
             watch = self._comm.inside("a forward pass") if self._shards_weights else contextlib.nullcontext()
             with self._around_pass(), watch:
-                output = self._engine.call(
-                    EntryPoint(function, entry.module, entry.name, entry.is_whole_model), *args, **kwargs
-                )
+                output = self._engine.call(dataclasses.replace(entry, function=function), *args, **kwargs)
             if torch.is_grad_enabled():
                 self.used_nothing_trained = not any(tensor.requires_grad for tensor in tensors_in(output))
             return output if self._compute == torch.float32 else widen(output)
@@ -121,7 +133,7 @@ class ForwardRouter:
             self.is_inside = False
             swap_compiler(compiler)
 
-    def _compile_region(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def compile_region(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._compiler:
             return function(*args, **kwargs)
         before = swap_compiler(self._compiler)
@@ -129,6 +141,10 @@ class ForwardRouter:
             return function(*args, **kwargs)
         finally:
             swap_compiler(before)
+
+    def _compute_watched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._around_compute():
+            return self._compute_with(function, *args, **kwargs)
 
     def _compute_with(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         device = self._comm.device
@@ -144,7 +160,10 @@ class ForwardRouter:
         if self.is_inside or not self._shards_weights:
             return self._call(generate, *args, **kwargs)
         with torch.no_grad():
-            self.before_call(generate)
+            self.before_call(generate.name)
+            is_replaced = self.refresh()
+        if is_replaced:
+            return generate.module.generate(*args, **kwargs)  # type: ignore[operator]
         if self._engine.is_gathered:
             return self._call(
                 generate, *args, **kwargs | ({"synced_gpus": False} if "synced_gpus" in kwargs else {})
@@ -152,7 +171,7 @@ class ForwardRouter:
         if hasattr(generate.module, "generation_config"):
             # Without room for all weights, transformers keeps finished ranks running until the last is done.
             kwargs.setdefault("synced_gpus", not self._engine.can_gather and self._comm.size > 1)
-            if not all(split.allows_cache(generate.module) for split in self._engine.plan.splits):
+            if not all(split.allows_cache(generate.module) for split in self._plan.splits):
                 kwargs["use_cache"] = False
         if kwargs.get("synced_gpus"):
             self._comm.roll_call("generate")
@@ -170,5 +189,6 @@ def _down_to_blocks(module: nn.Module, blocks: set[Any], is_root: bool = True) -
     if is_root or any(True for _ in module.parameters()):
         if not isinstance(module, HOLDERS) or type(module).forward is not nn.Module.forward:
             yield module
-        for child in () if module in blocks else module.children():
-            yield from _down_to_blocks(child, blocks, is_root=False)
+        if module not in blocks:
+            for child in module.children():
+                yield from _down_to_blocks(child, blocks, is_root=False)

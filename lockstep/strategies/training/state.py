@@ -1,13 +1,12 @@
-"""What one strategy has prepared, and the `backward` and `step` that span it."""
+"""The `backward` and `step` that span one strategy's prepared models."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -15,148 +14,29 @@ from lockstep.checkpointing.background import BackgroundSaves
 from lockstep.checkpointing.history import History
 from lockstep.data.context import DataContext
 from lockstep.errors import ConfigError, LockstepError
-from lockstep.internals import bitsandbytes
-from lockstep.internals.torch import uncompiled
 from lockstep.models.divisors import LossTerms, find_terms
-from lockstep.models.parameters import ParamInfo
 from lockstep.parallel.pipeline.schedule import MicroBatch
-from lockstep.parallel.sequence.group import SequenceGroup
-from lockstep.patches import patched
-from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.watchdog import pointing_to_plan
-from lockstep.rng import CPU
-from lockstep.strategies.backends.base import PASS_THROUGH, Backend, BackwardMode, SplitOptions
-from lockstep.strategies.training import planning
-from lockstep.strategies.training.average import ExponentialAverage
-from lockstep.strategies.training.buffer_sync import places_in
+from lockstep.strategies.backends.base import PASS_THROUGH, Backend, BackwardMode
 from lockstep.strategies.training.gather_for_loss import JoinedRows, sum_gradients
-from lockstep.strategies.training.model import PreparedModel
-from lockstep.strategies.training.optimizers.file_schedule import FileSchedules
-from lockstep.strategies.training.optimizers.optimizer_list import agree_on_couplings, prepare_optimizers
 from lockstep.strategies.training.optimizers.prepared import parameters_of
-from lockstep.strategies.training.step import LossScaler, StepResult, StepState
+from lockstep.strategies.training.preparation import ONE_OPTIMIZER, Models, PreparedModels
+from lockstep.strategies.training.step import StepResult, StepState
 from lockstep.strategies.training.weighting import Prediction, Weighed
 
-Models = nn.Module | Sequence[nn.Module] | None
 
-Optimizers = Optimizer | Sequence[Optimizer]
-
-ONE_OPTIMIZER = "A model is prepared once, with one optimizer or a list of them."
-
-
-class TrainingState:
-    """The prepared models, and an `StepState` for each trained one. To checkpoints it is a `LiveJob`."""
+class TrainingState(PreparedModels):
+    """To checkpoints it is a `LiveJob`."""
 
     def __init__(self, backend: Backend, data: DataContext) -> None:
-        config = data.config
-        self.backend = backend
-        self.mesh = data.mesh
-        self.seed = config.seed
-        self.loss_scaler = LossScaler(config.loss_scaling, enabled=config.mixed_precision == "fp16")
+        super().__init__(backend, data)
+        self.seed = data.config.seed
         self.history = History()
         self.background_saves = BackgroundSaves()
-        self.models: list[PreparedModel] = []
-        self.updates: list[StepState] = []
         self.joined_rows: list[JoinedRows] = []
-        self.schedules = FileSchedules(config, self.mesh.comm)
-        self.is_over = False
-        # Whether the models that are prepared now are for another library's loop.
-        self.is_bridged = False
-        self.seeding = data.seeding
         data.before_batch = self._before_batch
-        self._data = data
         self._at_shutdown: list[Callable[[], Any]] = []
         self._step_guard = register_optimizer_step_pre_hook(self._refuse_direct_step)
-        self.sequence_group = SequenceGroup(self.mesh.sequence) if self.mesh.sequence.size > 1 else None
-
-    @property
-    def comm(self) -> Communicator:
-        self.require_running()
-        return self.mesh.comm
-
-    def require_running(self) -> None:
-        if self.is_over:
-            raise LockstepError("This strategy has been shut down. Create a new one with create_strategy.")
-
-    # Preparing and releasing
-
-    def require_new(self, module: Any, right_call: str) -> None:
-        self.require_running()
-        if self.live_model(module):
-            raise ConfigError(f"This model is already prepared. {ONE_OPTIMIZER}")
-        planning.require_plain_model(module, self._parameter_ids(), right_call)
-
-    def add(
-        self,
-        module: nn.Module,
-        optimizers: Sequence[Optimizer],
-        *,
-        offload: bool = False,
-        mixed_precision: str | None = None,
-        splitting: SplitOptions | None = None,
-    ) -> None:
-        options: Any = {
-            "offload": offload,
-            "mixed_precision": mixed_precision,
-            "sequence_group": self.sequence_group,
-        }
-        options |= {"splitting": splitting or SplitOptions(), "is_bridged": self.is_bridged}
-        bitsandbytes.quantize(module, self.mesh.comm.device)
-        plan = planning.agree_on_plan(module, optimizers, self.backend, self.mesh, **options)
-        couplings = agree_on_couplings(optimizers, self.backend)
-        with pointing_to_plan():
-            model = PreparedModel(plan, self.backend, self._data)
-        model.loss_factor = lambda: self.loss_scaler.scale * self._data.usual_share()
-        self.models.append(model)
-        if optimizers:
-            call = f"step of trained model {len(self.updates) + 1}" if self.updates else "step"
-            with model.unguarded():
-                update = self.backend.adopt_optimizer(optimizers[0], model, self.loss_scaler, call)
-                update = update or StepState(
-                    prepare_optimizers(optimizers, couplings, model, self.backend), self.loss_scaler, call
-                )
-            update.all_models, model.is_mid_update = self.models, lambda: update.is_pending
-            self.updates.append(update)
-            self.schedules.add(optimizers)
-        model.plain_builder.note_additions()
-        self.seeding.survey()
-
-    def bridged(self) -> contextlib.AbstractContextManager[None]:
-        return patched(self, "is_bridged", True)
-
-    def merge_buffers(self, target: object, rule: str) -> None:
-        found = [(m, places_in(uncompiled(target), m.buffers)) for m in self.models if m.trained]
-        if not any(places for _, places in found):
-            raise ConfigError(
-                f"This {type(target).__name__} is no persistent buffer of a trained model, and holds none that needs "
-                'a rule. Call merge_buffers(model.layer.counts, "sum") after prepare. Buffers that are not '
-                "persistent stay each rank's own."
-            )
-        names = [key for m, places in found for key, place in m.buffers.places().items() if place in places]
-        self.comm.require_equal("merge_buffers", "rules", dict.fromkeys(names, rule))
-        for model, places in found:
-            if model.buffer_sync:
-                model.buffer_sync.set_rule(places, rule)
-
-    def release(self, model: PreparedModel) -> None:
-        if update := self.find_update(model.module):
-            self.updates.remove(update)
-            self.schedules.remove(update.given)
-        self.models.remove(model)
-        model.release()
-
-    def dissolve(self, model: PreparedModel) -> None:
-        """Release a model as a plain one with its whole master weights, on the CPU if it was sharded. Collective."""
-        comm = self.comm
-        comm.roll_call("making a model plain again")
-        with model.unguarded():
-            full_tensors = {
-                info: comm.gather_full(master).to(CPU if self.backend.shards_weights else comm.device)
-                for info, master in model.engine.masters.items()
-                if master.replicas < comm.size or not model.engine.parameters_are_masters
-            }
-        self.release(model)
-        model.make_plain(full_tensors)
 
     def close(self) -> None:
         self._step_guard.remove()
@@ -175,6 +55,9 @@ class TrainingState:
             for batch in window:
                 self._backward(fn(batch), model)
             return
+        # Not in the middle of the schedule, where the stages are at different places.
+        for prepared in list(self.models):
+            prepared.refresh()
         batches = [(batch, self._data.resuming(), self._data.has_own_rng()) for batch in window]
         self.backend.pipeline.run(
             [
@@ -209,6 +92,8 @@ class TrainingState:
             raise ConfigError(
                 "backward found no trained model. Call strategy.prepare(model, optimizer) first."
             )
+        for target in targets:
+            target.apply_drops()
         is_given = share is not None
         share, ends_window = self._data.share_of_update(share)
         self._data.note_backward()
@@ -246,9 +131,6 @@ class TrainingState:
                     factor *= weighed[update].relative_to(first) if first else 1
                     update.defers_next_sync = False
                     synced += [update] if is_last and first else []
-                    if update.optimizer.is_sharded and len(update.given) > 1:
-                        # As Lightning's `toggle_optimizer` does, which on shards would not reach the model.
-                        prepared.engine.grad_hooks.blocked = update.optimizer.switched_off()
                 passes.enter_context(prepared.backward_pass(loss, mode, factor, has_weight))
             passes.enter_context(self.backend.backward_pass(wide, retain_graph))
             if loss.requires_grad:
@@ -298,13 +180,18 @@ class TrainingState:
 
     @contextlib.contextmanager
     def no_sync(self, updates: list[StepState]) -> Iterator[None]:
-        for update in updates:
-            update.no_sync_depth += 1
+        modules = [update.model.module for update in updates]
+
+        def deepen(by: int) -> None:
+            # A model may be prepared again inside.
+            for update in filter(None, map(self.find_update, modules)):
+                update.no_sync_depth += by
+
+        deepen(1)
         try:
             yield
         finally:
-            for update in updates:
-                update.no_sync_depth -= 1
+            deepen(-1)
 
     def _refuse_direct_step(self, optimizer: Optimizer, *_: Any) -> None:
         if any(update.is_stepping for update in self.updates):
@@ -319,82 +206,6 @@ class TrainingState:
                 f"This {type(optimizer).__name__} holds parameters of a prepared model, but was not given to "
                 f"prepare. {ONE_OPTIMIZER}"
             )
-
-    # From the user's objects to the prepared ones. `right_call` is what an error tells the user to write.
-
-    def live_model(self, candidate: object) -> PreparedModel | None:
-        return next((model for model in self.models if model.module is uncompiled(candidate)), None)
-
-    def live_optimizer(self, candidate: object) -> Any:
-        """The whole of what `prepare` returned, or one optimizer of such a list."""
-        given = set(map(id, candidate)) if isinstance(candidate, list | tuple) else {id(candidate)}
-        for update in self.updates:
-            for prepared in (update.optimizer, *update.optimizer.members):
-                if given == {id(member.optimizer) for member in prepared.members}:
-                    return prepared
-        return None
-
-    def live_average(self, candidate: object) -> ExponentialAverage | None:
-        is_ours = isinstance(candidate, ExponentialAverage) and candidate.model in self.models
-        return candidate if is_ours else None  # type: ignore[return-value]
-
-    def find_update(self, candidate: object) -> StepState | None:
-        """By its model or its optimizers."""
-        prepared = self.live_optimizer(candidate)
-        module = prepared.model.module if prepared else candidate
-        return next((update for update in self.updates if update.model.module is module), None)
-
-    def model(self, candidate: object, right_call: str) -> PreparedModel:
-        if model := self.live_model(candidate):
-            return model
-        raise ConfigError(
-            f"This {type(candidate).__name__} is not a model that this strategy prepared. Call {right_call} "
-            "with what prepare or prepare_eval returned."
-        )
-
-    def targets(self, model: Models, right_call: str) -> list[StepState]:
-        """In the order of their preparation, which is the same on all ranks."""
-        if model is None:
-            return list(self.updates)
-        listed = model if isinstance(model, list | tuple) else [model]
-        named = [self.find_update(self.model(one, right_call).module) for one in listed]
-        if None in named:
-            raise ConfigError(
-                f"This model came from prepare_eval and is frozen. Call {right_call} with a trained one."
-            )
-        return [update for update in self.updates if update in named]
-
-    def update_of(self, optimizer: object, right_call: str, *, needs_all: bool = False) -> StepState:
-        if not isinstance(optimizer, nn.Module) and (update := self.find_update(optimizer)):
-            if needs_all and self.live_optimizer(optimizer) is not update.optimizer:
-                raise ConfigError(
-                    f"This model has {len(update.given)} optimizers, which are clipped and stepped together. Call "
-                    f"{right_call} once, with the list that prepare returned."
-                )
-            return update
-        raise ConfigError(
-            f"This {type(optimizer).__name__} is not an optimizer that this strategy prepared. Call "
-            f"{right_call} with the one that prepare returned. {ONE_OPTIMIZER}"
-        )
-
-    def find_param(self, tensor: object) -> ParamInfo | None:
-        return next(filter(None, (model.find_param(tensor) for model in self.models)), None)  # type: ignore[arg-type]
-
-    def locate(self, parameter: object) -> tuple[StepState | None, ParamInfo]:
-        for model in self.models if isinstance(parameter, torch.Tensor) else []:
-            update = self.find_update(model.module)
-            members = update.optimizer.members if update else ()
-            shards = [pair for member in members for pair in member.tensors.items()]
-            if info := model.find_param(parameter) or next((s for s, t in shards if t is parameter), None):  # type: ignore[arg-type]
-                return update, info
-        raise ConfigError(
-            f"This {type(parameter).__name__} is not a parameter of a prepared model. Call it as "
-            "full_gradient(model.layer.weight)."
-        )
-
-    def _parameter_ids(self) -> set[int]:
-        params = [info for model in self.models for info in model.params]
-        return {id(tensor) for info in params for tensor in (info.given, info.parameter, info.current())}
 
     # What else a checkpoint needs
 

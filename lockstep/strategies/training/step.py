@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.config import LossScaling
 from lockstep.errors import LockstepError, warn
+from lockstep.internals.tensor_data import raw_data
 from lockstep.internals.torch import count_as_stepped, outside_subclasses, scale_all
 from lockstep.models.parameters import ParamInfo
 from lockstep.shards import Shard
 from lockstep.strategies.training.drift import StepFacts, require_agreement
+from lockstep.strategies.training.loss_scaler import LossScaler
+from lockstep.strategies.training.norms import norm_term
 from lockstep.strategies.training.optimizers.optimizer_list import OptimizerList
 from lockstep.strategies.training.optimizers.prepared import PreparedOptimizer
 from lockstep.strategies.training.totals import CHECKSUM_PRIME, Flags, Totals, are_all_equal
@@ -22,44 +24,9 @@ from lockstep.strategies.training.weighting import Weighed, Weighting
 
 logger = logging.getLogger("lockstep")
 
-# A write through `data` leaves no trace, so it is looked for this often, and more often at first.
+# An optimizer, or an alias from before `prepare`, can make replicas drift with no trace. They are compared this often,
+# and more often at first.
 AUDIT_INTERVAL = 128
-
-
-class LossScaler:
-    """Dynamic loss scaling for fp16, with one rule on every backend."""
-
-    def __init__(self, settings: LossScaling, *, enabled: bool) -> None:
-        self._settings = settings
-        self._enabled = enabled
-        self.scale = settings.initial if enabled else 1.0
-        self._good_updates = 0
-        self._overflows = 0
-
-    def record(self, used_scale: float, *, overflowed: bool) -> None:
-        """Learn from an update whose gradients carried `used_scale`, which may be older than `scale`."""
-        settings = self._settings
-        if not self._enabled or not settings.dynamic:
-            return
-        if overflowed:
-            self._good_updates = 0
-            self._overflows += 1
-            if self._overflows >= settings.hysteresis:
-                self.scale = max(min(self.scale, used_scale / 2), settings.minimum)
-        else:
-            self._good_updates += 1
-            if self._good_updates >= settings.growth_interval:
-                self.scale *= 2
-                self._good_updates = self._overflows = 0
-
-    def state_dict(self) -> dict[str, Any]:
-        state = {"scale": self.scale, "good_updates": self._good_updates, "overflows": self._overflows}
-        return state if self._enabled else {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._enabled and self._settings.dynamic and state:
-            self.scale = state["scale"]
-            self._good_updates, self._overflows = state["good_updates"], state["overflows"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -98,13 +65,21 @@ class StepState:
         self.model = optimizer.model
         # The user's own objects.
         self.given = [member.optimizer for member in optimizer.members]
-        self.is_pending = False
+        # Since the last `zero_grad`: whether there has been a `backward`, and whose `.grad` was set to None.
+        self.has_gradients = False
+        self.dropped: set[ParamInfo] = set()
+        # How often the gradients have changed, and how often they were dropped.
+        self.changes = self.clearings = 0
         self.is_stepping = False
         # Set by `no_sync`, and by a forward pass inside it for the backward pass that follows.
         self.no_sync_depth = 0
         self.defers_next_sync = False
-        self._call = call
+        self.call = call
         self._engine = self.model.engine
+        self._status = self.model.guard.status
+        # After a step, what turns each stepped parameter's gradient in the engine into the one that the optimizer got.
+        self._stepped: dict[ParamInfo, float] = {}
+        self._held = [self.model.guard.records[info].is_on_this_rank for info in self.model.trained]
         self._comm = self.model.mesh.comm
         self._config = self._engine.plan.config
         self._scaler = scaler
@@ -125,6 +100,10 @@ class StepState:
         # Gradients that an engine holds are out of reach of these two methods.
         for owner in (*self.given, self.model.module):
             self.model.patches.replace(owner, "zero_grad", lambda set_to_none=True: self.zero_grad())
+
+    @property
+    def is_pending(self) -> bool:
+        return self._status.is_mid_update
 
     def loss_scale(self) -> float:
         """Fixed until this model's step, though another model's overflow may change the scaler before."""
@@ -158,7 +137,9 @@ class StepState:
                 "backward was called after step with no zero_grad in between, so it adds to the gradients of "
                 "the last update. Call strategy.zero_grad(optimizer) after each step."
             )
-        self.is_pending = self.model.guard.has_gradients = True
+        self._status.is_mid_update = self.has_gradients = True
+        self.changes += 1
+        self._stepped = {}
         if torch.is_tensor(share) or share:
             term = loss.detach().reshape(()).to(self._comm.device, torch.float64) * share
             # A mean over nothing is NaN.
@@ -172,7 +153,22 @@ class StepState:
         self._losses, self._weights = [], {}
         self.weighting.reset()
         self._scale = None
-        self.is_pending = self._has_stale_gradients = self.model.guard.has_gradients = False
+        self._status.is_mid_update = self._has_stale_gradients = self.has_gradients = False
+        self.dropped, self._stepped = set(), {}
+        self.clearings += 1
+
+    def drop_gradient(self, info: ParamInfo) -> None:
+        """For `parameter.grad = None`. Not collective, so unless all are dropped it waits for `apply_drops`."""
+        if self.has_gradients:
+            self.dropped.add(info)
+        if len(self.dropped) == len(self.model.trained):
+            self.zero_grad()
+
+    def apply_drops(self) -> None:
+        """Collective where there are any."""
+        if self.dropped:
+            dropped, self.dropped = self.dropped, set()
+            self.zero_some(dropped)
 
     def finish_reduction(self, call: str, flag: bool = False) -> Reduced:
         """The gradients outside a step. Collective."""
@@ -189,29 +185,47 @@ class StepState:
         return Reduced(gradients, bool(flags), 1.0 if self._is_readable else correction)
 
     def full_gradient(self, info: ParamInfo) -> torch.Tensor | None:
+        """Collective."""
+        gradient, unscale, is_used = self._gradient_of(info)
+        if not is_used and self._config.unused_parameters == "skip":
+            return None
+        with self.model.unguarded():
+            master = self._engine.masters[info]
+            own = (
+                torch.zeros_like(master.data)
+                if gradient is None
+                else gradient.to_dense().to(master.data.dtype)
+            )
+            return self._gather_gradient(master.like(own)).to(info.master_dtype) * unscale
+
+    def _gather_gradient(self, gradient: Shard) -> torch.Tensor:
+        return self._comm.gather_full(gradient)
+
+    def set_gradient(self, info: ParamInfo, full: torch.Tensor) -> None:
+        """Replace the reduced gradient by one that all ranks have. Collective."""
+        gradient, unscale, _ = self._gradient_of(info)
+        if gradient is not None:
+            self._engine.masters[info].like(raw_data(gradient)).fill_from(full / unscale)
+        index = self.model.trained.index(info)
+        self._engine.grad_hooks.used[index] = self._held[index]
+
+    def _gradient_of(self, info: ParamInfo) -> tuple[torch.Tensor | None, float, bool]:
+        """This rank's live shard, what unscales it, and whether any rank has used the parameter. Collective."""
+        self.apply_drops()
         index = self.model.trained.index(info)
         gradients, is_used, correction = self.finish_reduction(
             "full_gradient", self._engine.grad_hooks.used[index]
         )
-        gradient = gradients[index]
-        if not is_used and self._config.unused_parameters == "skip":
-            return None
-        full = torch.zeros(info.shape, dtype=info.master_dtype, device=self._comm.device)
-        if gradient is not None:
-            self._write_term(full, gradient, self._engine.masters[info])
-        self._comm.allreduce_(full)
-        return full / ((self._scale or 1.0) / correction)
-
-    def _write_term(self, full: torch.Tensor, gradient: torch.Tensor, master: Shard) -> None:
-        """Write this rank's term of the sum that gives the whole gradient."""
-        if master.replica == 0:
-            master.like(gradient.to_dense() * self._step_factor).write_into(full)
+        unscale = self._stepped.get(info, correction * self._step_factor / (self._scale or 1.0))
+        return gradients[index], unscale, is_used
 
     def reduced(
         self, call: str, params: Container[ParamInfo]
     ) -> tuple[list[tuple[torch.Tensor, int]], float]:
         """This rank's live shards of these gradients, each with its replicas, and what unscales them. Collective."""
+        self.apply_drops()
         gradients, _, correction = self.finish_reduction(call)
+        self.changes += 1
         pairs = zip(self.model.trained, gradients, strict=True)
         own = [(info, gradient) for info, gradient in pairs if info in params and gradient is not None]
         shards = [(g.values() if g.is_sparse else g, self._engine.masters[info].replicas) for info, g in own]
@@ -226,6 +240,7 @@ class StepState:
         if not any(flag for (flag,) in self._comm.roll_call("zero_grad", [is_needed])):
             return self.zero_grad()
         gradients = self.finish_reduction("zero_grad").gradients
+        self.changes += 1
         for index, (gradient, is_other) in enumerate(zip(gradients, others, strict=True)):
             hooks.used[index] &= is_other
             if gradient is not None:
@@ -235,9 +250,13 @@ class StepState:
 
     def step(self, max_grad_norm: float | None, only: Any = None) -> StepResult:
         self.model.require_writable()
-        self.optimizer.require_unchanged()
+        self.optimizer.require_gradients_were_computed()
+        self.model.guard.pass_on_writes()
+        self.apply_drops()
         with self._comm.inside("step"), torch.no_grad():
             gradients, totals = self._agree(max_grad_norm)
+        for model in self.all_models:
+            model.guard.audit.written = {}
         squared_norm, used_any = totals.squared_norm, totals.flags.used_any
         if squared_norm and not used_any:
             raise LockstepError(
@@ -268,13 +287,20 @@ class StepState:
             finally:
                 self.is_stepping = False
             self.model.publish_update()
+            if self.model.guard.hides_gradients:
+                for member in (only or self.optimizer).members:
+                    self._stepped |= dict.fromkeys(
+                        member.tensors, 1.0 if member.scales_in_place else clip * unscale
+                    )
         if used_any:
             self._scaler.record(scale, overflowed=skipped)
         if buffers:
             buffers.merge(totals)
         self._losses, self._weights = [], {}
         self.weighting.reset()
-        self.is_pending, self._has_stale_gradients = False, bool(used_any) and not only
+        self.changes += 1
+        self.model.denied_gradients.clear()
+        self._status.is_mid_update, self._has_stale_gradients = False, bool(used_any) and not only
         return StepResult(
             loss=totals.loss * loss_correction, grad_norm=norm, skipped=skipped, weight=totals.weight
         )
@@ -283,8 +309,11 @@ class StepState:
         """The gradients and their totals, once the ranks are known to be taking the same step."""
         self._steps += 1
         gradients = self._engine.gradients()
+        audits = [model.guard.audit for model in self.all_models]
+        for audit in audits:
+            audit.collect()
         facts = StepFacts(
-            lost_writes=[name for model in self.all_models for name in model.lost_writes()],
+            lost_writes=[name for audit in audits for name in audit.lost],
             passes=self._engine.order.take(),
             stage=self.model.mesh.pipeline.rank,
             settings=self.optimizer.settings() | {"max_grad_norm": max_grad_norm},
@@ -296,9 +325,9 @@ class StepState:
         if are_all_equal(totals.checksum, totals.squared_checksum, self._comm.size):
             return gradients, totals
         facts.settings = {key: float(v) if torch.is_tensor(v) else v for key, v in facts.settings.items()}
-        weights |= {info.name: _norm(tensor) for info, tensor in self.model.whole_masters().items()}
+        weights |= self.model.guard.audit.replicas(trained_only=True)
         facts.weights = {name: float(value) for name, value in weights.items()}
-        if require_agreement(self._comm, self._call, facts):
+        if require_agreement(self._comm, self.call, facts):
             self._engine.expect_late_gradients()
             gradients = self._engine.gradients()
             totals = self._totals(gradients)
@@ -306,16 +335,16 @@ class StepState:
         return gradients, totals
 
     def _weights_to_compare(self) -> dict[str, Any]:
-        is_audit = self._steps.bit_count() == 1 or self._steps % AUDIT_INTERVAL == 0
-        if is_audit:
-            self.model.audit_next_pass()
         if self._comm.size == 1:
             return {}
-        tensors = self.model.written_masters()
-        if is_audit:
-            tensors |= self.model.whole_masters()
-        copies = self._engine.copies() if tensors else {}
-        return {info.name: 1.0 if info in copies else _norm(tensor) for info, tensor in tensors.items()}
+        weights = {
+            name if model is self.model else f"{name} of prepared model {number + 1}": value
+            for number, model in enumerate(self.all_models)
+            for name, value in model.guard.audit.written.items()
+        }
+        if self._steps.bit_count() == 1 or self._steps % AUDIT_INTERVAL == 0:
+            weights |= self.model.guard.audit.replicas(trained_only=True)
+        return weights
 
     def _checksum(self, facts: StepFacts, weights: dict[str, Any]) -> Any:
         """Of what must be equal on all ranks, or inf where this one has news. It may lie on the device."""
@@ -342,14 +371,17 @@ class StepState:
 
     def _totals(self, gradients: list[torch.Tensor | None], checksum: Any = 0) -> Totals:
         comm, used, trained = self._comm, self._engine.grad_hooks.used, self.model.trained
-        masters = [self._engine.masters[info] for info in trained]
+        masters = self._engine.masters
+        shards = [
+            (g, masters[info].replicas) for info, g in zip(trained, gradients, strict=True) if g is not None
+        ]
         flags = Flags(
             used_any=any(used),
             used_all=all(used),
-            missed_any=any(not its and self._engine.holds(i) for i, its in zip(trained, used, strict=True)),
+            missed_any=any(is_held and not its for is_held, its in zip(self._held, used, strict=True)),
         )
         totals = Totals(
-            squared_norm=_squared_norm(masters, gradients, comm.device),
+            squared_norm=norm_term(shards, comm.device),
             loss=torch.stack(self._losses).sum() if self._losses else 0,
             weight=sum(self._weights.values()),
             checksum=checksum,
@@ -359,7 +391,7 @@ class StepState:
         self.weighting.add_terms(totals)
         if self.model.buffer_sync:
             self.model.buffer_sync.add_terms(totals)
-        return totals.all_reduce(comm, self._call)
+        return totals.all_reduce(comm, self.call)
 
     def _of_used(self, gradients: list[torch.Tensor | None], counts: Flags) -> list[torch.Tensor | None]:
         """None for each parameter that no rank used, and a tensor for each other one."""
@@ -371,27 +403,15 @@ class StepState:
             self._comm.allreduce_(flags, "max")
             used = flags.tolist()
         elif not are_all_used:
-            used = [info.current().requires_grad for info in self.model.trained]
+            with outside_subclasses():
+                used = [info.parameter.requires_grad for info in self.model.trained]
+        if self._is_readable and (are_all_used or self._config.unused_parameters == "skip"):
+            # The user has set these to None.
+            used = [
+                is_used and gradient is not None for is_used, gradient in zip(used, gradients, strict=True)
+            ]
         masters = self._engine.masters
         return [
             None if not is_used else torch.zeros_like(masters[info].data) if gradient is None else gradient
             for info, gradient, is_used in zip(self.model.trained, gradients, used, strict=True)
         ]
-
-
-def _norm(weight: torch.Tensor) -> torch.Tensor:
-    with outside_subclasses():
-        return torch.linalg.vector_norm(weight.detach().to(torch.promote_types(weight.dtype, torch.float32)))
-
-
-def _squared_norm(masters: list[Shard], gradients: list[torch.Tensor | None], device: torch.device) -> Any:
-    """This rank's term of the sum. The replicas of a shard together count it once."""
-    groups: dict[tuple[int, torch.device], list[torch.Tensor]] = {}
-    for master, gradient in zip(masters, gradients, strict=True):
-        gradient = gradient.coalesce().values() if gradient is not None and gradient.is_sparse else gradient
-        if gradient is not None and gradient.numel():
-            groups.setdefault((master.replicas, gradient.device), []).append(gradient)
-    return sum(
-        torch.nn.utils.get_total_norm(alike).to(device, torch.float64, non_blocking=True).square() / replicas
-        for (replicas, _), alike in groups.items()
-    )

@@ -12,6 +12,7 @@ from lockstep.strategies.training.state import TrainingState
 
 
 def sync_model(state: TrainingState, model: nn.Module) -> None:
+    state.refresh(model)
     comm, prepared = state.comm, state.live_model(model)
     comm.roll_call("sync_model")
     if prepared is None:

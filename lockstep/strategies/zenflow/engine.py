@@ -5,6 +5,8 @@ rank keeps its own sums until then. This is what allows accumulation, and skippi
 """
 
 import contextlib
+import dataclasses
+import functools
 import math
 import os
 import sys
@@ -16,6 +18,7 @@ from torch import nn
 from lockstep.internals.zenflow import ZenFlow
 from lockstep.models.hooks import GradientHooks
 from lockstep.models.parameters import ParamInfo
+from lockstep.models.records import ParamRecord
 from lockstep.ranks.communicator import Communicator
 from lockstep.strategies.backends.base import BackwardMode, ModelPlan, ParameterHolder
 from lockstep.strategies.backends.zero import FlatBufferEngine
@@ -83,6 +86,13 @@ class ZenFlowEngine(FlatBufferEngine):
         if everything:
             self.has_new_weights = True
             self.compute_weights.drop()
+
+    def records(self) -> dict[ParamInfo, ParamRecord]:
+        after_write = functools.partial(self.publish, everything=True)
+        return {
+            info: dataclasses.replace(each, after_write=after_write)
+            for info, each in super().records().items()
+        }
 
     def release(self) -> None:
         self.clear_gradients()

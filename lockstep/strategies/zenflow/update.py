@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from lockstep.config.zenflow import steps_between_selections
-from lockstep.errors import ConfigError, warn
+from lockstep.errors import ConfigError, LockstepError, warn
+from lockstep.models.parameters import ParamInfo
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import Backend
-from lockstep.strategies.training.step import LossScaler, StepResult, StepState
+from lockstep.strategies.training.loss_scaler import LossScaler
+from lockstep.strategies.training.step import StepResult, StepState
 from lockstep.strategies.zenflow.optimizer import ZenFlowOptimizer
 
 GIVE_LENGTH = "Set steps_per_epoch in the zenflow block, or give strategy.accumulate a loader with a length."
@@ -37,9 +39,16 @@ class ZenFlowUpdate(StepState):
             result, grad_norm=optimizer.grad_norm, full_update=optimizer.was_full_update
         )
 
-    def _write_term(self, full: torch.Tensor, gradient: torch.Tensor, master: Shard) -> None:
+    def _gather_gradient(self, gradient: Shard) -> torch.Tensor:
         # Nothing has been reduced yet, so each rank's own gradient is a term.
-        full.copy_(gradient)
+        full = gradient.data.clone()
+        self._comm.allreduce_(full)
+        return full / self._step_factor
+
+    def set_gradient(self, info: ParamInfo, full: torch.Tensor) -> None:
+        raise LockstepError(
+            "ZenFlow reduces gradients in its step, so they can't be changed. Use step(max_grad_norm=...)."
+        )
 
     def _select_interval(self) -> int:
         """In steps. At 0, DeepSpeed keeps the first selection."""

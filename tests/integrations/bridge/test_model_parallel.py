@@ -37,7 +37,7 @@ def model_for(kind):
 
 def assert_split(strategy):
     (model,) = strategy.training.models
-    assert any(map(model.engine.is_partial, model.params))
+    assert any(record.box for record in model.engine.records().values())
 
 
 def compare(script, backend, kind, ranks, folder):

@@ -1,6 +1,4 @@
-"""Writing to weights outside an update: through `strategy.edit` it works, and otherwise it is right or refused."""
-
-import copy
+"""Writing to weights outside an update: it takes effect as in plain PyTorch, or raises on all ranks."""
 
 import pytest
 import torch
@@ -8,10 +6,12 @@ from torch import nn
 
 import lockstep
 from tests.strategies.guards.outcomes import assert_right_or_refused, outcomes
-from tests.support import models
+from tests.support import models, plain_uses
 from tests.support.edits import editing, normalize_tied_rows
 from tests.support.parity import Job, assert_all_match, distance, named, regression_job
-from tests.support.ranks import FREED, every_way, on_ranks
+from tests.support.ranks import EVERY_WAY, FREED, every_way, on_ranks
+from tests.support.scripts import Loop, assert_as_plain
+from tests.support.traffic import Traffic
 
 X = torch.ones(2, 5)
 
@@ -88,29 +88,28 @@ WRITES = {
     "in place": lambda layer: layer.weight.mul_(0.5),
     "by foreach": lambda layer: torch._foreach_mul_([layer.weight], 0.5),
     "with out": lambda layer: torch.mul(layer.weight, 0.5, out=layer.weight),
-    "by assigning data": lambda layer: setattr(layer.weight, "data", layer.weight.data * 0.5),
+    "by assigning data": lambda layer: setattr(layer.weight, "data", layer.state_dict()["weight"] * 0.5),
     "to a row": lambda layer: layer.weight.data[-1].zero_(),
     "by index": lambda layer: layer.weight.__setitem__((slice(None), 0), 0.0),
     "to some rows": lambda layer: layer.weight.__setitem__(slice(4, 9), 0.0),
     "to a view of a view": lambda layer: layer.weight[2:].detach().t().mul_(0.5),
     "to the transpose": lambda layer: layer.weight.t().mul_(0.5),
     "by nn.init": lambda layer: nn.init.constant_(layer.weight, 0.1),
-    "from its own norm": lambda layer: layer.weight.div_(layer.weight.norm()),
+    "from its own norm": lambda layer: layer.weight.div_(layer.state_dict()["weight"].norm()),
     "through the state dict": lambda layer: layer.state_dict()["weight"].mul_(0.5),
 }
 
 
 @every_way("fsdp", "zero3")
-def test_a_write_between_updates_is_right_or_refused(backend):
+def test_a_write_between_updates_matches_plain_pytorch(backend):
     jobs = {
         name: regression_job(after_step=without_gradients(write), epochs=1) for name, write in WRITES.items()
     }
-    refused = assert_right_or_refused(jobs, backend, "strategy.edit")
-    assert not refused or backend not in ("local", "ddp")
+    assert_all_match(jobs, backend)
 
 
-@every_way("ddp")
-def test_in_half_precision_a_write_does_what_an_edit_does_or_is_refused(backend):
+@every_way("ddp", "zero2")
+def test_in_half_precision_a_write_does_what_an_edit_does(backend):
     def edited(write):
         def after_step(model, _, strategy):
             with strategy.edit(model):
@@ -125,28 +124,20 @@ def test_in_half_precision_a_write_does_what_an_edit_does_or_is_refused(backend)
     found = outcomes(jobs, backend, mixed_precision="bf16")
     for name in WRITES:
         with named(name):
-            if isinstance(found[name], str):
-                assert "strategy.edit" in found[name]
-            else:
-                assert distance(found[name].weights, found[name, "edited"].weights) < 1e-6
+            assert distance(found[name].weights, found[name, "edited"].weights) < 1e-6
 
 
 @every_way("zero3")
-def test_an_average_through_data_is_right_or_refused(backend):
+def test_an_average_through_data_takes_no_all_gather(backend):
     def average(target, model):
         for old, new in zip(target.parameters(), model.parameters(), strict=True):
             old.data.mul_(0.75).add_(new.data, alpha=0.25)
 
     def run(s):
         target, (model, _) = s.prepare_eval(models.mlp(1)), s.prepare(models.mlp(), models.sgd)
-        try:
+        with Traffic() as traffic:
             average(target, model)
-            return target(X), s.full_state_dict(target)
-        except lockstep.LockstepError as error:
-            refusal = str(error)
-        assert "strategy.edit" in refusal
-        with s.edit(target, model):
-            average(target, model)
+        assert traffic.calls == []
         return target(X), s.full_state_dict(target)
 
     expected = models.mlp(1)
@@ -182,25 +173,102 @@ def start_clamping(model, *_):
 
 
 @every_way("ddp", "zero3")
-def test_a_layer_that_writes_to_its_weights_is_right_or_refused(backend):
+def test_a_layer_that_writes_to_its_weights_is_right_unless_the_ranks_differ(backend):
     jobs = {
         build.__name__: Job(build=build, epochs=1, batch_size=6) for build in (with_max_norm, clamping_itself)
     }
     jobs["later"] = Job(build=clamping_itself_later, after_step=start_clamping, epochs=1, batch_size=6)
     refused = assert_right_or_refused(jobs, backend, "strategy.edit")
-    assert ("with_max_norm" in refused) == (backend != "local")
+    assert refused == (set() if backend == "local" else {"with_max_norm"})
 
 
-@pytest.mark.parametrize("backend", ["zero2", "zero3", "zero3-tight"])
-def test_a_lost_write_stops_a_save_and_an_export(backend, tmp_path):
+@every_way("ddp", "zero2", *FREED)
+def test_a_write_in_the_forward_pass_of_a_late_update_takes_effect(backend):
+    assert_as_plain(plain_uses.WRITING_LAYERS, backend)
+
+
+@every_way("ddp", "fsdp-tight")
+def test_in_half_precision_it_reaches_the_master_weights_and_leaves_the_other_elements_exact(backend):
     def run(s):
-        model, _ = s.prepare(models.mlp(), models.sgd)
+        for write in plain_uses.IN_THE_PASS.values():
+            loop = Loop(s)
+            model, optimizer = loop.prepare(models.mlp(), lambda m: torch.optim.SGD(m.parameters(), 0.0))
+            loop.train(model, optimizer, 5)
+            for layer in (model[1].up, model[3]):
+                layer.register_forward_pre_hook(lambda layer, _, write=write: write(layer))
+            loop.train(model, optimizer, 1)
+            found, plain = model.state_dict(), models.mlp()
+            for name in ("1.up", "3"):
+                before = plain.get_submodule(name).weight.detach().clone()
+                write(plain.get_submodule(name))
+                expected = plain.get_submodule(name).weight.detach()
+                assert distance(found[f"{name}.weight"], expected) < 1e-3
+                is_kept = (expected == before) & (before.abs() < 0.099)
+                assert torch.equal(found[f"{name}.weight"][is_kept], before[is_kept])
+
+    on_ranks(backend, 2, run, mixed_precision="bf16")
+
+
+def gemma3n():
+    """Its forward pass clamps a weight through `data`."""
+    import transformers
+
+    sizes = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 2,
+        "head_dim": 8,
+        "laurel_rank": 2,
+    }
+    config = transformers.Gemma3nTextConfig(
+        vocab_size=models.VOCABULARY,
+        vocab_size_per_layer_input=models.VOCABULARY,
+        hidden_size_per_layer_input=4,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        num_kv_shared_layers=0,
+        activation_sparsity_pattern=[0.0, 0.0],
+        layer_types=["sliding_attention", "full_attention"],
+        altup_coef_clip=0.01,
+        pad_token_id=None,
+        **sizes,
+    )
+    with models.seeded(0):
+        return transformers.Gemma3nForCausalLM(config)
+
+
+@every_way("fsdp-tight")
+def test_gemma_3n_trains_as_in_plain_pytorch(backend):
+    assert_all_match({"gemma 3n": Job(build=gemma3n, epochs=1, batch_size=6, max_grad_norm=1.0)}, backend)
+
+
+@every_way("ddp", "zero3", among=EVERY_WAY[1:])
+def test_ranks_that_write_differently_raise_at_any_update(backend):
+    def run(s):
+        loop = Loop(s)
+        model, optimizer = loop.prepare(models.mlp())
+        loop.train(model, optimizer, 5)
+        with pytest.raises(lockstep.RankMismatchError, match=r"3\.bias.*strategy\.edit"):  # noqa: PT012
+            model[3].bias.data.add_(torch.full((3,), s.rank() / 100))
+            loop.train(model, optimizer, 1)
+
+    on_ranks(backend, 2, run, mixed_precision="bf16")
+
+
+@every_way("ddp", "zero2", "fsdp", among=EVERY_WAY[1:])
+def test_a_write_through_an_alias_from_before_prepare_stops_a_save_and_an_export(backend, tmp_path):
+    def run(s):
+        loop, model = Loop(s), models.mlp()
+        alias = model[3].bias.data
+        model, optimizer = loop.prepare(model)
+        loop.train(model, optimizer, 5)
         if s.rank() == 1:
-            model[3].bias.data.zero_()
+            alias.zero_()
         handle = s.create_checkpoint_handle(model)
         for call in (lambda: handle.save(tmp_path), lambda: s.export(model, tmp_path)):
             with pytest.raises(lockstep.CheckpointError, match=r"3\.bias.*strategy\.edit"):
                 call()
+        assert not list(tmp_path.iterdir())
         with s.edit(model):
             model[3].bias.zero_()
         handle.save(tmp_path)
@@ -208,14 +276,17 @@ def test_a_lost_write_stops_a_save_and_an_export(backend, tmp_path):
     on_ranks(backend, 2, run, mixed_precision="bf16")
 
 
-@every_way("fsdp")
-def test_averaged_model_works_or_says_what_to_do(backend):
+@every_way("zero3", among=["fsdp", "zero3"])
+def test_a_write_to_a_state_dict_from_an_earlier_update_stops_the_next(backend):
     def run(s):
-        model, _ = s.prepare(models.mlp(), models.sgd)
-        if not s.is_model_parallel():
-            return torch.optim.swa_utils.AveragedModel(model)(X).detach()
-        with pytest.raises(lockstep.LockstepError, match=r"AveragedModel\. Copy it before prepare"):
-            torch.optim.swa_utils.AveragedModel(model)
-        return copy.deepcopy(s.broadcast_object(s.extract_model_for_serialization(model)))(X).detach()
+        loop = Loop(s)
+        model, optimizer = loop.prepare(models.mlp())
+        state = model.state_dict()
+        loop.train(model, optimizer, 1)
+        state["3.bias"].zero_()
+        with pytest.raises(lockstep.LockstepError, match=r"3\.bias.*kept from earlier"):
+            loop.train(model, optimizer, 1)
+        model.load_state_dict(state)
+        loop.step(model, optimizer)
 
-    assert distance(on_ranks(backend, 2, run)[0], models.mlp()(X).detach()) == 0
+    on_ranks(backend, 2, run)

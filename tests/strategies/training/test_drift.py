@@ -57,10 +57,9 @@ def test_weights_that_one_rank_changes_stop_the_update(backend):
         model, optimizer = s.prepare(models.mlp(), models.sgd)
         for _ in range(4):
             update(s, model, optimizer)
-        if s.rank() == 1:
-            with torch.no_grad():
-                model[3].bias.zero_()
-        with pytest.raises(lockstep.LockstepError, match=r"3\.bias.*strategy\.edit"):
+        with pytest.raises(lockstep.LockstepError, match=r"3\.bias.*strategy\.edit"):  # noqa: PT012
+            if s.rank() == 1:
+                model[3].bias.detach().zero_()
             s.step(optimizer)
 
     on_ranks(backend, 2, run)

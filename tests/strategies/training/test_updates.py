@@ -204,35 +204,27 @@ def test_ranks_generate_different_lengths_between_updates(backend, can_gather):
 
 @pytest.mark.default_cases("ddp", "fsdp", "zero2", "zero3")
 @every_backend
-def test_changes_that_would_be_lost_are_refused(backend):
+def test_a_copy_is_plain_and_what_would_be_lost_is_refused(backend):
     def run(strategy):
         model, optimizer = strategy.prepare(models.tiny_lm(), models.sgd)
         batch = default_collate(models.token_rows(2))
-        if backend not in ("local", "ddp"):
-            with pytest.raises(lockstep.LockstepError, match="load_full_state_dict"):
-                model.load_state_dict(models.tiny_lm(1).state_dict())
-            with pytest.raises(lockstep.LockstepError, match="Copy it before prepare"):
-                copy.deepcopy(model)
-            with pytest.warns(lockstep.LockstepWarning, match="full_state_dict"):
-                model.state_dict()
-        else:
-            twin = copy.deepcopy(model)
-            twin(**batch).backward()
-            assert model.embed.weight.grad is None
+        twin = copy.deepcopy(model)
+        twin(**batch).backward()
+        assert model.embed.weight.grad is None
         assert model.to(strategy.device) is model
         with pytest.raises(lockstep.LockstepError, match="can't be converted"):
             model.half()
         model.extra = torch.nn.Linear(1, 1)
-        with pytest.raises(lockstep.LockstepError, match=r"changed after prepare \(extra.weight"):
-            strategy.full_state_dict(model)
+        state = strategy.full_state_dict(model)
+        assert ("extra.weight" in state) == strategy.is_coordinator()
         del model.extra
         strategy.backward(model(**batch), model)
         strategy.step(optimizer)
         with pytest.warns(lockstep.LockstepWarning, match="no zero_grad in between"):
             strategy.backward(model(**batch), model)
         model.position.requires_grad_(True)
-        with pytest.raises(lockstep.LockstepError, match=r"unfrozen \(position\)"):
-            strategy.step(optimizer)
+        with pytest.raises(lockstep.LockstepError, match=r"changed \(position\) between backward and step"):
+            model(**batch)
 
     on_ranks(backend, 2, run, mixed_precision="bf16")
 
@@ -240,40 +232,30 @@ def test_changes_that_would_be_lost_are_refused(backend):
 @pytest.mark.default_cases("no-local", "no-zero1", "no-zero3", "bf16-ddp", "bf16-fsdp")
 @every_backend
 @pytest.mark.parametrize("precision", ["no", "bf16"])
-def test_clamping_a_weight_in_place_is_right_or_refused(backend, precision):
+def test_clamping_a_weight_in_place_takes_effect(backend, precision):
     def run(strategy):
         model, optimizer = strategy.prepare(models.mlp(), lambda m: torch.optim.SGD(m.parameters(), lr=0.0))
-        try:
-            with torch.no_grad():
-                for parameter in model.parameters():
-                    parameter.clamp_(-0.01, 0.01)
-            strategy.backward(models.regression_loss(model, BATCHES[0]), model)
-            strategy.step(optimizer)
-        except lockstep.LockstepError as error:
-            return str(error)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.clamp_(-0.01, 0.01)
+        strategy.backward(models.regression_loss(model, BATCHES[0]), model)
+        strategy.step(optimizer)
         return max(
             (float(value.abs().max()) for value in strategy.full_state_dict(model).values()), default=0.01
         )
 
     for outcome in on_ranks(backend, 2, run, mixed_precision=precision):
-        if backend == "zero3" or (backend in ("zero1", "zero2") and precision == "bf16"):
-            assert "changed in place" in outcome
-        else:
-            assert outcome == pytest.approx(0.01)
+        assert outcome == pytest.approx(0.01)
 
 
 @pytest.mark.parametrize("backend", ["ddp", "zero2"])
-def test_giving_a_weight_new_memory_is_followed_or_refused(backend):
+def test_giving_a_weight_new_memory_takes_effect(backend):
     def run(strategy):
         model, optimizer = strategy.prepare(models.mlp(), lambda m: torch.optim.SGD(m.parameters(), lr=0.0))
         model[3].bias.data = torch.ones(3)
         strategy.backward(models.regression_loss(model, BATCHES[0]), model)
-        if backend == "ddp":
-            strategy.step(optimizer)
-            assert strategy.full_state_dict(model)["3.bias"].tolist() == [1, 1, 1]
-        else:
-            with pytest.raises(lockstep.LockstepError, match="given new memory"):
-                strategy.step(optimizer)
+        strategy.step(optimizer)
+        assert strategy.full_state_dict(model)["3.bias"].tolist() == [1, 1, 1]
 
     on_ranks(backend, 1, run)
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lockstep.internals.torch import is_hook_table
 from lockstep.ranks.agreement import are_alike
 from lockstep.rng import ForkedRng
 from lockstep.strategies.training.optimizers.elementwise import class_label, wrapped_optimizers
@@ -113,7 +114,7 @@ def _clone(optimizer: Optimizer, tensors: dict[int, Any]) -> Optimizer:
     kept = set(map(id, tensors.values()))
     for each, clone in clones.items():
         attributes = {name: value for name, value in vars(each).items() if name not in ("step", "zero_grad")}
-        attributes |= {name: collections.OrderedDict() for name in attributes if name.endswith("_hooks")}
+        attributes |= {name: collections.OrderedDict() for name in attributes if is_hook_table(name)}
         vars(clone).update(copy.deepcopy(attributes, memo))
         for group in vars(clone).get("param_groups", ()):
             group["params"][:] = [p for p in group["params"] if id(p) in kept]

@@ -29,12 +29,23 @@ class FileSchedules:
         self._running: dict[Optimizer, tuple[Any, int]] = {}
 
     def add(self, optimizers: Sequence[Optimizer]) -> None:
-        for optimizer in optimizers if self.are_automatic else ():
+        if not self.are_automatic:
+            return
+        for optimizer in optimizers:
             self._rates[optimizer] = [
                 float(group.get("initial_lr", group["lr"]) or 0) for group in optimizer.param_groups
             ]
             for group in optimizer.param_groups:
                 group.setdefault(POSITION, NOT_BEGUN)
+
+    def follow_groups(self, optimizers: Sequence[Optimizer]) -> None:
+        """A group that was added joins the schedule where it stands."""
+        for optimizer in filter(self._rates.__contains__, optimizers):
+            rates = self._rates[optimizer]
+            for group in optimizer.param_groups[len(rates) :]:
+                rates.append(float(group["lr"] or 0))
+                group[POSITION] = optimizer.param_groups[0].get(POSITION, NOT_BEGUN)
+                self._running.pop(optimizer, None)
 
     def remove(self, optimizers: Sequence[Optimizer]) -> None:
         for optimizer in optimizers:
@@ -43,7 +54,9 @@ class FileSchedules:
 
     def before_step(self, optimizers: Sequence[Optimizer]) -> None:
         """Collective."""
-        for optimizer in optimizers if self.are_automatic else ():
+        if not self.are_automatic:
+            return
+        for optimizer in optimizers:
             if optimizer not in self._rates:
                 continue
             first = optimizer.param_groups[0]
@@ -61,7 +74,9 @@ class FileSchedules:
 
     def after_update(self, optimizers: Sequence[Optimizer]) -> None:
         """Not for a skipped one, as in DeepSpeed."""
-        for optimizer in optimizers if self.are_automatic else ():
+        if not self.are_automatic:
+            return
+        for optimizer in optimizers:
             if optimizer in self._running:
                 self._advance(optimizer, *self._running[optimizer], steps=1)
 

@@ -13,20 +13,26 @@ from lockstep.data.batches import to_device
 from lockstep.errors import warn
 from lockstep.internals.torch import count_as_stepped
 from lockstep.models.parameters import ParamInfo
+from lockstep.ranks.requests import RequestKind
 from lockstep.rng import CPU
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import Backend
+from lockstep.strategies.guards.state_dicts import host_values
 from lockstep.strategies.training.model import PreparedModel
 from lockstep.strategies.training.optimizers.coupling import Coupling
+from lockstep.strategies.training.optimizers.elementwise import wrapped_optimizers
 from lockstep.strategies.training.optimizers.owners import Owners, choose_owners
 from lockstep.strategies.training.optimizers.prepared import NOT_SETTINGS, PreparedOptimizer, parameters_of
 from lockstep.strategies.training.optimizers.rebinding import blank_state, placeholder, rebind
+from lockstep.strategies.training.optimizers.state_view import Elementwise
 
 # Methods beside `step` that change the weights, as those of schedule-free optimizers do.
 MODES = {"train": True, "eval": False, "sync_lookahead": None, "swap_swa_sgd": None}
 
 
 class FullTensorOptimizer(PreparedOptimizer):
+    scales_in_place = False
+
     def __init__(
         self, optimizer: Optimizer, model: PreparedModel, backend: Backend, index: int, coupling: Coupling
     ) -> None:
@@ -37,6 +43,12 @@ class FullTensorOptimizer(PreparedOptimizer):
         owner_of = choose_owners(trained, 1 if self._coupling == Coupling.ALL else comm.size)
         self._owners = Owners(comm, model.engine.masters, owner_of)
         self._are_full = False
+        # Whether any rank may have state, and all parameters' outlines, which their owners send once after a change.
+        self._has_state = any(each.state for each in wrapped_optimizers(optimizer))
+        self._outlines: dict[tuple[str, str], dict[str, Any]] | None = None
+        self._share_outlines = model.requests.register(
+            RequestKind.READ, self._gather_outlines, model.patches, is_served=model.guard.requests.is_served
+        )
         super().__init__(optimizer, model, backend, index)
         for name in MODES:
             if hasattr(optimizer, name):
@@ -66,11 +78,70 @@ class FullTensorOptimizer(PreparedOptimizer):
         return tensor
 
     def _take_over(self, earlier: dict[ParamInfo, dict[str, Any]]) -> None:
+        # Its own tables keep the tensors. Only `param_groups` has the model's parameters between steps.
         rebind(self.optimizer, {id(info.given): tensor for info, tensor in self.tensors.items()})
+        back = {id(tensor): info.parameter for info, tensor in self.tensors.items()}
+        self.model.patches.on_undo(rebind, self.optimizer, back)
         super()._take_over(earlier)
         for info, state in earlier.items():
             if not self.holds(info.name):
                 self._put_state(info, blank_state(state, info.shape, self.tensors[info]))
+
+    def cut(self, info: ParamInfo, key: str, value: Any) -> Any:
+        if self.holds(info.name) or not self._is_elementwise(key, host_values(value), info.shape):
+            return super().cut(info, key, value)
+        return Shard(shape=info.shape, data=torch.zeros_like(self.tensors[info], dtype=value.dtype))
+
+    def outline(self, info: ParamInfo, prefix: str, local: dict[str, Any]) -> dict[str, Any]:
+        """Collective, when it is first asked after a step."""
+        if self._outlines is None:
+            self._share_outlines("a read of optimizer.state, which is sharded, so do that on all ranks")
+        if self.holds(info.name):
+            return super().outline(info, prefix, local)
+        assert self._outlines is not None
+        return self._outlines.setdefault((info.name, prefix), {})
+
+    def _gather_outlines(self, *_: object) -> None:
+        assert self.view is not None
+        own = {
+            (info.name, prefix): super(FullTensorOptimizer, self).outline(info, prefix, dict(local))
+            for prefix in self.state_owners
+            for info in self._owners.mine
+            if (local := self.view.local_state(prefix, info))
+        }
+        self._outlines = {
+            key: each for theirs in self._comm.allgather_object(own) for key, each in theirs.items()
+        }
+
+    def shard_of(self, info: ParamInfo, value: Any, dtype: torch.dtype) -> Shard:
+        own = value if self.holds(info.name) else self._layouts[info].data.new_empty(0, dtype=dtype)
+        return Shard(shape=info.shape, data=own)
+
+    def put_value(self, info: ParamInfo, prefix: str, local: dict[str, Any], key: str, value: Any) -> None:
+        self._has_state = True
+        if self.holds(info.name):
+            super().put_value(info, prefix, local, key, value)
+        elif self._outlines is not None:
+            is_elementwise = isinstance(value, Shard) or self._is_elementwise(key, value, info.shape)
+            known = Elementwise(value.data.dtype) if is_elementwise else value
+            self._outlines.setdefault((info.name, prefix), {})[key] = known
+
+    def drop_value(self, info: ParamInfo, prefix: str, local: dict[str, Any], key: str) -> None:
+        self.outline(info, prefix, local).pop(key)
+        local.pop(key, None)
+
+    def may_have_state_elsewhere(self, info: ParamInfo) -> bool:
+        return self._has_state and info.is_trained
+
+    @contextlib.contextmanager
+    def on_shards(self) -> Iterator[None]:
+        with super().on_shards():
+            yield
+        self._outlines = None
+
+    def install(self, groups: list[dict[str, Any]], state: dict[str, dict[str, Any]]) -> None:
+        self._has_state = True
+        super().install(groups, state)
 
     def holds(self, parameter: str) -> bool:
         return self._owners.owner_of.get(self._params_by_name[parameter]) == self._comm.rank
@@ -106,7 +177,8 @@ class FullTensorOptimizer(PreparedOptimizer):
     def _full_weights(self, call: str) -> Iterator[bool]:
         """Yields whether this rank is to call the optimizer."""
         comm, masters, owners = self._comm, self.model.engine.masters, self._owners
-        with comm.inside(call):
+        self._has_state = True
+        with comm.inside(call), self.on_shards():
             for info, full in owners.gather({info: masters[info].data for info in owners.owner_of}).items():
                 self.tensors[info].data = full
             self._are_full = True

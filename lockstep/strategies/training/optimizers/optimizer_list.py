@@ -54,12 +54,9 @@ class OptimizerList:
         self._member_of = {info.name: member for member in members for info in member.tensors}
         self._member_of |= {member.global_key: member for member in members}
 
-    def require_unchanged(self) -> None:
+    def require_gradients_were_computed(self) -> None:
         for member in self.members:
-            member.require_unchanged()
-
-    def switched_off(self) -> set[int]:
-        return {place for member in self.members for place in member.switched_off()}
+            member.require_gradients_were_computed()
 
     def settings(self) -> dict[str, Any]:
         return {

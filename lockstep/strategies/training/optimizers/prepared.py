@@ -1,5 +1,6 @@
 """The user's own optimizer, set to work on this rank's shard of the master weights."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -7,14 +8,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lockstep.errors import LockstepError, abridge
-from lockstep.internals.torch import outside_subclasses, scale_all
 from lockstep.models.parameters import ParamInfo
 from lockstep.pytree import map_tensors
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import Backend
+from lockstep.strategies.guards.state_dicts import host_values
 from lockstep.strategies.training.model import PreparedModel
 from lockstep.strategies.training.optimizers import kernels
 from lockstep.strategies.training.optimizers.elementwise import class_label, wrapped_optimizers
+from lockstep.strategies.training.optimizers.state_view import Elementwise, StateView
 from lockstep.strategies.training.optimizers.subclass_state import flatten_subclass, unflatten_subclass
 
 # A parameter with no dimensions has the shape of a counter, so only the name tells its state from one.
@@ -36,44 +38,55 @@ def host_adam_for(optimizer: Optimizer, backend: Backend) -> Any:
 
 
 class PreparedOptimizer:
+    # Whether a step leaves the engine's gradients unscaled and clipped.
+    scales_in_place = True
+
     def __init__(self, optimizer: Optimizer, model: PreparedModel, backend: Backend, index: int = 0) -> None:
         self.optimizer = optimizer
         self.model = model
         self.members = [self]
         self.algorithm = kernels.algorithm_name(optimizer)
-        self.is_sharded = is_sharded = backend.shards_optimizer
+        self.is_sharded = backend.shards_optimizer
         # In a checkpoint, it stands for a parameter's name where state belongs to none.
         self.global_key = f".optimizer{index}"
         self._params_by_name = {info.name: info for info in model.params}
-        params = {id(info.given): info for info in model.params}
-        self._grouped = [[params[id(p)] for p in group["params"]] for group in optimizer.param_groups]
+        self._grouped = [
+            list(filter(None, map(model.find_param, g["params"]))) for g in optimizer.param_groups
+        ]
         self._group_number = {info: number for number, infos in enumerate(self._grouped) for info in infos}
-        self._frozen = [info for info in self._group_number if not info.is_trained]
         # Where each of its parameters is among the model's trained ones.
         self._places = {info: place for place, info in enumerate(model.trained) if info in self._group_number}
         self.chain = wrapped_optimizers(optimizer)
         # By the prefix of its keys in a checkpoint: each optimizer of a wrapper that has a state of its own.
         distinct = {id(each.state): each for each in reversed(self.chain)}
-        state_owners = [each for each in self.chain if each in distinct.values()]
-        self._state_owners = {
-            f"inner{depth}." if depth else "": owner for depth, owner in enumerate(state_owners)
-        }
+        owners = [each for each in self.chain if each in distinct.values()]
+        self.state_owners = {f"inner{depth}." if depth else "": owner for depth, owner in enumerate(owners)}
         earlier = {info: state for info in self._group_number if (state := self._state_of(info.given))}
+        for owner in owners:
+            for info in self._group_number:
+                owner.state.pop(info.given, None)
+        for group in optimizer.param_groups:
+            # A deferred parameter has been replaced by a real one.
+            group["params"][:] = [
+                found.parameter if (found := model.find_param(p)) else p for p in group["params"]
+            ]
+        self._members = self._current_members()
         self._layouts = {info: self._layout_of(info) for info in self._group_number}
         self.tensors = {info: self._tensor_for(info) for info in self._group_number}
-        for group, infos in zip(optimizer.param_groups, self._grouped, strict=True):
-            group["params"][:] = [self.tensors[info] for info in infos]
         self._trained = [self.tensors[info] for info in self._places]
         self._can_fuse = class_label(optimizer) in kernels.FUSED_ON
         self._host_adam = host_adam_for(optimizer, backend)
-        if self._host_adam is None and not any(info.is_sparse for info in self._places):
-            kernels.choose_kernel(optimizer, self._trained)
-        self._take_over(earlier)
-        model.patches.add_hook(self.chain[-1].register_load_state_dict_pre_hook(self._check_loaded_shapes))
-        if is_sharded:
-            # These never have a `.grad` that the user could clip.
-            shards = {info: [tensor] for info, tensor in self.tensors.items()}
-            model.traps.append(model.guard.trap(shards, are_optimizers=True))
+        is_dense = not any(info.is_sparse for info in self._places)
+        self.has_chosen_kernel = (
+            self._host_adam is None and is_dense and kernels.choose_kernel(optimizer, self._trained)
+        )
+        self.view = StateView(self, model.guard.requests, index) if self.is_sharded else None
+        with self.on_shards():
+            self._take_over(earlier)
+
+    def on_shards(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, the optimizer holds what it steps in place of the model's parameters."""
+        return self.view.on_shards() if self.view else contextlib.nullcontext()
 
     def _layout_of(self, info: ParamInfo) -> Shard:
         """The elements of a parameter that this rank steps, if it `holds` any."""
@@ -88,28 +101,26 @@ class PreparedOptimizer:
         )
 
     def _take_over(self, earlier: dict[ParamInfo, dict[str, Any]]) -> None:
-        for owner in self._state_owners.values():
-            for info in self.tensors:
-                owner.state.pop(info.given, None)
         for info, state in earlier.items():
             if self.holds(info.name):
-                self._put_state(info, self._cut_state(info, state))
+                self._put_state(info, state)
 
-    def require_unchanged(self) -> None:
-        sizes = [len(group["params"]) for group in self.optimizer.param_groups]
-        with outside_subclasses():
-            thawed = [info.name for info in self._frozen if info.current().requires_grad]
-        if thawed or sizes != [len(members) for members in self._grouped]:
-            raise LockstepError(
-                f"Parameters were {f'unfrozen ({abridge(thawed)})' if thawed else 'added to the optimizer'} "
-                "after prepare, and have no master weights. Prepare the model with all that will ever be "
-                "trained, and then freeze what should wait with requires_grad_(False)."
-            )
+    def _current_members(self) -> list[list[int]]:
+        return [list(map(id, group["params"])) for group in self.optimizer.param_groups]
 
-    def switched_off(self) -> set[int]:
-        """Of the trained parameters, those whose tensor in `param_groups` has been told to require no gradient."""
-        with outside_subclasses():
-            return {place for info, place in self._places.items() if not self.tensors[info].requires_grad}
+    def has_new_groups(self) -> bool:
+        return self._current_members() != self._members
+
+    def require_gradients_were_computed(self) -> None:
+        if self.has_new_groups():
+            held = set(map(id, parameters_of(self.optimizer)))
+            if late := sorted(
+                info.name for info in self.model.denied_gradients if id(info.parameter) in held
+            ):
+                raise LockstepError(
+                    f"Parameters were added to the optimizer in the middle of an update ({abridge(late)}), which has "
+                    "computed no gradients for them. Add them between step and the next forward pass."
+                )
 
     def settings(self) -> dict[str, Any]:
         """The numbers that steer a step, such as each group's learning rate."""
@@ -124,81 +135,99 @@ class PreparedOptimizer:
 
     def step(self, gradients: list[torch.Tensor | None], factor: float) -> None:
         """Step on `gradients` times `factor`. A parameter whose gradient is None is left alone."""
-        self._step_on([gradients[place] for place in self._places.values()], factor)
+        with self.on_shards():
+            self._step_on([gradients[place] for place in self._places.values()], factor)
 
     def _step_on(self, gradients: list[torch.Tensor | None], factor: float) -> None:
         for tensor, gradient in zip(self._trained, gradients, strict=True):
             if tensor.grad is not gradient:
                 tensor.grad = gradient
         if self._host_adam is None:
-            _run_kernel(self.optimizer, [g for g in gradients if g is not None], factor, self._can_fuse)
+            kernels.run_kernel(
+                self.optimizer, [g for g in gradients if g is not None], factor, self._can_fuse
+            )
         else:
             self._host_adam.step(self.optimizer, factor)
-        for tensor in self._trained if self.is_sharded else []:
-            tensor.grad = None
+        if self.is_sharded:
+            for tensor in self._trained:
+                tensor.grad = None
 
     def _state_of(self, tensor: torch.Tensor) -> dict[str, Any]:
         return {
             f"{prefix}{key}" if prefix else key: value
-            for prefix, owner in self._state_owners.items()
+            for prefix, owner in self.state_owners.items()
             for key, value in owner.state.get(tensor, {}).items()
         }
 
     def _global_state(self) -> dict[str, Any]:
         return {
             f"{prefix}{key}": value
-            for prefix, owner in self._state_owners.items()
+            for prefix, owner in self.state_owners.items()
             for key, value in owner.state.items()
             if isinstance(key, str)
         }
 
     def _state_owner_of(self, key: str) -> tuple[Any, str]:
-        prefix = next(prefix for prefix in reversed(self._state_owners) if str(key).startswith(prefix))
-        return self._state_owners[prefix], key.removeprefix(prefix) if prefix else key
+        prefix = next(prefix for prefix in reversed(self.state_owners) if str(key).startswith(prefix))
+        return self.state_owners[prefix], key.removeprefix(prefix) if prefix else key
 
     def _is_elementwise(self, key: str, value: Any, shape: tuple[int, ...]) -> bool:
         is_counter = not shape and self._state_owner_of(key)[1] in COUNTERS
         return type(value) in (torch.Tensor, nn.Parameter) and value.shape == shape and not is_counter
 
-    def _cut_state(self, info: ParamInfo, state: dict[str, Any]) -> dict[str, Any]:
-        """The state that an optimizer had for a whole parameter, for this rank's shard of it."""
-        state = dict(state)
-        for key, value in state.items():
-            if self._is_elementwise(key, value, info.shape):
-                layout = self._layouts[info]
-                dtype = info.master_dtype if value.is_floating_point() else value.dtype
-                state[key] = layout.like(torch.empty_like(layout.data, dtype=dtype))
-                state[key].fill_from(value.to_dense())
-        return state
+    def cut(self, info: ParamInfo, key: str, value: Any) -> Any:
+        """This rank's shard of state that has the parameter's shape. Other values are returned as they are."""
+        value = host_values(value)
+        if not self._is_elementwise(key, value, info.shape):
+            return value
+        layout = self._layouts[info]
+        dtype = info.master_dtype if value.is_floating_point() else value.dtype
+        shard = layout.like(torch.empty_like(layout.data, dtype=dtype))
+        shard.fill_from(value.to_dense())
+        return shard
 
     def _put_state(self, info: ParamInfo, state: dict[str, Any]) -> None:
-        tensor, group = self.tensors[info], self.optimizer.param_groups[self._group_number[info]]
-        for owner in self._state_owners.values():
+        tensor = self.tensors[info]
+        for owner in self.state_owners.values():
             owner.state.pop(tensor, None)
         for saved_key, value in state.items():
             owner, key = self._state_owner_of(saved_key)
-            if isinstance(value, Shard):
-                value = value.data
-            elif key == "step":
-                value = kernels.step_counter(owner, group, tensor, value)
-            elif key != "mu_product" or group.get("capturable"):
-                value = unflatten_subclass(map_tensors(lambda part: part.to(tensor.device), value))
-            owner.state[tensor][key] = value
+            owner.state[tensor][key] = self._as_kept(info, owner, key, self.cut(info, saved_key, value))
 
-    def _check_loaded_shapes(self, optimizer: Optimizer, loaded: dict[str, Any]) -> None:
-        indices = [index for group in loaded["param_groups"] for index in group["params"]]
-        for index, (info, tensor) in zip(indices, self.tensors.items(), strict=False):
-            for value in loaded["state"].get(index, {}).values() if tensor.shape != info.shape else ():
-                if isinstance(value, torch.Tensor) and value.ndim and value.shape != tensor.shape:
-                    raise LockstepError(
-                        "This optimizer holds only this rank's part of the state, so it can't load a whole "
-                        "one. Load it before prepare, or use a checkpoint handle."
-                    )
+    def _as_kept(self, info: ParamInfo, owner: Optimizer, key: str, value: Any) -> Any:
+        tensor, group = self.tensors[info], self.optimizer.param_groups[self._group_number[info]]
+        if isinstance(value, Shard):
+            return value.data
+        if key == "step":
+            return kernels.step_counter(owner, group, tensor, value)
+        if key == "mu_product" and not group.get("capturable"):
+            return value
+        return unflatten_subclass(map_tensors(lambda part: part.to(tensor.device), value))
+
+    # What the user sees of sharded state: see `LocalState`.
+
+    def outline(self, info: ParamInfo, prefix: str, local: dict[str, Any]) -> dict[str, Any]:
+        shape = self.tensors[info].shape
+        return {
+            key: Elementwise(value.dtype) if self._is_elementwise(key, value, shape) else value
+            for key, value in local.items()
+        }
+
+    def shard_of(self, info: ParamInfo, value: Any, dtype: torch.dtype) -> Shard:
+        return self._layouts[info].like(value)
+
+    def put_value(self, info: ParamInfo, prefix: str, local: dict[str, Any], key: str, value: Any) -> None:
+        local[key] = self._as_kept(info, self.state_owners[prefix], key, self.cut(info, key, value))
+
+    def drop_value(self, info: ParamInfo, prefix: str, local: dict[str, Any], key: str) -> None:
+        del local[key]
+
+    def may_have_state_elsewhere(self, info: ParamInfo) -> bool:
+        return False
 
     # What a checkpoint needs: see `LiveOptimizer`.
 
     def groups(self) -> list[dict[str, Any]]:
-        self.require_unchanged()
         return [
             {key: value for key, value in group.items() if key not in NOT_SETTINGS}
             | {"params": [info.name for info in members]}
@@ -206,6 +235,10 @@ class PreparedOptimizer:
         ]
 
     def state(self) -> dict[str, dict[str, Any]]:
+        with self.on_shards():
+            return self._state()
+
+    def _state(self) -> dict[str, dict[str, Any]]:
         states = {
             info.name: {
                 # SGD's momentum of a sparse gradient is sparse, and works as well when it is dense.
@@ -235,6 +268,10 @@ class PreparedOptimizer:
         return layout.like(torch.empty_like(layout.data, dtype=dtype, device=device))
 
     def install(self, groups: list[dict[str, Any]], state: dict[str, dict[str, Any]]) -> None:
+        with self.on_shards():
+            self._install(groups, state)
+
+    def _install(self, groups: list[dict[str, Any]], state: dict[str, dict[str, Any]]) -> None:
         for group, settings in zip(self.optimizer.param_groups, groups, strict=True):
             group.update({key: value for key, value in settings.items() if key not in NOT_SETTINGS})
         for info in (info for info in self.tensors if self.holds(info.name)):
@@ -249,32 +286,9 @@ class PreparedOptimizer:
             owner.state[key] = value
 
     def _state_on_gpu(self, info: ParamInfo, key: str, dtype: torch.dtype) -> torch.Tensor | None:
-        live: Any = self._state_of(self.tensors[info]).get(key)
+        owner, own_key = self._state_owner_of(key)
+        prefix = str(key).removesuffix(str(own_key))
+        own = self.view.local_state(prefix, info) if self.view else owner.state.get(info.parameter, {})
+        live: Any = own.get(own_key)
         fits = self._is_elementwise(key, live, self.tensors[info].shape) and live.dtype == dtype
         return live if fits and live.is_cuda and not live.is_sparse else None
-
-
-def _run_kernel(optimizer: Optimizer, gradients: list[torch.Tensor], factor: float, can_fuse: bool) -> None:
-    """Step on `gradients` times `factor`, which a fused kernel applies in the same pass over memory."""
-    is_fused = can_fuse and all(g.get("fused") for g in optimizer.param_groups)
-    if is_fused and isinstance(optimizer, torch.optim.SGD):
-        _even_out_momentum(optimizer)
-    # The kernel would copy its scale to a second device without waiting for it.
-    if factor != 1 and is_fused and factor > 1e-30 and len({gradient.device for gradient in gradients}) == 1:
-        vars(optimizer)["grad_scale"] = torch.full(
-            (), 1 / factor, dtype=torch.float32, device=gradients[0].device
-        )
-    elif factor != 1:
-        scale_all(gradients, factor)
-    try:
-        optimizer.step()
-    finally:
-        vars(optimizer).pop("grad_scale", None)
-
-
-def _even_out_momentum(optimizer: Optimizer) -> None:
-    """Fused SGD can't take a parameter's first step together with another's later one."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"] if group["momentum"] and not group["dampening"] else []:
-            if parameter.grad is not None and optimizer.state[parameter].get("momentum_buffer") is None:
-                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

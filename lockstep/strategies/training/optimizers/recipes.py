@@ -51,8 +51,9 @@ def build_optimizer(
             )
     else:
         built = _from_trainer_config(model, recipe, rate)
-    for optimizer in as_list(built) if block else ():
-        _check_against_block(optimizer, block)  # type: ignore[arg-type]
+    if block:
+        for optimizer in as_list(built):
+            _check_against_block(optimizer, block)  # type: ignore[arg-type]
     return list(built) if isinstance(built, tuple) else built
 
 

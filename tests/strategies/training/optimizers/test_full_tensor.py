@@ -266,7 +266,8 @@ def test_owners_share_out_state_and_work():
         )
         strategy.backward(models.lm_loss(model, default_collate(models.token_rows(2))), model)
         strategy.step(optimizer)
-        return sum(state["momentum_buffer"].numel() for state in optimizer.state.values())
+        with strategy.training.live_optimizer(optimizer).on_shards():
+            return sum(state["momentum_buffer"].numel() for state in optimizer.state.values())
 
     (whole,), parts = on_ranks("local", 1, run), on_ranks("fsdp", 4, run)
     assert sum(parts) == whole

@@ -80,7 +80,13 @@ def test_what_cannot_be_right_is_refused_and_leaves_the_model_usable(backend):
         with pytest.raises(lockstep.LockstepError, match=r"strategy\.backward\(loss, model\)"):
             models.regression_loss(model, BATCH).backward()
         optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
-        with pytest.raises(lockstep.LockstepError, match="added to the optimizer after prepare"):
+        with pytest.raises(lockstep.ConfigError, match="not parameters of this model"):
+            model(BATCH[0])
+        optimizer.param_groups.pop()
+        strategy.prepare(model, optimizer)
+        strategy.backward(models.regression_loss(model, BATCH), model)
+        optimizer.add_param_group({"params": model[3].parameters()})
+        with pytest.raises(lockstep.LockstepError, match=r"in the middle of an update \(3\.bias"):
             strategy.step(optimizer)
 
     on_ranks(backend, 2, run)

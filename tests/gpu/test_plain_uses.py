@@ -1,0 +1,38 @@
+"""A prepared model and its optimizer behave like plain ones on CUDA too."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support import plain_uses
+from tests.support.gpu_activity import memory_in_use
+from tests.support.gpu_ranks import on_gpus
+from tests.support.ranks import every_way
+from tests.support.scripts import assert_as_plain
+
+SCRIPTS = plain_uses.STATE | plain_uses.CHANGES | plain_uses.WRITING_LAYERS
+SOME = ["resume after prepare", "averaging state dicts", "resetting state", "unfreeze", "through data"]
+
+
+@every_way("fsdp-tight")
+@pytest.mark.parametrize("names", [SOME, pytest.param(list(SCRIPTS), marks=pytest.mark.full)], ids=len)
+def test_state_changes_and_writes_match_plain_pytorch(backend, names):
+    assert_as_plain({name: SCRIPTS[name] for name in names}, backend, launch=on_gpus)
+
+
+@every_way(among=["fsdp", "zero2", "zero3"])
+def test_so_they_do_with_an_offloaded_optimizer(backend):
+    assert_as_plain({name: SCRIPTS[name] for name in SOME}, backend, launch=on_gpus, offload_optimizer=True)
+
+
+@every_way("fsdp", among=["fsdp", "zero3"])
+def test_a_state_dict_names_the_device_and_takes_its_memory_only_for_what_is_used(backend):
+    def run(s):
+        model = s.prepare_eval(nn.Sequential(*(nn.Linear(256, 256) for _ in range(4))))
+        before = memory_in_use()
+        state = model.state_dict()
+        assert memory_in_use() - before < 256 * 256
+        assert {value.device for value in state.values()} == {s.device}
+        assert torch.equal(state["0.weight"] @ torch.eye(256, device=s.device), model[0].weight)
+
+    on_gpus(backend, 2, run)
