@@ -17,7 +17,7 @@ from torch import nn
 from lockstep.environment import changed_environment
 from lockstep.errors import ConfigError
 from lockstep.internals.shared_patches import SharedPatches
-from lockstep.internals.torch import all_gather_flat, reduce_scatter_flat
+from lockstep.internals.torch import all_gather_flat, outside_torch_functions, reduce_scatter_flat
 from lockstep.patches import Patches, do_nothing, patched
 from lockstep.transfers import copy_flat, empty_on_host, pin, pin_together, upload
 
@@ -206,7 +206,9 @@ class FlatPartition:
         return int(parameter.storage_offset() - self._weights.storage_offset())
 
     def accumulate(self, parameter: torch.Tensor) -> None:
-        self._optimizer._fill_param_grad_accum_attribute(parameter)
+        # DeepSpeed's many uses of `data` are none of the guard's business.
+        with outside_torch_functions():
+            self._optimizer._fill_param_grad_accum_attribute(parameter)
 
     def accumulate_late(self, parameter: Any, gradient: torch.Tensor) -> None:
         """After a reduction, start the parameter's next sum with `gradient`."""
@@ -220,11 +222,12 @@ class FlatPartition:
         if self._is_on_host:
             self._optimizer._get_compact_grad_partition_buffer(0).flat_partition.copy_(self._host_gradient)
             self._is_on_host = False
-        self._optimizer.setup_buckets()
-        self._optimizer.reduce_independent_p_g_buckets_and_remove_grads(parameter, 0)
+        with outside_torch_functions():
+            self._optimizer.setup_buckets()
+            self._optimizer.reduce_independent_p_g_buckets_and_remove_grads(parameter, 0)
 
     def finish_reduction(self) -> None:
-        with _waiting_on_the_gpu(self._optimizer.reduction_stream):
+        with _waiting_on_the_gpu(self._optimizer.reduction_stream), outside_torch_functions():
             self._optimizer.independent_gradient_partition_epilogue()
         self._optimizer.zero_grad()
 

@@ -67,7 +67,9 @@ class _WatchedData:
         return alias
 
     def __set__(self, tensor: Any, value: Any) -> None:
-        if not (listeners and _is_users_code() and _tell_of_assignment(tensor, value)):
+        if not _is_users_code():
+            _DATA.__set__(tensor, value)
+        elif not _tell_of_assignment(tensor, value):
             _DATA.__set__(tensor, value if isinstance(tensor, Intercepted) else _with_own_memory(value))
 
 

@@ -21,33 +21,14 @@ from lockstep.internals.torch import (
     version,
 )
 from lockstep.pytree import replace_tensors, tensors_in
-from lockstep.strategies.guards.interceptor import CONVERSIONS, MEMORY, Use, intercepting_subclass
+from lockstep.strategies.guards.interceptor import CONVERSIONS, MEMORY, Use, intercepting_subclass, words
 from lockstep.strategies.guards.sharded_tensor import ShardedTensor
 from lockstep.strategies.guards.writes import fingerprint
 
 # Each element of the result depends on the same element of the operands alone, so shards will do.
-ELEMENTWISE = frozenset(
-    [
-        "add_",
-        "sub_",
-        "mul_",
-        "div_",
-        "lerp_",
-        "addcmul_",
-        "addcdiv_",
-        "clamp_",
-        "clamp_min_",
-        "clamp_max_",
-        "copy_",
-        "fill_",
-        "zero_",
-        "masked_fill_",
-        "__iadd__",
-        "__isub__",
-        "__imul__",
-        "__idiv__",
-        "__itruediv__",
-    ]
+ELEMENTWISE = words(
+    """add_ sub_ mul_ div_ lerp_ addcmul_ addcdiv_ clamp_ clamp_min_ clamp_max_ copy_ fill_ zero_ masked_fill_
+    __iadd__ __isub__ __imul__ __idiv__ __itruediv__"""
 )
 FOREACH = "_foreach_"
 LINK = "_lockstep_link"
@@ -162,6 +143,12 @@ def cut_aliases_loose(source: ShardedTensor) -> None:
             set_raw_data(alias, link.view_of(full))
         link.is_loose = True
     source.aliases.clear()
+
+
+def move_aliases(old: ShardedTensor, new: ShardedTensor) -> None:
+    for key, alias in old.aliases.items():
+        link: Any = link_of(alias)
+        link.source, link.generation, new.aliases[key] = new, None, alias
 
 
 def read(source: ShardedTensor, *, is_exact: bool) -> torch.Tensor:

@@ -7,7 +7,7 @@ import torch
 
 from lockstep.errors import LockstepError, abridge
 from lockstep.internals.tensor_data import raw_data
-from lockstep.internals.torch import outside_torch_functions
+from lockstep.internals.torch import outside_torch_functions, storage_id
 from lockstep.models.parameters import ParamInfo
 from lockstep.models.records import Holding, ParamRecord
 from lockstep.strategies.backends.base import Engine
@@ -34,6 +34,16 @@ class WriteAudit:
         self.at_rest = WriteWatch(params, [info.parameter for info in params], may_move=may_move)
         # Aliases that were taken in a pass, of memory that has since been freed or replaced.
         self._outlived: list[DataAlias] = []
+
+    def take_over_aliases(self, earlier: "WriteAudit", params: Mapping[ParamInfo, ParamInfo]) -> None:
+        """`params` has this model's parameter for each of the earlier one's."""
+        self.former.add(earlier.former)
+        for each in (*earlier.at_rest.aliases, *earlier._outlived):
+            if (alias := each.alias()) is not None and each.info in params:
+                each.info = params[each.info]
+                with outside_torch_functions():
+                    is_live = storage_id(alias) == storage_id(each.info.parameter)
+                (self.at_rest.aliases if is_live else self._outlived).append(each)
 
     def watch(self, params: list[ParamInfo]) -> WriteWatch:
         """For the tensors that the model holds for `params` until `finish`."""

@@ -107,6 +107,21 @@ class ParameterGuard:
         patches.on_undo(self.audit.at_rest.close)
         patches.on_undo(self.requests.finders.clear)
 
+    def take_over_aliases(self, earlier: "ParameterGuard") -> None:
+        """The model has been prepared again, and the aliases that the user has kept go on standing for its weights."""
+        by_id = {id(info.parameter): info for info in self.weights}
+        pairs = {
+            old: new
+            for old in earlier.weights
+            if (new := by_id.get(id(old.parameter))) and new.shape == old.shape
+        }
+        for old, new in pairs.items():
+            before, weight = earlier.weights[old], self.weights[new]
+            access.move_aliases(before, weight)
+            if before.handed_out:
+                weight.handed_out, self.status.handed_out[weight] = before.handed_out, None
+        self.audit.take_over_aliases(earlier.audit, pairs)
+
     def remove_engine_attributes(self) -> None:
         """After a failure to start, that is all but the user's."""
         for info, own in self.attributes.items():

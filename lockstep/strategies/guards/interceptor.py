@@ -11,26 +11,26 @@ from lockstep.internals.torch import outside_subclasses
 from lockstep.pytree import tensors_in
 
 
-def _words(text: str) -> frozenset[str]:
+def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # Uses that read no values. These describe the logical tensor, of which a rank may hold a shard.
-DESCRIPTIONS = _words(
+DESCRIPTIONS = words(
     """shape size dim ndim ndimension numel nelement dtype itemsize nbytes element_size is_floating_point is_complex
     __len__ new_empty new_zeros new_ones new_full new_tensor empty_like zeros_like ones_like full_like rand_like
     randn_like randint_like"""
 )
-MEMORY = _words("stride is_contiguous storage_offset untyped_storage storage data_ptr")
+MEMORY = words("stride is_contiguous storage_offset untyped_storage storage data_ptr")
 # These concern the object itself, as do all attributes that are not named here.
-OWN = _words(
+OWN = words(
     """requires_grad_ register_hook register_post_accumulate_grad_hook retain_grad is_pinned is_shared is_inference
     get_device _is_view _has_compatible_shallow_copy_type __dir__ __hash__ backward"""
 )
-VALUE_ATTRIBUTES = _words("data grad T mT H mH real imag")
+VALUE_ATTRIBUTES = words("data grad T mT H mH real imag")
 # They return the tensor itself where nothing is to be converted.
-CONVERSIONS = _words("to cuda float double half bfloat16")
-IN_PLACE_OPERATORS = _words("__iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__ __setitem__")
+CONVERSIONS = words("to cuda float double half bfloat16")
+IN_PLACE_OPERATORS = words("__iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__ __setitem__")
 
 
 class Use:
@@ -67,7 +67,10 @@ class Use:
 
 
 def intercepting_subclass(kind: Any, handle: Callable[[Use, list[Any]], Any], **members: Any) -> type:
-    """`handle` gets each use with its intercepted tensors and their classes. Meanwhile they have their plain ones."""
+    """`handle` gets each use with its intercepted tensors and their classes. Meanwhile they have their plain ones.
+
+    One that it takes out of that list stays plain.
+    """
 
     def torch_function(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         found = {id(t): (t, type(t)) for t in tensors_in((args, kwargs)) if isinstance(t, Intercepted)}
@@ -76,10 +79,11 @@ def intercepting_subclass(kind: Any, handle: Callable[[Use, list[Any]], Any], **
                 return function(*args, **kwargs or {})
         for tensor, subclass in found.values():
             tensor.__class__ = subclass.plain_class
+        intercepted = list(found.values())
         try:
-            return handle(Use(function, args, kwargs or {}), list(found.values()))
+            return handle(Use(function, args, kwargs or {}), intercepted)
         finally:
-            for tensor, subclass in found.values():
+            for tensor, subclass in intercepted:
                 tensor.__class__ = subclass
 
     members |= {

@@ -16,45 +16,47 @@ from lockstep.strategies.guards.interceptor import CONVERSIONS, MEMORY, Use, int
 OVERWRITES = frozenset({"copy_", "fill_", "zero_", "normal_", "uniform_", "kaiming_uniform_", "constant_"})
 
 
+NO_WEIGHTS = (
+    "This model was sharded by a strategy that has released it or shut down, and has no weights. Take them before "
+    "that, with strategy.full_state_dict, strategy.export or a checkpoint. Afterwards, load some into it, before or "
+    "after preparing it again."
+)
+
+
 def leave_blank(info: ParamInfo) -> None:
     set_raw_data(info.parameter, blank(info.shape, info.master_dtype, CPU))
     mark_as_blank(info.parameter)
 
 
 def mark_as_blank(parameter: Any) -> None:
-    vars(parameter)["is_blank"] = True
     parameter.__class__ = _blank_class(parameter.__class__)
 
 
 def take_blanks(model: nn.Module) -> list[torch.Tensor]:
-    """Make them ordinary parameters, for `prepare`, and return those that nothing has been loaded into."""
-    marked: list[Any] = [parameter for parameter in model.parameters() if "is_blank" in vars(parameter)]
-    for parameter in marked:
+    """Those that nothing has been loaded into, which become ordinary parameters for `prepare`."""
+    blanks: list[Any] = [
+        parameter for parameter in model.parameters() if hasattr(type(parameter), "is_blank")
+    ]
+    for parameter in blanks:
         parameter.__class__ = parameter.plain_class
-    return [parameter for parameter in marked if vars(parameter).pop("is_blank")]
+    return blanks
 
 
-def _use_blank(use: Use, found: list[tuple[torch.Tensor, Any]]) -> Any:
+def _use_blank(use: Use, blanks: list[tuple[torch.Tensor, Any]]) -> Any:
     is_assignment = use.is_setter and use.name == "data"
     is_harmless = use.describes or use.concerns_object or use.name in {"grad", "cpu"} | MEMORY | CONVERSIONS
-    for tensor, _ in found:
-        is_first = bool(use.args) and use.args[0] is tensor
-        if (use.name in OVERWRITES and id(tensor) in use.written) or (is_assignment and is_first):
-            vars(tensor)["is_blank"] &= is_assignment and use.args[1] is tensor
-        elif vars(tensor)["is_blank"] and not is_harmless:
-            raise LockstepError(
-                "This model was sharded by a strategy that has released it or shut down, and has no weights. Take them "
-                "before that, with strategy.full_state_dict, strategy.export or a checkpoint. Afterwards, load some "
-                "into it, before or after preparing it again."
-            )
+    if is_assignment and use.args[0] is use.args[1]:
+        return None
+    filled = {id(use.args[0])} if is_assignment else use.written if use.name in OVERWRITES else set()
+    if not is_harmless and any(id(tensor) not in filled for tensor, _ in blanks):
+        raise LockstepError(NO_WEIGHTS)
     result = use.function(*use.args, **use.kwargs)
-    if use.name in CONVERSIONS and result is not use.args[0] and vars(use.args[0]).get("is_blank"):
-        raise LockstepError(
-            "This model was released while it was sharded. Load weights into it before converting it."
-        )
+    if use.name in CONVERSIONS and result is not use.args[0] and use.args[0] is blanks[0][0]:
+        raise LockstepError(NO_WEIGHTS)
+    blanks[:] = [each for each in blanks if id(each[0]) not in filled]
     return result
 
 
 @functools.cache
 def _blank_class(kind: type) -> type:
-    return intercepting_subclass(kind, _use_blank)
+    return intercepting_subclass(kind, _use_blank, is_blank=True)

@@ -172,6 +172,10 @@ class FormerMemory:
                     del self._storages[name]
         self._fingerprints = self._measure()
 
+    def add(self, earlier: "FormerMemory") -> None:
+        self._storages |= earlier._storages
+        self._fingerprints |= earlier._fingerprints
+
     def _measure(self) -> dict[str, torch.Tensor]:
         alive = {
             name: (storage, dtype)

@@ -103,6 +103,8 @@ class PreparedModel:
                 info.restore()
             self.patches.undo()
             raise
+        if earlier:
+            self.guard.take_over_aliases(earlier.guard)
         self.structure = Structure(module, self.params)
         self._list_buffers()
         follows_coordinator = self._is_bridged or not self.trained

@@ -2,6 +2,7 @@
 
 import psutil
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -122,3 +123,17 @@ def split_model_as_a_plain_one(loop):
 )
 def test_a_split_model_is_read_written_and_changed_as_a_plain_one(backend, kind):
     assert_as_plain([split_model_as_a_plain_one], backend, **model_parallel.sizes(kind))
+
+
+def masking_experts(loop):
+    loop.use_tokens()
+    model, optimizer = loop.prepare(model_parallel.tied_mixtral())
+    weight = model.model.layers[0].mlp.experts.down_proj
+    weight.register_hook(lambda gradient: gradient * torch.arange(4.0).view(4, 1, 1))
+    loop.train(model, optimizer)
+    return list(weight.shape), plain_uses.everything(model, optimizer)
+
+
+@every_way(among=["ddp", "zero2", *FREED])
+def test_a_gradient_hook_sees_all_experts(backend):
+    assert_as_plain([masking_experts], backend, **model_parallel.sizes("expert"))

@@ -276,6 +276,26 @@ def test_a_write_through_an_alias_from_before_prepare_stops_a_save_and_an_export
     on_ranks(backend, 2, run, mixed_precision="bf16")
 
 
+@every_way("ddp", "zero2", "zero3")
+def test_an_alias_from_before_the_model_was_prepared_again_writes_to_it_or_raises(backend):
+    def script(loop):
+        model, optimizer = loop.prepare(plain_uses.with_frozen_backbone())
+        alias, row = model[3].bias.data, model[3].weight.data[1]
+        loop.train(model, optimizer, 1)
+        loop.train(model.requires_grad_(True), optimizer, 1)
+        alias.mul_(0.5)
+        row.zero_()
+        loop.train(model, optimizer, 1)
+        return model.state_dict()
+
+    if backend in ("zero1", "zero2"):
+        # They are ordinary views of the flat buffer that the model had.
+        with pytest.raises(lockstep.LockstepError, match=r"3\.bias, 3\.weight.*kept from earlier"):
+            assert_as_plain([script], backend)
+    else:
+        assert_as_plain([script], backend)
+
+
 @every_way("zero3", among=["fsdp", "zero3"])
 def test_a_write_to_a_state_dict_from_an_earlier_update_stops_the_next(backend):
     def run(s):

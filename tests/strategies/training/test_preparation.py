@@ -285,6 +285,17 @@ def test_a_released_model_is_plain_and_can_be_prepared_again(backend):
     assert_as_plain([script], backend, activation_checkpointing=True)
 
 
+def test_a_released_model_is_an_ordinary_one_once_weights_are_loaded():
+    with running("fsdp") as s:
+        model, _ = s.prepare(models.mlp(), adamw)
+    for use in (model.state_dict, model.double):
+        with pytest.raises(lockstep.LockstepError, match="has no weights"):
+            use()
+    model.to("cpu").load_state_dict(models.mlp(1).state_dict())
+    assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
+    assert torch.equal(model(torch.ones(5)), models.mlp(1)(torch.ones(5)))
+
+
 def test_a_model_that_changes_to_one_that_cannot_be_prepared_is_left_plain_with_its_weights():
     with running("fsdp") as s:
         model, _ = s.prepare(models.mlp(), adamw)
