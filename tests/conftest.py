@@ -17,6 +17,7 @@ from tests.support.ranks import running
 
 pytest_plugins = ["tests.support.marks"]
 pytest.register_assert_rewrite(
+    "tests.integrations.accelerate.jobs",
     "tests.integrations.jobs",
     "tests.integrations.ludwig.jobs",
     "tests.models.sweep",

@@ -114,6 +114,7 @@ class _LockstepTrainer(Trainer):
                 'gradient_accumulation_steps out of the strategy ("auto" in a file).'
             )
         accelerator.leave_batches_to_the_caller()
+        accelerator.wraps_models = False
         return accelerator
 
     # The accelerator counts data-parallel ranks, so Trainer needs no tensor-parallel size. These read the world's.

@@ -21,7 +21,8 @@ from lockstep.patches import Patches
 
 SINGLETONS = (PartialState, AcceleratorState, GradientState)
 
-_patches = SharedPatches()
+_patches, _barrier_patches = SharedPatches(), SharedPatches()
+_barriers: list[Callable[[], None]] = []
 
 
 def _without_launch_settings() -> dict[str, str | None]:
@@ -44,6 +45,22 @@ def _save_state(patches: Patches) -> None:
 def borrow_state() -> Callable[[], None]:
     """Call it before `describing`. Returns the function that puts Accelerate's earlier state back."""
     return _patches.acquire(lambda: _save_state(_patches))
+
+
+def wait_for_everyone_with(barrier: Callable[[], None]) -> Callable[[], None]:
+    """Accelerate's barriers, as in `accelerate.utils`, become the newest such one. Returns what undoes that."""
+
+    def patch() -> None:
+        _barrier_patches.on_undo(setattr, PartialState, "wait_for_everyone", PartialState.wait_for_everyone)
+        PartialState.wait_for_everyone = lambda state: _barriers[-1]()
+
+    def undo() -> None:
+        _barriers.remove(barrier)
+        release()
+
+    release = _barrier_patches.acquire(patch)
+    _barriers.append(barrier)
+    return undo
 
 
 @contextlib.contextmanager

@@ -23,6 +23,9 @@ CONVERSION_METHOD = "_apply"
 # What calling a module runs: its hooks and `forward`.
 CALL_METHOD = "_call_impl"
 
+# Scripts call it on DDP's wrapper, to use activation checkpointing.
+STATIC_GRAPH_METHOD = "_set_static_graph"
+
 # Where `torch.compile(block)` and `checkpoint_wrapper(block)` keep the block.
 WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 
@@ -211,9 +214,17 @@ def move_storage(typed: Any, device: torch.device) -> Any:
     return typed
 
 
+class ModuleProxy:
+    """Stands for `module` wherever Lockstep takes a model."""
+
+    module: Any
+
+
 def uncompiled(module: Any) -> Any:
-    """What `torch.compile(module)` was given. Anything else is returned as it is."""
-    return module._orig_mod if type(module).__name__ == "OptimizedModule" else module
+    """What `torch.compile(module)` or a proxy was given. Anything else is returned as it is."""
+    if issubclass(type(module), ModuleProxy):
+        return uncompiled(module.module)
+    return uncompiled(module._orig_mod) if type(module).__name__ == "OptimizedModule" else module
 
 
 def forward_pre_hooks(module: nn.Module) -> list[Any]:

@@ -260,6 +260,18 @@ class Communicator(abc.ABC):
             RankMismatchError: With `complaint`, where one has.
         """
 
+    def post_progress(self, meeting: int, stage: int) -> None:  # noqa: B027
+        """Let `unless_overtaken` on other ranks know of this `stage` after that `meeting`. Not collective."""
+
+    def unless_overtaken(
+        self, meeting: int, stage: int, complaint: str
+    ) -> contextlib.AbstractContextManager[None]:
+        """A context whose roll calls don't wait for a rank that has posted a later `stage` after the same `meeting`.
+
+        They raise `RankMismatchError` with `complaint`. Not collective.
+        """
+        return contextlib.nullcontext()
+
     def for_background(self) -> "Communicator | None":
         """The same ranks on connections that another thread may use, or None where there are none.
 

@@ -5,11 +5,12 @@ import atexit
 import contextlib
 import dataclasses
 import datetime
+import functools
 import itertools
 import math
 import pickle
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -196,6 +197,21 @@ class ProcessGroupCommunicator(Communicator):
         if self.watchdog:
             self.watchdog.meet_before_milestone(number, complaint, self.ranks)
 
+    def post_progress(self, meeting: int, stage: int) -> None:
+        if self.watchdog:
+            self.watchdog.progress = [meeting, stage]
+
+    def unless_overtaken(
+        self, meeting: int, stage: int, complaint: str
+    ) -> contextlib.AbstractContextManager[None]:
+        if not self.watchdog:
+            return contextlib.nullcontext()
+        wait = functools.partial(self.watchdog.run_unless_overtaken, meeting, stage, complaint)
+        return patched(self, "_run_roll_call", wait)
+
+    def _run_roll_call(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        return function(*args)
+
     def roll_call(self, call: str, values: Sequence[float] = ()) -> list[list[float]]:
         if self._refusal:
             raise LockstepError(f"{call} {self._refusal}")
@@ -203,7 +219,7 @@ class ProcessGroupCommunicator(Communicator):
             return [[float(value) for value in values]]
         padding = [0.0] * (ROLL_CALL_WIDTH - 1 - len(values))
         with self.inside(call):
-            rows = self._allgather_rows([zlib.crc32(call.encode()), *values, *padding])
+            rows = self._run_roll_call(self._allgather_rows, [zlib.crc32(call.encode()), *values, *padding])
         if any(row[0] != rows[0][0] for row in rows):
             raise different_calls(dict(zip(self.ranks, self.allgather_object(call), strict=True)))
         return [row[1 : 1 + len(values)] for row in rows]

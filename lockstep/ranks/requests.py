@@ -12,11 +12,18 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from lockstep.errors import RankMismatchError
 from lockstep.patches import Patches, patched
 from lockstep.ranks.communicator import Communicator, different_calls
 
 # Runs on all ranks, with a request's argument and the ranks that made it.
 Handler = Callable[[Any, list[int]], Any]
+
+MEETING = "a use of sharded state, or a call that serves one"
+UNSERVED = (
+    "Only some ranks made this call, and the others went on with the update without serving it: {call}. Make it on all "
+    "ranks, or between two updates."
+)
 
 
 class RequestKind(enum.IntEnum):
@@ -45,6 +52,10 @@ class RequestServer:
         self._handlers: dict[int, Handler] = {}
         self._numbers = itertools.count(1)
         self._is_serving = False
+        # Whether ranks may write different values to a sharded tensor. The first one's then count.
+        self.takes_first_write = False
+        # How often the ranks have met, and how many stages of an update this one has begun since.
+        self._meetings = self._stages = 0
 
     def register(
         self, kind: RequestKind, handler: Handler, patches: Patches, *, is_served: bool
@@ -64,9 +75,17 @@ class RequestServer:
         """For a stretch that all ranks run, in which a request is an ordinary collective call."""
         return patched(self, "_is_serving", True)
 
+    def taking_first_write(self) -> contextlib.AbstractContextManager[None]:
+        return patched(self, "takes_first_write", True)
+
+    def go_on(self) -> None:
+        """This rank begins a stage of an update, whose collectives serve no request. Not collective."""
+        self._stages += 1
+        self._comm.post_progress(self._meetings, self._stages)
+
     def submit(self, request: RankRequest, call: str, *, is_served: bool, if_alone: bool) -> Any:
         if is_served and not self._is_serving:
-            return self._serve_until(request, if_alone)
+            return self._serve_until(request, call, if_alone)
         codes = self._comm.roll_call(call, _code(request))
         if any(code != codes[0] for code in codes):
             calls = self._comm.allgather_object(f"{call}, with {request.argument}"[:300])
@@ -75,9 +94,10 @@ class RequestServer:
             None if if_alone else self._handlers[request.handler](request.argument, list(range(len(codes))))
         )
 
-    def _serve_until(self, own: RankRequest | None, if_alone: bool = False) -> Any:
+    def _serve_until(self, own: RankRequest | None, call: str = "", if_alone: bool = False) -> Any:
         while True:
-            codes = self._comm.roll_call("the script's next collective call", _code(own))
+            codes = self._ask(own, call) if own else self._comm.roll_call(MEETING, _code(None))
+            self._meetings, self._stages = self._meetings + 1, 0
             chosen = min((code for code in codes if code[0]), default=codes[0])
             askers = [rank for rank, code in enumerate(codes) if code == chosen]
             is_unanimous = len(askers) == len(codes)
@@ -88,6 +108,16 @@ class RequestServer:
                 result = self._handlers[request.handler](request.argument, askers)
             if self._comm.rank in askers:
                 return result
+
+    def _ask(self, request: RankRequest, call: str) -> list[list[float]]:
+        complaint = UNSERVED.format(call=call)
+        try:
+            with self._comm.unless_overtaken(self._meetings, self._stages, complaint):
+                return self._comm.roll_call(MEETING, _code(request))
+        except RankMismatchError as error:
+            if complaint not in str(error):
+                error.add_note(complaint)
+            raise
 
 
 class Endpoint(NamedTuple):

@@ -9,7 +9,9 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -61,6 +63,8 @@ class Watchdog:
         self._beats = 0
         # The last one that this rank has passed.
         self.milestone = 0
+        # The last stage of an update that it has begun: see `Communicator.post_progress`.
+        self.progress = [0, 0]
         self._has_store = True
         # When the watching thread began the requests that it is in. They last for `timeout` if the store is frozen.
         self._asking_since: float | None = None
@@ -148,6 +152,31 @@ class Watchdog:
                 raise RankMismatchError(self._verdict)
             arrived = self._store.add(key, 0)
 
+    def run_unless_overtaken(
+        self, meeting: int, stage: int, complaint: str, collective: Callable[..., Any], /, *args: Any
+    ) -> Any:
+        """On a thread, since a collective can't be interrupted. Each rank looks at the next one only."""
+        outcome: futures.Future[Any] = futures.Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(collective(*args))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        key = f"position/{(self._rank + 1) % self._size}"
+        while futures.wait([outcome], self._interval).not_done:
+            with self._asking_store():
+                if self._can_ask_store() and self._store.check([key]):
+                    _, _, _, theirs, _ = json.loads(self._store.get(key))
+                    if theirs[0] == meeting and theirs[1] > stage:
+                        self._verdict = self._store.compare_set("verdict", "", complaint).decode()
+                        # As in `explain`.
+                        time.sleep(2 * self._interval)
+                        raise RankMismatchError(self._verdict)
+        return outcome.result()
+
     def close(self) -> None:
         if self._stopped.is_set():
             return
@@ -175,10 +204,10 @@ class Watchdog:
 
     def _post(self, final: bool = False) -> None:
         self._beats += 1
-        position = [self._position[0], self._beats, final, self.milestone]
+        position = [self._position[0], self._beats, final, self.progress, self.milestone]
         self._store.set(f"position/{self._rank}", json.dumps(position))
 
-    def _read_positions(self) -> dict[int, tuple[str, int, bool, int]]:
+    def _read_positions(self) -> dict[int, tuple[str, int, bool, list[int], int]]:
         keys = {rank: f"position/{rank}" for rank in range(self._size)}
         if not self._store.check(list(keys.values())):
             keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
@@ -201,7 +230,7 @@ class Watchdog:
         before = self._read_positions()
         time.sleep(3 * self._interval)
         facts = dict.fromkeys(range(self._size), "never arrived")
-        for rank, (place, beats, final, _) in self._read_positions().items():
+        for rank, (place, beats, final, *_) in self._read_positions().items():
             alive = final or rank not in before or beats != before[rank][1]
             facts[rank] = place if alive else f"died or frozen, last seen {place}"
         facts[self._rank] = self._position[0]

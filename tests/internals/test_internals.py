@@ -68,6 +68,7 @@ BY_MODULE = {
     "torch._ops": ["OpOverload.__call__"],
     "deepspeed.utils.nvtx": ["instrument_w_nvtx"],
     "torch.distributed._composable_state": ["_module_state_mapping"],
+    "torch.nn.parallel": ["DistributedDataParallel._set_static_graph"],
     "torch.nn.utils.parametrize": ["_maybe_set"],
     "transformers.trainer_utils": ["sort_checkpoints"],
     "torch.nn.modules.batchnorm": ["_NormBase"],

@@ -38,7 +38,8 @@ def load_foreign(
     matching = together(job.comm, "load_foreign", lambda: Matching(path, parts, sources, optional))
     reader = StreamedReader(path.folder, matching.contents.step, matching.converted)
     step = restore(job, reader, matching.parts, LoadOptions()).step
-    if job.comm.rank == 0 and only is None and (left_out := matching.left_out()):
+    left_out = [each for each in matching.left_out() if each.strip("'") not in optional]
+    if job.comm.rank == 0 and only is None and left_out:
         warn(f"Not carried over from {path}: {abridge(left_out, 20)}.")
     return step
 

@@ -11,6 +11,7 @@ from lockstep.checkpointing.parts.hyperparameters import is_scheduler
 from lockstep.checkpointing.parts.live import LiveJob, Stateful
 from lockstep.checkpointing.parts.model import ModelPart
 from lockstep.checkpointing.parts.objects import (
+    CoordinatorPart,
     LoaderPart,
     ObjectPart,
     PerRankPart,
@@ -28,6 +29,7 @@ __all__ = [
     "AveragePart",
     "ModelPart",
     "ObjectPart",
+    "OfCoordinator",
     "Part",
     "Restoration",
     "RngStatePart",
@@ -63,6 +65,13 @@ def per_rank(target: Stateful | dict[Any, Any]) -> PerRank:
 
 
 @dataclasses.dataclass(frozen=True)
+class OfCoordinator:
+    """Marks an ordinary object of which the coordinator's state is saved, whatever the other ranks' is."""
+
+    target: object
+
+
+@dataclasses.dataclass(frozen=True)
 class TrainedOnly:
     model: torch.nn.Module
 
@@ -85,6 +94,8 @@ def without_mark(target: Any) -> Any:
 
 
 def classify(job: LiveJob, objects: Mapping[str, object]) -> dict[str, Part]:
+    marked = {name: each.target for name, each in objects.items() if isinstance(each, OfCoordinator)}
+    objects = {**objects, **marked}
     models = {
         name: model
         for name, target in objects.items()
@@ -116,7 +127,8 @@ def classify(job: LiveJob, objects: Mapping[str, object]) -> dict[str, Part]:
             )
         else:
             _check_ordinary(job, name, inner, managed)
-            parts[name] = (_kind_of(inner) if inner is target else PerRankPart)(name, job.comm, inner)
+            plain = _kind_of(inner, CoordinatorPart if name in marked else ObjectPart)
+            parts[name] = (plain if inner is target else PerRankPart)(name, job.comm, inner)
     return parts
 
 
@@ -124,10 +136,10 @@ def _as_stateful(target: Any) -> Any:
     return PlainDict(target) if isinstance(target, dict) and not _is_stateful(target) else target
 
 
-def _kind_of(target: object) -> type[ObjectPart]:
+def _kind_of(target: object, otherwise: type[ObjectPart]) -> type[ObjectPart]:
     if isinstance(target, torch.optim.Optimizer):
         return PlainOptimizerPart
-    return SchedulerPart if is_scheduler(target) else ObjectPart
+    return SchedulerPart if is_scheduler(target) else otherwise
 
 
 def _is_stateful(target: object) -> bool:

@@ -95,6 +95,13 @@ class ObjectPart(Part):
         )
 
 
+class CoordinatorPart(ObjectPart):
+    def capture(self) -> Capture:
+        # On all ranks, since reading a state may be collective.
+        document = values.encode(self._state(), self.name)
+        return Capture([] if self.comm.rank else self._items(SHARED_DOCUMENT, document))
+
+
 class LoaderPart(ObjectPart):
     """A prepared loader. The state of its stream is each rank's own, in a document of its own."""
 

@@ -13,9 +13,10 @@ from accelerate.utils import DummyOptim, DummyScheduler
 from torch import nn
 
 from lockstep.config.load import Spec
-from lockstep.errors import ConfigError
+from lockstep.errors import ConfigError, warn
 from lockstep.integrations.accelerate import settings
 from lockstep.integrations.accelerate.data_ranks import DataRanks, has_only_tensors
+from lockstep.integrations.accelerate.ddp_proxy import DdpProxy
 from lockstep.integrations.accelerate.saving import States
 from lockstep.integrations.bridge import Bridge
 from lockstep.internals import accelerate as internals
@@ -30,14 +31,28 @@ class BridgeOptimizer(AcceleratedOptimizer):
         self._was_skipped = False
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
-        if self.gradient_state.sync_gradients:
-            if closure is not None:
-                closure()
+        if not self.gradient_state.sync_gradients:
+            return
+        if closure is not None:
+            closure()
+        if self._bridge.loop.is_local(self.optimizer):
+            self._bridge.loop.step_locally(self.optimizer, self._bridge.strategy.config.max_grad_norm)
+            self._was_skipped = False
+        else:
             self._was_skipped = self._bridge.step(self.optimizer).skipped
+
+    def __reduce__(self) -> Any:
+        return _as_copy(self, AcceleratedOptimizer, "_bridge _was_skipped")
 
     @property
     def step_was_skipped(self) -> bool:
         return self._was_skipped
+
+
+def _as_copy(owner: Any, kind: type, left_out: str) -> Any:
+    """What `__reduce__` returns for a copy that is of Accelerate's own class, and has no strategy."""
+    state = {name: value for name, value in vars(owner).items() if name not in left_out.split()}
+    return object.__new__, (kind,), state
 
 
 def _after_sync(name: str) -> Any:
@@ -79,6 +94,8 @@ class Accelerator(accelerate.Accelerator):
     """
 
     gradient_accumulation_steps: int
+    # Whether `prepare` gives a model the members of DDP's wrapper.
+    wraps_models = True
 
     def __init__(self, *args: Any, strategy: Spec | DistributedStrategy | None = None, **kwargs: Any) -> None:
         given = dict(inspect.signature(accelerate.Accelerator).bind(*args, **kwargs).arguments)
@@ -95,12 +112,20 @@ class Accelerator(accelerate.Accelerator):
         if "gradient_accumulation_plugin" not in own and own.get("gradient_accumulation_steps", 1) == 1:
             own["gradient_accumulation_steps"] = config.gradient_accumulation_steps
         self.bridge.loop.on_shutdown(internals.borrow_state())
+        self.bridge.loop.on_shutdown(internals.wait_for_everyone_with(self.bridge.requests.sync))
         with internals.describing(self.bridge.loop.mesh.comm, config.mixed_precision):
             super().__init__(**own)
         self.native_amp = config.mixed_precision != "no"
         self.lists = internals.Lists(self)
         self._states = States(self, self.bridge)
         self._has_checked_batch_size = False
+        if self.native_amp and not getattr(self.autocast_handler, "enabled", True):
+            raise settings.unsupported(
+                "AutocastKwargs(enabled=False) for the model", "Use mixed_precision='no'."
+            )
+
+    def __reduce__(self) -> Any:
+        return _as_copy(self, accelerate.Accelerator, "strategy bridge data_ranks lists _states")
 
     @property
     def num_processes(self) -> int:
@@ -113,6 +138,23 @@ class Accelerator(accelerate.Accelerator):
     @property
     def is_last_process(self) -> bool:
         return self.strategy.rank() == self.strategy.size() - 1
+
+    @property
+    def tensor_parallel_rank(self) -> int:
+        return self.bridge.loop.mesh.tensor.rank
+
+    @property
+    def data_parallel_rank(self) -> int:
+        """Accelerate means the rank among the replicas."""
+        return self.bridge.loop.mesh.replicate.rank if self._shards else self.process_index
+
+    @property
+    def data_parallel_shard_rank(self) -> int:
+        return self.bridge.loop.mesh.shard.rank if self._shards else 0
+
+    @property
+    def _shards(self) -> bool:
+        return self.strategy.backend != "ddp"
 
     # Preparing
 
@@ -129,10 +171,22 @@ class Accelerator(accelerate.Accelerator):
     def prepare_model(
         self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
     ) -> Any:
+        given, model = model, model.module if isinstance(model, DdpProxy) else model
         self.bridge.freeze(model) if evaluation_mode else self.bridge.add_model(model)
         if model not in self.lists.models:
             self.lists.models.append(model)
-        return model
+        if (
+            evaluation_mode
+            or not self.use_distributed
+            or not any(p.requires_grad for p in model.parameters())
+        ):
+            return given
+        has_statistics = any(getattr(each, "track_running_stats", False) for each in model.modules())
+        if has_statistics and not getattr(self.ddp_handler, "broadcast_buffers", True):
+            warn(
+                "broadcast_buffers=False has no effect: all ranks take the main process's running statistics."
+            )
+        return DdpProxy(model, self.bridge.no_sync) if self.wraps_models else model
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
         if not isinstance(optimizer, BridgeOptimizer):
@@ -147,9 +201,13 @@ class Accelerator(accelerate.Accelerator):
         self.data_ranks.run_as_world(prepared, "step")
         return prepared
 
-    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+    def prepare_data_loader(
+        self, data_loader: Any, device_placement: Any = None, slice_fn_for_dispatch: Any = None
+    ) -> Any:
         self._check_batch_size(getattr(data_loader, "batch_size", None))
-        return self._syncing_each_epoch(super().prepare_data_loader(data_loader, *args, **kwargs))
+        return self._syncing_each_epoch(
+            super().prepare_data_loader(data_loader, device_placement, slice_fn_for_dispatch)
+        )
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         return self._syncing_each_epoch(super().skip_first_batches(dataloader, num_batches))
@@ -183,8 +241,8 @@ class Accelerator(accelerate.Accelerator):
     # Training
 
     def backward(self, loss: torch.Tensor, *, retain_graph: bool = False, **others: Any) -> None:
-        if others:
-            raise settings.unsupported(f"backward({next(iter(others))}=...)")
+        if asked := [name for name, value in others.items() if value is not None and value is not False]:
+            raise settings.unsupported(f"backward({asked[0]}=...)")
         self.bridge.backward(loss, 1 / self.gradient_accumulation_steps, retain_graph=bool(retain_graph))
 
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
@@ -198,9 +256,14 @@ class Accelerator(accelerate.Accelerator):
 
     join_uneven_inputs = _refused("join_uneven_inputs", "Keep even_batches=True, or use Lockstep's own loop.")
     lomo_backward = _refused("lomo_backward", "Use an optimizer with a step of its own.")
-    trigger_sync_in_backward = _refused(
-        "trigger_sync_in_backward", "Leave it out: step finishes any reduction."
-    )
+
+    @staticmethod
+    def trigger_sync_in_backward(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+        """A backward pass outside `no_sync` reduces the gradients, wherever its forward pass was."""
+        return contextlib.nullcontext()
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        """`.grad` always reads as unscaled."""
 
     # Between ranks
 
@@ -244,14 +307,22 @@ class Accelerator(accelerate.Accelerator):
 
     # State
 
-    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        return _with_own_storage(model.state_dict())
-
-    def save_state(self, output_dir: Any = None, safe_serialization: bool = True) -> Any:
+    def save_state(self, output_dir: Any = None, safe_serialization: bool = True, **_: Any) -> Any:
+        """Further arguments are for DeepSpeed's own checkpoints, and Accelerate's DDP ignores them too."""
         return self._states.save(output_dir)
 
-    def load_state(self, input_dir: Any = None, load_kwargs: Any = None, *, map_location: Any = None) -> None:
-        self._states.load(input_dir)
+    def load_state(
+        self,
+        input_dir: Any = None,
+        load_kwargs: Any = None,
+        *,
+        map_location: Any = None,
+        strict: bool = True,
+        **others: Any,
+    ) -> None:
+        if others:
+            raise settings.unsupported(f"load_state({next(iter(others))}=...)")
+        self._states.load(input_dir, strict=strict)
 
     def free_memory(self, *objects: Any) -> Any:
         for group in list(self.bridge.groups):
@@ -276,18 +347,6 @@ class _SyncingRngTypes(list):
 
     def __reduce__(self) -> Any:
         return list, (self[:],)
-
-
-def _with_own_storage(state: dict[str, Any]) -> dict[str, Any]:
-    """Under ZeRO, weights are views of one buffer. A writer would take them for tied, and keep only the first."""
-    copies: dict[Any, torch.Tensor] = {}
-    for key, value in state.items():
-        if type(value) is torch.Tensor and value.untyped_storage().nbytes() > value.nbytes:
-            place = (value.data_ptr(), value.shape, value.stride())
-            if place not in copies:
-                copies[place] = value.to("cpu", copy=True)
-            state[key] = copies[place]
-    return state
 
 
 def _require_agreement(strategy: DistributedStrategy, options: dict[str, Any]) -> None:

@@ -43,7 +43,8 @@ def strategy_options(given: dict[str, Any]) -> dict[str, Any]:
     if (sizes := given.get("parallelism_config")) is not None:
         options |= _parallel_options(sizes, options.get("fsdp_config", {}))
     compiler = getattr(given.get("dynamo_plugin"), "backend", None) or given.get("dynamo_backend")
-    if (compiler := str(getattr(compiler, "value", compiler)).lower()) not in ("no", "none"):
+    compiler = str(getattr(compiler, "value", compiler)).lower()
+    if compiler not in ("no", "none") and not getattr(given.get("dynamo_plugin"), "disable", False):
         if compiler != "inductor":
             raise unsupported(f"dynamo_backend={compiler!r}", "Use 'inductor'.")
         options["compile"] = True
@@ -128,6 +129,7 @@ def _fsdp_config(plugin: Any) -> dict[str, Any]:
         "transformer_layer_cls_to_wrap": plugin.transformer_cls_names_to_wrap,
         "min_num_params": plugin.min_num_params,
         "activation_checkpointing": plugin.activation_checkpointing,
+        "activation_checkpointing_offload": getattr(plugin, "activation_checkpointing_offload", None),
         "forward_prefetch": plugin.forward_prefetch,
         "ignored_modules": plugin.ignored_modules,
     }

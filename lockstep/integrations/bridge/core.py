@@ -59,6 +59,7 @@ class Bridge:
         self.requests = self.loop.requests
         self._waiting: dict[nn.Module, Patches] = {}
         self._optimizers: list[Optimizer] = []
+        self.replaced: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._gather = self.served(RequestKind.INFERENCE, self._gather_for_some)
         self.loop.on_shutdown(self._leave)
 
@@ -103,7 +104,11 @@ class Bridge:
                 self.dissolve(group)
                 for member in group.members:
                     self.add_model(member)
-                self._optimizers += group.optimizers
+                for earlier in group.optimizers:
+                    # A new optimizer for the same parameters begins a new phase of training.
+                    is_replaced = not held.isdisjoint(map(id, parameters_of(earlier)))
+                    self.replaced.add(earlier) if is_replaced else self._optimizers.append(earlier)
+        self.replaced.discard(optimizer)
         self._optimizers.append(optimizer)
 
     def prepare_pending(self, *, only_complete: bool = False) -> None:
@@ -204,6 +209,7 @@ class Bridge:
         if self.loop.mesh.tensor.size > 1 and not self.loop.is_mid_update():
             # Reading the loss waits for the device, so it is done once in an update.
             splitting.require_same_loss(self.loop.mesh, loss)
+        self.requests.go_on()
         self.strategy.backward(loss, share=share, retain_graph=retain_graph)
 
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
@@ -212,6 +218,11 @@ class Bridge:
         return self.strategy.no_sync(group.module) if group and group.optimizers else contextlib.nullcontext()
 
     def step(self, optimizer: Optimizer) -> StepResult:
+        if optimizer in self.replaced:
+            raise ConfigError(
+                "An optimizer that was prepared later has taken over parameters of this one. Give each parameter to "
+                "one optimizer at a time, or prepare this one again to go back to it."
+            )
         self.prepare_pending()
         return self.loop.step(optimizer, self.strategy.config.max_grad_norm)
 

@@ -96,7 +96,7 @@ class ParameterGuard:
         }
         after_new_layout = engine.compute_weights.choose_params if engine.compute_weights else do_nothing
         guard_conversion(self._plan.module, patches, self._plan.comm.device, params, after_new_layout)
-        if not all(record.is_master for record in records.values()):
+        if shards_optimizer or not all(record.is_master for record in records.values()):
             is_whole = not any(record.is_part for record in records.values())
             # Under a bridge, the other ranks serve the master weights also to one that is sampling.
             is_local = is_whole and not self._plan.is_bridged

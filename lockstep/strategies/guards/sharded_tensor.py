@@ -106,7 +106,7 @@ class TensorRequests:
     def __init__(
         self, comm: Communicator, server: RequestServer, patches: Patches, *, is_served: bool
     ) -> None:
-        self.comm = comm
+        self.comm, self._server = comm, server
         self.is_served = is_served
         self.is_open = True
         # Counts the changes that reach many tensors at once, as an update does.
@@ -168,7 +168,8 @@ class TensorRequests:
             found = comm.roll_call(
                 "a write to sharded tensors", [float(fingerprint(self._offer)) if has_asked else 0]
             )
-            if not all(are_alike(found[askers[0]], found[rank]) for rank in askers):
+            are_equal = all(are_alike(found[askers[0]], found[rank]) for rank in askers)
+            if not (are_equal or self._server.takes_first_write):
                 raise different_writes_error([tensor.name])
             full = (
                 self._offer

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lockstep.internals.tensor_data import raw_data
+from lockstep.internals.tensor_data import raw_data, set_raw_data
 from lockstep.patches import Patches, patched
 from lockstep.pytree import replace_tensors, tensors_in
 from lockstep.strategies.guards.access import link_of, read
@@ -65,7 +65,25 @@ class ModelStateDicts:
             state = method(*args, **kwargs)
         keys = [key for key in state if key not in earlier]
         with_values(state, keys, self._ranks, MODEL_CALL, is_local=self._is_local())
+        _part_storages(state[key] for key in keys)
         return state
+
+
+def _part_storages(values: Iterable[Any]) -> None:
+    """Under ZeRO, weights are views of one buffer, which writers refuse, take for tied, or write whole.
+
+    Each gets a storage of its own over the same memory.
+    """
+    storages: dict[tuple[int, int], torch.UntypedStorage] = {}
+    for value in values:
+        if type(value) is not torch.Tensor or value.layout != torch.strided or not value.numel():
+            continue
+        span = 1 + sum((size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True))
+        if span == value.numel() and value.untyped_storage().nbytes() > value.nbytes:
+            start = value.storage_offset() * value.itemsize
+            own: Any = value.untyped_storage()[start : start + value.nbytes]
+            own = storages.setdefault((value.data_ptr(), value.nbytes), own)
+            set_raw_data(value, value.new_empty(0).set_(own, 0, value.shape, value.stride()))
 
 
 def _as_if_on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """All that a bridge uses of a strategy's training state, to let another library's loop drive it."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lockstep.checkpointing import CheckpointHandle
+from lockstep.errors import ConfigError
 from lockstep.models.parameters import ParamInfo
 from lockstep.patches import Patches, patched
 from lockstep.strategies.training.model import PreparedModel
@@ -17,6 +19,7 @@ from lockstep.strategies.training.norms import norm_term
 from lockstep.strategies.training.optimizers.prepared import parameters_of
 from lockstep.strategies.training.state import TrainingState
 from lockstep.strategies.training.step import StepResult, StepState
+from lockstep.strategies.training.sync import sync_optimizer
 
 
 class ExternalLoop:
@@ -69,7 +72,42 @@ class ExternalLoop:
         """Of a model's several optimizers, this one alone. Collective."""
         update = self._state.update_of(optimizer, "prepare(model, optimizer), and then step()")
         only = self._state.live_optimizer(optimizer) if len(update.given) > 1 else None
+        self.requests.go_on()
         return self._state.step(update, max_grad_norm, only)
+
+    def is_local(self, optimizer: Optimizer) -> bool:
+        """Whether DDP would step it on each rank's own gradients, as for local SGD."""
+        update = self._state.find_update(optimizer)
+        return update is not None and self._is_local(update)
+
+    def _is_local(self, update: StepState) -> bool:
+        return self.mesh.data.size > 1 and update.is_unreduced and bool(update.no_sync_depth)
+
+    def step_locally(self, optimizer: Optimizer, max_grad_norm: float | None) -> None:
+        update = self._state.update_of(optimizer, "prepare(model, optimizer), and then step()")
+        if not update.can_step_locally:
+            raise ConfigError(
+                "A step inside no_sync, as LocalSGD takes, gives each rank weights of its own. That needs "
+                "strategy='ddp', without fp16 or model parallelism. Use that, or step outside no_sync."
+            )
+        if max_grad_norm is not None:
+            self.clip_by_norm(parameters_of(optimizer), max_grad_norm, 2.0)
+        self._state.history.before_update(update.model.module)
+        with update.model.unguarded():
+            update.step_locally(self._state.live_optimizer(optimizer) if len(update.given) > 1 else None)
+
+    def _gradients(
+        self, call: str, tensors: Any
+    ) -> tuple[list[tuple[list[tuple[torch.Tensor, int]], float]], bool]:
+        """For each model what `StepState.reduced` gives, and whether they are this rank's own, as inside `no_sync`."""
+        chosen = self._choose(tensors)
+        if chosen and all(self._is_local(update) and update.can_step_locally for update in chosen):
+            own = [
+                g for u, params in chosen.items() for info, g in u.local_gradients().items() if info in params
+            ]
+            return [([(g, 1) for g in own], self.mesh.data.size)], True
+        self.requests.go_on()
+        return [update.reduced(call, params) for update, params in chosen.items()], False
 
     def zero_grad(self, owner: nn.Module | Optimizer, set_to_none: bool = True) -> None:
         """Of the parameters of `owner` alone. Collective, unless they are all of a model's."""
@@ -85,14 +123,15 @@ class ExternalLoop:
         """Returns the norm before clipping. Collective."""
         comm, gradients = self._state.comm, []
         total = torch.zeros((), dtype=torch.float64, device=comm.device)
-        for update, params in self._choose(tensors).items():
-            shards, unscale = update.reduced("clip_grad_norm_", params)
+        found, is_local = self._gradients("clip_grad_norm_", tensors)
+        for shards, unscale in found:
             gradients += [gradient for gradient, _ in shards]
             term = norm_term(shards, comm.device, order)
             total = (
                 torch.maximum(total, term * unscale) if order == math.inf else total + term * unscale**order
             )
-        comm.allreduce_(total, "max" if order == math.inf else "sum")
+        if not is_local:
+            comm.allreduce_(total, "max" if order == math.inf else "sum")
         norm = total if order == math.inf else total ** (1 / order)
         # A gradient that is not finite stays so, and the step is skipped.
         if (factor := limit / (float(norm) + 1e-6)) < 1 and factor:
@@ -102,8 +141,7 @@ class ExternalLoop:
 
     def clip_by_value(self, tensors: Any, limit: float) -> None:
         """Collective."""
-        for update, params in self._choose(tensors).items():
-            shards, unscale = update.reduced("clip_grad_value_", params)
+        for shards, unscale in self._gradients("clip_grad_value_", tensors)[0]:
             for gradient, _ in shards:
                 # An overflow must still be seen by the step.
                 clipped = gradient.clamp(-limit / unscale, limit / unscale)
@@ -119,6 +157,22 @@ class ExternalLoop:
         return {update: params for update, params in chosen.items() if params}
 
     # Checkpoints
+
+    def pass_on_writes(self) -> None:
+        """Those that this rank has made to state dicts. Other ranks serve them."""
+        for model in self._state.models:
+            model.guard.pass_on_writes()
+
+    @contextlib.contextmanager
+    def coordinators_optimizers(self) -> Iterator[None]:
+        """After local steps the ranks' optimizers differ, and a save would mix their state. Collective."""
+        with contextlib.ExitStack() as stack:
+            for update in self._state.updates:
+                if update.has_stepped_locally:
+                    for optimizer in update.given:
+                        stack.callback(optimizer.load_state_dict, copy.deepcopy(optimizer.state_dict()))
+                        sync_optimizer(self._state, optimizer)
+            yield
 
     def handle(self, parts: Mapping[str, Any]) -> CheckpointHandle:
         return CheckpointHandle(self._state, dict(parts))

@@ -278,7 +278,7 @@ class PreparedModels:
     def find_update(self, candidate: object) -> StepState | None:
         """By its model or its optimizers."""
         prepared = self.live_optimizer(candidate)
-        module = prepared.model.module if prepared else candidate
+        module = prepared.model.module if prepared else uncompiled(candidate)
         return next((update for update in self.updates if update.model.module is module), None)
 
     def model(self, candidate: object, right_call: str) -> PreparedModel:

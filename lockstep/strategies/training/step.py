@@ -13,6 +13,7 @@ from lockstep.errors import LockstepError, warn
 from lockstep.internals.tensor_data import raw_data
 from lockstep.internals.torch import count_as_stepped, outside_subclasses, scale_all
 from lockstep.models.parameters import ParamInfo
+from lockstep.patches import patched
 from lockstep.shards import Shard
 from lockstep.strategies.training.drift import StepFacts, require_agreement
 from lockstep.strategies.training.loss_scaler import LossScaler
@@ -74,6 +75,9 @@ class StepState:
         # Set by `no_sync`, and by a forward pass inside it for the backward pass that follows.
         self.no_sync_depth = 0
         self.defers_next_sync = False
+        # Whether all passes of this update were inside `no_sync`, and nothing has reduced their gradients since.
+        self.is_unreduced = False
+        self.has_stepped_locally = False
         self.call = call
         self._engine = self.model.engine
         self._status = self.model.guard.status
@@ -137,6 +141,7 @@ class StepState:
                 "backward was called after step with no zero_grad in between, so it adds to the gradients of "
                 "the last update. Call strategy.zero_grad(optimizer) after each step."
             )
+        self.is_unreduced = bool(self.no_sync_depth) and (self.is_unreduced or not self.has_gradients)
         self._status.is_mid_update = self.has_gradients = True
         self.changes += 1
         self._stepped = {}
@@ -172,6 +177,8 @@ class StepState:
 
     def finish_reduction(self, call: str, flag: bool = False) -> Reduced:
         """The gradients outside a step. Collective."""
+        # Where a local step is refused, it stays so.
+        self.is_unreduced &= not self.can_step_locally
         with self.model.unguarded(), self._comm.inside(call):
             gradients = self._engine.gradients()
             mine = [flag, self._engine.has_late_gradients(), *map(float, self.weighting.own_sums())]
@@ -296,14 +303,41 @@ class StepState:
             self._scaler.record(scale, overflowed=skipped)
         if buffers:
             buffers.merge(totals)
+        self.is_unreduced = False
+        self._end_update(leaves_gradients=bool(used_any) and not only)
+        return StepResult(
+            loss=totals.loss * loss_correction, grad_norm=norm, skipped=skipped, weight=totals.weight
+        )
+
+    def _end_update(self, *, leaves_gradients: bool) -> None:
         self._losses, self._weights = [], {}
         self.weighting.reset()
         self.changes += 1
         self.model.denied_gradients.clear()
-        self._status.is_mid_update, self._has_stale_gradients = False, bool(used_any) and not only
-        return StepResult(
-            loss=totals.loss * loss_correction, grad_norm=norm, skipped=skipped, weight=totals.weight
-        )
+        self._status.is_mid_update, self._has_stale_gradients = False, leaves_gradients
+
+    @property
+    def can_step_locally(self) -> bool:
+        """Whether each rank has all weights and optimizer state, and needs no other to tell of an overflow."""
+        return self._is_readable and not self.model.mesh.splits_models
+
+    def local_gradients(self) -> dict[ParamInfo, torch.Tensor]:
+        """Each is this rank's term of the mean over all ranks."""
+        hooks = self._engine.grad_hooks
+        found = zip(self.model.trained, hooks.leaves, hooks.used, strict=True)
+        return {info: leaf.grad for info, leaf, is_used in found if is_used and leaf.grad is not None}
+
+    def step_locally(self, only: Any = None) -> None:
+        """On this rank's gradients alone, as under DDP inside `no_sync`. The replicas drift apart. Not collective."""
+        self.model.require_writable()
+        gradients = self.local_gradients()
+        with torch.no_grad(), patched(self, "is_stepping", True):
+            (only or self.optimizer).step(list(map(gradients.get, self.model.trained)), self._comm.size)
+        self.model.publish_update()
+        if self.model.buffer_sync:
+            self.model.buffer_sync.forget_passes()
+        self.has_stepped_locally = True
+        self._end_update(leaves_gradients=not only)
 
     def _agree(self, max_grad_norm: float | None) -> tuple[list[torch.Tensor | None], Totals]:
         """The gradients and their totals, once the ranks are known to be taking the same step."""

@@ -25,49 +25,10 @@ from torch.utils.data import DataLoader
 
 import lockstep
 from lockstep.integrations.accelerate import Accelerator
+from tests.integrations.accelerate.jobs import Counter, on, real
 from tests.integrations.jobs import WAYS, assert_same
 from tests.support import models
-from tests.support.ranks import TIGHT, backend_of, every_way
-
-# After Accelerate's `end_training`, DDP's reducer would free the group, joining Gloo's threads while it holds the
-# GIL that they may be waiting for.
-KEPT_GROUPS = []
-
-
-def real(**arguments):
-    accelerator = accelerate.Accelerator(cpu=True, **arguments)
-    KEPT_GROUPS.append(torch.distributed.group.WORLD)
-    return accelerator
-
-
-def on(backend):
-    name, _, is_tight = backend.partition("-")
-
-    def build(**arguments):
-        accelerator = Accelerator(
-            cpu=True, strategy={"type": name, "timeout": 60} | (TIGHT[name] if is_tight else {}), **arguments
-        )
-        prepare = accelerator.strategy.prepare
-
-        def checked(*args):
-            model, optimizer = prepare(*args)
-            assert backend_of(accelerator.strategy, model) == name
-            return model, optimizer
-
-        accelerator.strategy.prepare = checked
-        return accelerator
-
-    return build
-
-
-class Counter:
-    steps = 0
-
-    def state_dict(self):
-        return {"steps": self.steps}
-
-    def load_state_dict(self, state):
-        self.steps = state["steps"]
+from tests.support.ranks import backend_of, every_way
 
 
 def language_model(build, folder, resumes=False, batch_size=2):
