@@ -5,6 +5,8 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+from torch import nn
+
 from lockstep.checkpointing.background import AfterCommit, PendingSave
 from lockstep.checkpointing.capture import capture
 from lockstep.checkpointing.export import Export, ExportOption, ExportOptions
@@ -296,9 +298,14 @@ class CheckpointHandle:
         ]
         for model in models:
             self.job.refresh(model.module)
-        for name, part in self._parts.items():
-            if reader and name in reader.manifest.parts and isinstance(part, ModelPart):
-                self.job.refresh(part.model.module, part.trained_since(reader))
+        if reader:
+            unfrozen: dict[nn.Module, set[str]] = {}
+            for name, part in self._parts.items():
+                if name in reader.manifest.parts and isinstance(part, ModelPart | OptimizerPart):
+                    model = part.model if isinstance(part, ModelPart) else part.optimizer.model
+                    unfrozen.setdefault(model.module, set()).update(part.trained_since(reader))
+            for module, names in unfrozen.items():
+                self.job.refresh(module, names)
         if any(self.job.live_model(model.module) not in (model, None) for model in models):
             self._parts = classify(self.job, self._objects)
 

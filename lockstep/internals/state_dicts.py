@@ -50,8 +50,3 @@ def without_weights(module: nn.Module, blank: Callable[[torch.Tensor], nn.Parame
                 hooks = [(key, hook) for key, hook in getattr(each, name).items() if _is_users(hook)]
                 changes.enter_context(patched(each, name, collections.OrderedDict(hooks)))
         yield
-
-
-def has_state_dict_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """False for a wrapper that never called `Optimizer.__init__`."""
-    return "_optimizer_state_dict_post_hooks" in vars(optimizer)

@@ -111,5 +111,5 @@ def _patch() -> None:
     def new_parameter(cls: type, data: Any = None, requires_grad: bool = True) -> Any:
         return new(cls, _with_own_memory(data), requires_grad)
 
-    nn.Parameter.__new__ = staticmethod(new_parameter)  # type: ignore[assignment]
+    nn.Parameter.__new__ = staticmethod(new_parameter)  # type: ignore[method-assign]
     _patches.on_undo(setattr, nn.Parameter, "__new__", new)

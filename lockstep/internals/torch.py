@@ -353,4 +353,4 @@ reduce_scatter_flat = getattr(
 
 def is_hook_table(attribute: str) -> bool:
     """Whether a module or an optimizer keeps hooks under this name."""
-    return attribute.startswith("_") and "_hooks" in attribute
+    return attribute.startswith("_") and "hooks" in attribute.split("_")

@@ -16,6 +16,16 @@ def accumulation_node(leaf: torch.Tensor) -> Any:
     return torch.autograd.graph.get_gradient_edge(leaf).node
 
 
+def forget_accumulation_node(leaf: torch.Tensor) -> None:
+    """For a leaf that changes its shape. Autograd drops the node when the type changes, whoever holds it."""
+    if leaf.is_floating_point():
+        values = leaf.data
+        leaf.data = values.new_empty(
+            0, dtype=torch.float16 if values.dtype == torch.float64 else torch.float64
+        )
+        leaf.data = values
+
+
 class GradientHooks:
     """Sees each gradient just before autograd accumulates it into a parameter, and scales or drops it."""
 

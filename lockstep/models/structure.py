@@ -5,16 +5,37 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lockstep.internals.torch import own_modules, own_parameters, plain_name
 from lockstep.models.parameters import ParamInfo
+from lockstep.patches import Patches
 
 
 class Structure:
-    def __init__(self, model: nn.Module, params: Sequence[ParamInfo]) -> None:
+    def __init__(self, model: nn.Module, params: Sequence[ParamInfo], patches: Patches) -> None:
         self._model = model
+        self._owners = {id(module) for info in params for module, _ in info.places}
+        self._registered = WeakIdKeyDictionary()
+        patches.add_hook(register_module_parameter_registration_hook(self._on_registration))
         self._params = params
         self._note()
+
+    def _on_registration(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        if parameter is not None and id(module) in self._owners:
+            self._registered[parameter] = True
+
+    def has_guests(self) -> bool:
+        """Whether other tensors stand in for parameters for the length of a call, as `functional_call` puts them."""
+        if list(map(id, self._current_members())) == self._ids:
+            return False
+        current = [info.current() for info in self._params]
+        pairs = zip(self._params, current, strict=True)
+        return any(
+            now is not None and now is not info.parameter and now not in self._registered
+            for info, now in pairs
+        )
 
     def _note(self) -> None:
         # Holding the members keeps their ids from being used again.

@@ -841,7 +841,7 @@ class DistributedStrategy(abc.ABC):
             2.0
         """
         self._training.require_running()
-        update = self._training.update_of(optimizer, "step(optimizer)", needs_all=True)
+        self._training.update_of(optimizer, "step(optimizer)", needs_all=True)
         if closure is not None and (not callable(closure) or isinstance(closure, nn.Module)):
             raise ConfigError(
                 f"step's second argument is a closure, not a {type(closure).__name__}. Call it as "
@@ -855,7 +855,8 @@ class DistributedStrategy(abc.ABC):
             with torch.enable_grad():
                 closure()
         limit = self.config.max_grad_norm if max_grad_norm is None else float(max_grad_norm)
-        return self._training.step(update, limit)
+        # Only now, since the closure's forward pass may have prepared the model again.
+        return self._training.step(self._training.update_of(optimizer, "step(optimizer)"), limit)
 
     def zero_grad(self, optimizer: Optimizers) -> None:
         """Drop the gradients of `optimizer`'s model, also those that the backend holds. Not collective.

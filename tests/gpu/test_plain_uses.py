@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.support import plain_uses
-from tests.support.gpu_activity import memory_in_use
+from tests.support.gpu_activity import memory_in_use, peak_growth
 from tests.support.gpu_ranks import on_gpus
 from tests.support.ranks import every_way
 from tests.support.scripts import assert_as_plain
@@ -34,5 +34,29 @@ def test_a_state_dict_names_the_device_and_takes_its_memory_only_for_what_is_use
         assert memory_in_use() - before < 256 * 256
         assert {value.device for value in state.values()} == {s.device}
         assert torch.equal(state["0.weight"] @ torch.eye(256, device=s.device), model[0].weight)
+
+    on_gpus(backend, 2, run)
+
+
+@every_way("zero2", among=["ddp", "fsdp", "zero2", "zero3"])
+def test_preparing_a_model_again_frees_the_old_engine_first(backend):
+    def run(s):
+        def update():
+            s.backward(model(torch.ones(2, 256, device=s.device)).sum(), model)
+            s.step(optimizer)
+            s.zero_grad(optimizer)
+
+        start = memory_in_use()
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256)) for _ in range(16)))
+        model[0][0].bias.requires_grad_(False)
+        model, optimizer = s.prepare(model, plain_uses.adamw)
+        handle = s.create_checkpoint_handle(model, optimizer=optimizer)
+        update()
+        held, usual = memory_in_use() - start, peak_growth(update)
+        model.requires_grad_(True)
+        # DDP's first pass holds the gradients beside its buckets, which is a quarter of what it keeps.
+        assert peak_growth(update) < usual + 0.3 * held
+        assert memory_in_use() - start < 1.1 * held
+        assert handle.names
 
     on_gpus(backend, 2, run)

@@ -186,7 +186,8 @@ def test_names_on_torchs_objects():
     assert "_schedulers" in schedulers.ChainedScheduler([schedulers.StepLR(optimizer, 1)]).state_dict()
     optimizer.step()
     assert optimizer._opt_called
-    assert "_optimizer_state_dict_post_hooks" in vars(optimizer)
+    tables = {"_optimizer_state_dict_post_hooks", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"}
+    assert tables <= vars(optimizer).keys()
 
 
 @pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="This PyTorch has no NCCL.")

@@ -91,6 +91,46 @@ def averaged_model(loop):
     return average.state_dict(), pickle.loads(pickle.dumps(model[1])).state_dict()
 
 
+def assigning_data(loop):
+    model, optimizer = loop.prepare(models.mlp())
+    loop.train(model, optimizer)
+    model.state_dict()["3.weight"].data.fill_(0.1)
+    moment = optimizer.state[model[1].up.weight]["momentum_buffer"]
+    moment.data = torch.ones_like(moment)
+    loop.backward(model)
+    for parameter in model.parameters():
+        parameter.grad.data = parameter.grad.data * -2
+    loop.step(model, optimizer)
+    return everything(model, optimizer)
+
+
+def with_step_hooks(loop):
+    def before(*_):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+    def after(optimizer, *_):
+        seen.append(model[1].up.weight.detach().clone())
+        for parameter in optimizer.param_groups[0]["params"][:3]:
+            parameter.data.div_(parameter.data.norm())
+
+    seen, (model, optimizer) = [], loop.prepare(models.mlp())
+    optimizer.register_step_pre_hook(before)
+    optimizer.register_step_post_hook(after)
+    loop.train(model, optimizer)
+    return seen, model.state_dict()
+
+
+def calling_with_other_weights(loop):
+    model, optimizer = loop.prepare(models.mlp())
+    x, teacher = torch.ones(2, 5, device=loop.device), models.mlp(1).to(loop.device)
+    output = torch.func.functional_call(model, dict(teacher.named_parameters()), x).detach()
+    halved = {name: parameter / 2 for name, parameter in model.named_parameters()}
+    loop.backward_from(torch.func.functional_call(model, halved, x).square().mean())
+    loop.step(model, optimizer)
+    loop.train(model, optimizer)
+    return output, model.state_dict()
+
+
 def resetting_state(make_optimizer):
     def script(loop):
         model, optimizer = loop.prepare(models.mlp(), make_optimizer)
@@ -118,6 +158,9 @@ STATE = {
     "resume owned state": resuming(adafactor, loads_first=False),
     "resume owned state before prepare": resuming(adafactor, loads_first=True),
     "describing": describing,
+    "assigning data": assigning_data,
+    "step hooks": with_step_hooks,
+    "functional_call": calling_with_other_weights,
     "averaging state dicts": averaging_state_dicts,
     "AveragedModel and pickle": averaged_model,
     "resetting state": resetting_state(adamw),
@@ -245,7 +288,61 @@ def keeping_an_alias(loop):
     return seen, model.state_dict()
 
 
+def a_new_head_that_is_evaluated_first(loop):
+    model = models.mlp()
+    model, optimizer = loop.prepare(model, lambda m: adamw(m[3]))
+    loop.train(model, optimizer, 1)
+    with models.seeded(3), torch.no_grad():
+        model[3] = nn.Linear(7, 3).to(loop.device)
+        output = model(torch.ones(1, 5, device=loop.device))
+    optimizer.add_param_group({"params": model[3].parameters()})
+    loop.train(model, optimizer)
+    return output, model.state_dict()
+
+
+def a_penalty_and_a_closure_after_unfreezing(loop):
+    def closure():
+        penalty = sum(parameter.square().sum() for parameter in model.parameters())
+        loop.backward_from(penalty / 10 + model(torch.ones(1, 5, device=loop.device)).sum())
+
+    model, optimizer = loop.prepare(with_frozen_backbone())
+    loop.train(model, optimizer, 1)
+    model.requires_grad_(True)
+    loop.strategy.step(optimizer, closure) if loop.strategy else optimizer.step(closure)
+    return model.state_dict()
+
+
+def loading_owned_state_before_unfreezing(loop):
+    model, optimizer = loop.prepare(models.mlp(), adafactor)
+    loop.train(model, optimizer)
+    saved = through_a_file(everything(model, optimizer))
+    model, optimizer = loop.prepare(with_frozen_backbone(), adafactor)
+    model.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1])
+    loaded = copy.deepcopy(optimizer.state_dict())
+    loop.train(model.requires_grad_(True), optimizer)
+    return loaded, everything(model, optimizer)
+
+
+def cutting_units_with_their_moments(loop):
+    model, optimizer = loop.prepare(models.mlp(), adamw)
+    loop.train(model, optimizer)
+    kept = torch.arange(6, device=loop.device)
+    for weight, dim in [(model[1].up.weight, 0), (model[1].up.bias, 0), (model[1].down.weight, 1)]:
+        for key in ("exp_avg", "exp_avg_sq"):
+            optimizer.state[weight][key] = optimizer.state[weight][key].index_select(dim, kept)
+        weight.data = weight.data.index_select(dim, kept)
+    with torch.no_grad():
+        output = model(torch.ones(1, 5, device=loop.device))
+    loop.train(model, optimizer)
+    return output, everything(model, optimizer)
+
+
 CHANGES = {
+    "a new head that is evaluated first": a_new_head_that_is_evaluated_first,
+    "a penalty and a closure": a_penalty_and_a_closure_after_unfreezing,
+    "owned state before unfreezing": loading_owned_state_before_unfreezing,
+    "cut units": cutting_units_with_their_moments,
     "unfreeze": changing(unfreeze, with_frozen_backbone),
     "unfreeze with owned state": changing(unfreeze, with_frozen_backbone, adafactor),
     "add a group": changing(add_a_group, with_frozen_backbone, head_only),

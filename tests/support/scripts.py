@@ -43,6 +43,10 @@ class Loop:
         batch = self.strategy.to_device(default_collate(own))
         return self.strategy.forward_backward([batch], lambda batch: self.loss(model, batch), model)
 
+    def backward_from(self, loss):
+        """For a loss that is the same on all ranks."""
+        self.strategy.backward(loss) if self.strategy else loss.backward()
+
     def step(self, model, optimizer):
         self.strategy.step(optimizer) if self.strategy else optimizer.step()
         model.zero_grad()

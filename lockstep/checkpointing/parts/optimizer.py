@@ -52,6 +52,15 @@ class OptimizerPart(Part):
             items += self._items(SHARED_DOCUMENT, values.encode(document, self.name))
         return Capture(items, values.encode(settings, self.name).fingerprint() if self.comm.size > 1 else "")
 
+    def trained_since(self, reader: Reader) -> list[str]:
+        """The frozen parameters that the checkpoint has state for, where only trained ones have a rank to keep it."""
+        frozen = self.optimizer.model.frozen_names
+        if not frozen or not self.optimizer.owners():
+            return []
+        document = reader.read_documents({self.name: SHARED_DOCUMENT})[self.name]
+        with_tensors = {name.rpartition("/")[0] for name in reader.named_tensors(self.name)}
+        return sorted(frozen & {*with_tensors, *document.get("state", ()), *document.get("owners", ())})
+
     def prepare(self, reader: Reader, state: Any) -> Restoration:
         is_imported = state.get("imported", False)
         if not self.options.strict and not is_imported and state["algorithm"] != self.optimizer.algorithm:

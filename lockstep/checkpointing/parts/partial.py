@@ -105,6 +105,9 @@ class AveragePart(ModelPart):
     def _extra_state(self) -> dict[str, Any]:
         return {}
 
+    def trained_since(self, reader: Reader) -> list[str]:
+        return sorted(self.model.frozen_names & reader.named_tensors(self.name).keys())
+
     def _notes(self) -> dict[str, Any]:
         return {"updates": self.average.updates}
 

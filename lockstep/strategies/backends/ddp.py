@@ -113,6 +113,7 @@ class DdpEngine(ReplicatedEngine):
     def release(self) -> None:
         super().release()
         self.native = None
+        self._bucket_views.clear()
 
     def _finish(self, missing: list[int]) -> None:
         # The reducer waits for every parameter, also for those that this rank didn't use.

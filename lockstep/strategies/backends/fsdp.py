@@ -260,6 +260,13 @@ class FsdpEngine(ShardedEngine):
             info.parameter.grad = None
         self._are_replicated_reduced = False
 
+    def release(self) -> None:
+        super().release()
+        for unit in self.units:
+            unit.group = None  # type: ignore[attr-defined]
+        del self._state, self._sharded, self._accumulators, self._host_gradients
+        self.native = None
+
     def _publish_shards(self) -> None:
         """FSDP all-gathers straight from the master weights."""
 

@@ -276,6 +276,8 @@ class SplitEngine(Engine):
     def release(self) -> None:
         for engine in self._engines:
             engine.release()
+            engine.masters.clear()
+        self.native = self._gradients = None
 
 
 def _on_full_gradient(

@@ -348,7 +348,8 @@ class UnshardTracker:
         self._follow_callers_pass()
         if any(unit.generation != generation for unit, generation in call.units.items()):
             raise LockstepError(
-                "This loss was computed before the model's last update. Run the forward pass again."
+                "This loss was computed before the model's last update, or before it changed. "
+                "Run the forward pass again."
             )
         if call in self._open:
             return
@@ -375,7 +376,7 @@ class UnshardTracker:
             # The last recomputation is over, and with it the calls that it stood for.
             if node is not None:
                 for call in self._first_calls.values():
-                    if call.first_node > node:  # type: ignore[operator]
+                    if call.first_node > node:
                         self._done_from = min(self._done_from, call.began - 1)
             self._recomputing_node = node = internals.running_node_number()
             self._advance(node + 1)

@@ -182,6 +182,8 @@ class FlatZeroEngine(FlatBufferEngine):
     def release(self) -> None:
         internals.destroy_engine(self.native)
         super().release()
+        del self._partition
+        self.native = None
 
 
 class ZeroBackend(Backend):

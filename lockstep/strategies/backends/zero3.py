@@ -223,7 +223,8 @@ class Zero3Engine(ShardedEngine):
         ]
 
     def _clear_gradients(self) -> None:
-        self._partition.clear_gradients()
+        if self.trained:
+            self._partition.clear_gradients()
         self._in_bucket.clear()
 
     def _publish_shards(self) -> None:
@@ -236,3 +237,5 @@ class Zero3Engine(ShardedEngine):
         super().release()
         if self.native is not None:
             internals.destroy_engine(self.native)
+            del self._partition
+            self.native = None

@@ -46,6 +46,8 @@ class Link:
     generation: object = None
     # Whether it has been cut off from the source, whose memory it would no longer share in plain PyTorch.
     is_loose: bool = False
+    # Whether it is the tensor itself, as `p.grad` is, so that an assignment to its `data` changes the source.
+    is_source: bool = False
 
     @property
     def is_current(self) -> bool:
@@ -64,6 +66,8 @@ class Link:
 
     def answer(self, tensor: torch.Tensor, use: Use) -> Any:
         """The result of a use that begins with `tensor`, where it takes no values. Otherwise `NotImplemented`."""
+        if use.is_setter and use.name == "data" and self.is_source and self.source.is_alive:
+            return self.source.ranks.write(self.source, use.values_of(use.args[1]))
         if use.is_setter and use.name == "data":
             self.is_loose, self.geometry, self.full = True, None, use.values_of(use.args[1])
             return set_raw_data(tensor, self.full)
@@ -116,13 +120,13 @@ def link_of(tensor: object) -> Link | None:
     return vars(tensor).get(LINK) if isinstance(tensor, torch.Tensor) else None
 
 
-def lazy_alias(source: ShardedTensor) -> torch.Tensor:
+def lazy_alias(source: ShardedTensor, *, is_source: bool = False) -> torch.Tensor:
     """It has no values of its own, and reads the source at each use."""
-    return _linked(as_subclass(_Lazy, source.blank(), False), Link(source))
+    return _linked(as_subclass(_Lazy, source.blank(), False), Link(source, is_source=is_source))
 
 
-def alias_with_values(source: ShardedTensor, full: torch.Tensor) -> torch.Tensor:
-    return _linked(full.detach(), Link(source, None, full, source.generation))
+def source_with_values(source: ShardedTensor, full: torch.Tensor) -> torch.Tensor:
+    return _linked(full.detach(), Link(source, None, full, source.generation, is_source=True))
 
 
 def _linked(tensor: torch.Tensor, link: Link) -> torch.Tensor:

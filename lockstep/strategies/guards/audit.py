@@ -1,7 +1,7 @@
 """Passing one model's unintercepted writes on to its master weights, and keeping what the ranks must compare."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 import torch
 
@@ -11,7 +11,7 @@ from lockstep.internals.torch import outside_torch_functions, storage_id
 from lockstep.models.parameters import ParamInfo
 from lockstep.models.records import Holding, ParamRecord
 from lockstep.strategies.backends.base import Engine
-from lockstep.strategies.guards.writes import DataAlias, FormerMemory, WriteWatch, fingerprint
+from lockstep.strategies.guards.writes import DataAlias, FormerMemory, WriteWatch, adopt_values, fingerprint
 
 
 class WriteAudit:
@@ -124,6 +124,13 @@ class WriteAudit:
                 for info, record in self._records.items()
                 if record.is_master and (info.is_trained or not trained_only)
             }
+
+    def even_out(self, names: Container[str]) -> list[str]:
+        """Make these replicas equal, and return those that differ by more than rounding. Collective."""
+        comm = self._engine.plan.comm
+        chosen = [info for info, record in self._records.items() if record.is_master and info.name in names]
+        with outside_torch_functions():
+            return [info.name for info in chosen if not adopt_values(comm, raw_data(info.parameter), 0)]
 
     def after_update(self) -> None:
         """Lockstep's own writes don't count."""

@@ -9,11 +9,12 @@ from typing import Any, Protocol
 import torch
 
 from lockstep.errors import LockstepError
+from lockstep.internals import tensor_data
 from lockstep.internals.tensor_data import Intercepted, watch_data
 from lockstep.internals.torch import as_subclass, outside_torch_functions
 from lockstep.models.parameters import ParamInfo
 from lockstep.models.records import Holding
-from lockstep.patches import do_nothing
+from lockstep.patches import do_nothing, patched
 from lockstep.pytree import tensors_in
 from lockstep.ranks.requests import RequestServer
 from lockstep.shards import box_shape
@@ -101,10 +102,16 @@ class ParameterGuard:
             # Under a bridge, the other ranks serve the master weights also to one that is sampling.
             is_local = is_whole and not self._plan.is_bridged
             ModelStateDicts(
-                self._plan.module, self.requests, patches, lambda: is_local and engine.is_gathered
+                self._plan.module,
+                self.requests,
+                patches,
+                self.pass_on_writes,
+                lambda: is_local and engine.is_gathered,
             )
         patches.on_undo(watch_data())
         patches.on_undo(self.audit.at_rest.close)
+        tensor_data.listeners.append(self.status)
+        patches.on_undo(tensor_data.listeners.remove, self.status)
         patches.on_undo(self.requests.finders.clear)
 
     def take_over_aliases(self, earlier: "ParameterGuard") -> None:
@@ -117,9 +124,11 @@ class ParameterGuard:
         }
         for old, new in pairs.items():
             before, weight = earlier.weights[old], self.weights[new]
+            before.successor = weight
             access.move_aliases(before, weight)
             if before.handed_out:
                 weight.handed_out, self.status.handed_out[weight] = before.handed_out, None
+        self.status.copies_by_storage = earlier.status.copies_by_storage
         self.audit.take_over_aliases(earlier.audit, pairs)
 
     def remove_engine_attributes(self) -> None:
@@ -148,6 +157,17 @@ class ParameterGuard:
             self._depth -= 1
             if not self._depth:
                 self._outside_blocks.set()
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        """For the user's own code in the midst of a step."""
+        self._outside_blocks.set()
+        try:
+            with patched(self, "_depth", 0):
+                yield
+        finally:
+            if self._depth:
+                self._outside_blocks.lift()
 
     @property
     def is_lifted(self) -> bool:
@@ -248,9 +268,22 @@ class _ParameterLink(access.Link):
             return
         access.cut_aliases_loose(self.source)
         if values.shape == info.shape:
-            self.source.ranks.write(self.source, values)
+            self.source.ranks.write(self.source, self._without_rounding(values))
         else:
             guard.resized[info] = values
+
+    def _without_rounding(self, values: torch.Tensor) -> torch.Tensor:
+        """They may have been computed from a read of the rounded copy. What that left unchanged keeps its precision."""
+        info = self.info
+        if (
+            self._record.holding is not Holding.COPY
+            or self._record.is_part
+            or info.compute_dtype == info.master_dtype
+        ):
+            return values
+        exact = access.read(self.source, is_exact=True)
+        values = values.to(exact)
+        return torch.where(values == exact.to(info.compute_dtype), exact, values)
 
     def as_it_is(self, tensor: torch.Tensor, use: Use) -> torch.Tensor | None:
         guard, info, record = self._guard, self.info, self._record

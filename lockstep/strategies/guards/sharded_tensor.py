@@ -16,7 +16,7 @@ from lockstep.ranks.communicator import Communicator
 from lockstep.ranks.requests import RequestKind, RequestServer
 from lockstep.ranks.shared_tensors import gather_to_host
 from lockstep.shards import Shard
-from lockstep.strategies.guards.writes import different_writes_error, fingerprint
+from lockstep.strategies.guards.writes import adopt_values, different_writes_error, fingerprint
 
 # Its first member says which kind of tensor it is. It is the same on all ranks.
 Key = tuple[Hashable, ...]
@@ -152,7 +152,7 @@ class TensorRequests:
         if len(askers) < self.comm.size:
             return False
         answers = self.comm.roll_call("a write to sharded tensors", self._offer)
-        return all(can and are_alike(operands, answers[0][1]) for can, operands in answers)
+        return all(can and operands == answers[0][1] for can, operands in answers)
 
     def write(self, tensor: ShardedTensor, full: torch.Tensor) -> None:
         self._offer = full.detach()
@@ -177,8 +177,9 @@ class TensorRequests:
                 else torch.empty(tensor.shape, dtype=tensor.dtype, device=comm.device)
             )
             if len(askers) < comm.size or any(found[rank] != found[0] for rank in askers):
-                full = full.to(comm.device, tensor.dtype)
-                comm.broadcast_(full, askers[0])
+                full = full.to(comm.device, tensor.dtype, copy=True)
+                if not adopt_values(comm, full, askers[0], compares=has_asked):
+                    raise different_writes_error([tensor.name])
             tensor.store(full)
 
 

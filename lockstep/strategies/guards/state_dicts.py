@@ -26,8 +26,6 @@ def with_values(
     sources = list(dict.fromkeys(link.source for link in links if link.source.ranks is ranks))
     if not sources:
         return
-    for source in sources:
-        source.pass_on_writes()
     fulls = (
         [read(source, is_exact=False) for source in sources]
         if is_local
@@ -49,9 +47,14 @@ class ModelStateDicts:
     """The outermost call, be it of the model or of a part, fetches the values for all that it added."""
 
     def __init__(
-        self, model: nn.Module, ranks: TensorRequests, patches: Patches, is_local: Callable[[], bool]
+        self,
+        model: nn.Module,
+        ranks: TensorRequests,
+        patches: Patches,
+        before: Callable[[], None],
+        is_local: Callable[[], bool],
     ):
-        self._ranks, self._is_local = ranks, is_local
+        self._ranks, self._before, self._is_local = ranks, before, is_local
         self._is_inside = False
         for module in model.modules():
             if any(True for _ in module.parameters()):
@@ -60,6 +63,7 @@ class ModelStateDicts:
     def _state_dict(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside:
             return method(*args, **kwargs)
+        self._before()
         earlier = set((args[0] if args else kwargs.get("destination")) or ())
         with patched(self, "_is_inside", True):
             state = method(*args, **kwargs)
@@ -96,7 +100,7 @@ def _as_if_on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
 
 def host_values(value: Any) -> Any:
     """Such a tensor as the host tensor that it is. Anything else is returned as it is."""
-    return raw_data(value) if type(value) is _HostTensor else value
+    return raw_data(value) if isinstance(value, _HostTensor) else value
 
 
 def _use_on_device(use: Use, found: list[tuple[torch.Tensor, Any]]) -> Any:
@@ -117,7 +121,7 @@ def _use_on_device(use: Use, found: list[tuple[torch.Tensor, Any]]) -> Any:
     return replace_tensors(lambda tensor: written.get(id(tensor), tensor), result)
 
 
-_HostTensor = intercepting_subclass(
+_HostTensor: Any = intercepting_subclass(
     torch.Tensor,
     _use_on_device,
     __deepcopy__=lambda tensor, memo: _as_if_on(tensor.device, copy.deepcopy(raw_data(tensor), memo)),

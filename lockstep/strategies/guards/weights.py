@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from lockstep.errors import LockstepError
-from lockstep.internals.tensor_data import raw_data, version_counter
-from lockstep.internals.torch import outside_torch_functions, version
+from lockstep.internals.tensor_data import raw_data
+from lockstep.internals.torch import outside_torch_functions, storage_id
 from lockstep.models.parameters import ParamInfo
 from lockstep.models.records import Holding, ParamRecord
 from lockstep.parallel.splits import LAYER_WEIGHTS
@@ -15,6 +15,7 @@ from lockstep.shards import Shard, cut_box
 from lockstep.strategies.backends.base import Engine
 from lockstep.strategies.guards.audit import WriteAudit
 from lockstep.strategies.guards.sharded_tensor import ShardedTensor, TensorRequests
+from lockstep.strategies.guards.writes import WriteCounter
 from lockstep.transfers import wait_for_stream
 
 
@@ -28,6 +29,18 @@ class ModelStatus:
         self.is_averaged = False
         # The weights of which the user holds ordinary copies.
         self.handed_out: dict[ShardedWeight, None] = {}
+        self.copies_by_storage: weakref.WeakValueDictionary[object, HandedOut] = weakref.WeakValueDictionary()
+
+    def on_alias(self, alias: torch.Tensor) -> None:
+        if (
+            self.handed_out
+            and (copy := self.copies_by_storage.get(storage_id(alias)))
+            and copy.storage() is not None
+        ):
+            copy.counters.append(WriteCounter(alias))
+
+    def on_assignment(self, tensor: torch.Tensor, value: torch.Tensor) -> bool:
+        return False
 
     def require_writable(self) -> None:
         if self.is_averaged:
@@ -44,12 +57,11 @@ class HandedOut:
         # Until the model's next call, a write to it can still be passed on.
         self.full: torch.Tensor | None = full
         self.storage = weakref.ref(full.untyped_storage())
-        self._counter = version_counter(full)
-        self._seen = version(self._counter)
+        # Its own, and one for each result of `data`.
+        self.counters = [WriteCounter(full)]
 
     def was_written(self) -> bool:
-        before, self._seen = self._seen, version(self._counter)
-        return before != self._seen
+        return any([counter.was_written() for counter in self.counters])  # noqa: C419 (each must be read)
 
 
 class ShardedWeight(ShardedTensor):
@@ -65,6 +77,8 @@ class ShardedWeight(ShardedTensor):
         self.info: ParamInfo = engine.plan.params[index]
         super().__init__(ranks, ("weight", index), self.info.name, self.info.shape, self.info.master_dtype)
         self.record = record
+        # What stands for the parameter once the model has been prepared again.
+        self.successor: ShardedWeight | None = None
         self.handed_out: list[HandedOut] = []
         # An alias that the user keeps must not keep a released engine's memory alive.
         self._engine, self._audit, self._status = weakref.proxy(engine), weakref.proxy(audit), status
@@ -111,15 +125,14 @@ class ShardedWeight(ShardedTensor):
         self._audit.note_new_values([self.info])
 
     def with_gradient(self, full: torch.Tensor) -> torch.Tensor:
-        if not (self.info.is_trained and self.is_alive):
-            return full
         with outside_torch_functions():
-            attached = _FullWeight.apply(self.info.parameter, full, self.record)
+            attached = _FullWeight.apply(self.info.parameter, full, self)
         attached.grad_fn.metadata[LAYER_WEIGHTS] = 1
         return attached
 
     def hand_out(self, full: torch.Tensor) -> None:
-        self.handed_out.append(HandedOut(full))
+        self.handed_out.append(copy := HandedOut(full))
+        self._status.copies_by_storage[storage_id(full)] = copy
         self._status.handed_out[self] = None
 
     def pass_on_writes(self) -> None:
@@ -136,12 +149,23 @@ class _FullWeight(torch.autograd.Function):
     """The gradient of a weight that was read outside a pass, as for a penalty, goes the way of all others."""
 
     @staticmethod
-    def forward(ctx: Any, parameter: torch.Tensor, full: torch.Tensor, record: ParamRecord) -> torch.Tensor:
-        ctx.record = record
+    def forward(ctx: Any, parameter: torch.Tensor, full: torch.Tensor, weight: ShardedWeight) -> torch.Tensor:
+        ctx.weight = weight
         return full.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        weight = ctx.weight
+        while weight.successor:
+            weight = weight.successor
+        if not (weight.info.is_trained and weight.is_alive):
+            return None, None, None
         # Autograd accumulates only into a parameter that has its shape.
-        ctx.record.unshard()
-        return cut_box(gradient, ctx.record.box), None, None
+        weight.record.unshard()
+        own = cut_box(gradient, weight.record.box)
+        if weight is ctx.weight:
+            return own, None, None
+        # This graph ends in the node that the parameter had before.
+        with outside_torch_functions():
+            torch.autograd.backward(weight.info.parameter, own.to(weight.info.parameter.dtype))
+        return None, None, None

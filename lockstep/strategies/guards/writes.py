@@ -3,7 +3,6 @@
 They take effect, and the next step or save checks that all ranks made the same.
 """
 
-import dataclasses
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -16,6 +15,8 @@ from lockstep.internals import tensor_data
 from lockstep.internals.tensor_data import Intercepted, raw_data, set_raw_data, version_counter
 from lockstep.internals.torch import outside_torch_functions, storage_id, version, versions
 from lockstep.models.parameters import ParamInfo
+from lockstep.ranks.agreement import ROUNDING
+from lockstep.ranks.communicator import Communicator
 
 
 def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
@@ -26,6 +27,18 @@ def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
     wide = torch.promote_types(values.dtype, torch.float32)
     norm = torch.linalg.vector_norm(values, dtype=wide)
     return norm + values.sum(dtype=wide) / (2 * math.sqrt(max(values.numel(), 1)))
+
+
+def adopt_values(comm: Communicator, tensor: torch.Tensor, src: int, *, compares: bool = True) -> bool:
+    """Overwrite `tensor` with that of `src`, unless that changes it by more than rounding on a rank. Collective."""
+    theirs = tensor.to(comm.device, copy=True)
+    comm.broadcast_(theirs, src)
+    theirs = theirs.to(tensor.device)
+    is_off = compares and bool((theirs - tensor).abs().max() > ROUNDING * theirs.abs().max())
+    if any(flag for (flag,) in comm.roll_call("comparing a weight", [is_off])):
+        return False
+    tensor.copy_(theirs)
+    return True
 
 
 def different_writes_error(names: Iterable[str]) -> RankMismatchError:
@@ -44,19 +57,25 @@ def lost_write_error(names: Iterable[str]) -> LockstepError:
     )
 
 
-@dataclasses.dataclass(eq=False)
-class DataAlias:
-    """One result of `data`, which has a version counter of its own."""
+class WriteCounter:
+    """Counts the writes to a tensor and its views, and keeps no memory alive."""
 
-    info: ParamInfo
-    alias: "weakref.ref[torch.Tensor]"
-    # Writes can come until the alias and its views are gone, and each of those holds this counter.
-    counter: torch.Tensor
-    seen: int = 0
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._counter = version_counter(tensor)
+        self._seen = version(self._counter)
 
     def was_written(self) -> bool:
-        before, self.seen = self.seen, version(self.counter)
-        return self.seen != before
+        """Since the last call."""
+        before, self._seen = self._seen, version(self._counter)
+        return self._seen != before
+
+
+class DataAlias(WriteCounter):
+    """One result of `data`, which has a version counter of its own."""
+
+    def __init__(self, info: ParamInfo, alias: torch.Tensor) -> None:
+        super().__init__(alias)
+        self.info, self.alias = info, weakref.ref(alias)
 
 
 class WriteWatch:
@@ -116,10 +135,7 @@ class WriteWatch:
             if is_within and storage_id(tensor) == key:
                 if len(self.aliases) > 4 * len(self.tensors):
                     self._assigned = list(dict.fromkeys(self.take_through_data()))
-                counter = version_counter(alias)
-                self.aliases.append(
-                    DataAlias(self.params[index], weakref.ref(alias), counter, version(counter))
-                )
+                self.aliases.append(DataAlias(self.params[index], alias))
 
     def on_assignment(self, tensor: torch.Tensor, value: torch.Tensor) -> bool:
         self._by_id = self._by_id or dict(zip(map(id, self.tensors), self.params, strict=True))

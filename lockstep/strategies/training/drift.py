@@ -28,7 +28,7 @@ class StepFacts:
     has_late_gradients: bool
 
 
-def require_agreement(comm: Communicator, call: str, mine: StepFacts) -> bool:
+def require_agreement(comm: Communicator, call: str, mine: StepFacts, audit: WriteAudit) -> bool:
     """Raise on all ranks for what would spoil the update. Returns whether a rank has late gradients. Collective."""
     everyone = comm.exchange(f"{call}, comparing the ranks", mine)
     if lost := dict.fromkeys(name for theirs in everyone for name in theirs.lost_writes):
@@ -46,7 +46,7 @@ def require_agreement(comm: Communicator, call: str, mine: StepFacts) -> bool:
             "Nothing was updated. Step schedulers on every rank, and on a value that all share, such as "
             "strategy.mean(loss). strategy.sync_optimizer(optimizer) gives all ranks the coordinator's settings."
         )
-    if names := _differing_weights([(theirs.stage, theirs.weights) for theirs in everyone]):
+    if names := _differing_weights([(theirs.stage, theirs.weights) for theirs in everyone], audit):
         raise different_writes_error(names)
     return any(theirs.has_late_gradients for theirs in everyone)
 
@@ -68,16 +68,20 @@ def require_same_weights(comm: Communicator, call: str, audit: WriteAudit, stage
     everyone = comm.allgather_object((lost, (stage, mine)))
     if names := dict.fromkeys(name for theirs, _ in everyone for name in theirs):
         raise CheckpointError(str(lost_write_error(names)))
-    if odd := _differing_weights([weights for _, weights in everyone]):
+    if odd := _differing_weights([weights for _, weights in everyone], audit):
         raise CheckpointError(str(different_writes_error(odd)))
 
 
-def _differing_weights(by_rank: list[tuple[int, dict[str, float]]]) -> list[str]:
-    """Within each pipeline stage."""
-    stages = sorted({stage for stage, _ in by_rank})
-    return [
-        name for stage in stages for name in _differing([weights for own, weights in by_rank if own == stage])
-    ]
+def _differing_weights(by_rank: list[tuple[int, dict[str, float]]], audit: WriteAudit) -> list[str]:
+    """Within each pipeline stage. Collective."""
+    stages = [[weights for own, weights in by_rank if own == stage] for stage in sorted(dict(by_rank))]
+    if names := [name for stage in stages for name in _differing(stage)]:
+        return names
+    # A large weight's fingerprint hardly shows a difference that is far above its elements' rounding.
+    unequal = {
+        name for stage in stages for name in stage[0] if len({repr(each.get(name)) for each in stage}) > 1
+    }
+    return audit.even_out(unequal)
 
 
 def _differing(everyone: list[dict[str, Any]]) -> list[str]:

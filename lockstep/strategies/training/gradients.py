@@ -8,7 +8,7 @@ import torch
 from lockstep.errors import LockstepError
 from lockstep.models.parameters import ParamInfo
 from lockstep.shards import Shard
-from lockstep.strategies.guards.access import alias_with_values, link_of
+from lockstep.strategies.guards.access import link_of, source_with_values
 from lockstep.strategies.guards.sharded_tensor import ShardedTensor
 from lockstep.strategies.training.step import StepState
 
@@ -61,7 +61,7 @@ class GuardedGradients:
             return None
         source = self._source(self._places[info])
         full = source.ranks.read(source)
-        return None if full is None else alias_with_values(source, full)
+        return None if full is None else source_with_values(source, full)
 
     def set(self, info: ParamInfo, value: torch.Tensor | None, values_of: Callable[[Any], Any]) -> None:
         if value is None:

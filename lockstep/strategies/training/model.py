@@ -22,6 +22,7 @@ from lockstep.internals.torch import (
     plain_prefix,
 )
 from lockstep.models.buffers import Buffers
+from lockstep.models.hooks import forget_accumulation_node
 from lockstep.models.kinds import is_four_bit
 from lockstep.models.offloaded import label_device
 from lockstep.models.parameters import COMPUTE_TYPES, ParamInfo
@@ -105,7 +106,7 @@ class PreparedModel:
             raise
         if earlier:
             self.guard.take_over_aliases(earlier.guard)
-        self.structure = Structure(module, self.params)
+        self.structure = Structure(module, self.params, self.patches)
         self._list_buffers()
         follows_coordinator = self._is_bridged or not self.trained
         self.buffer_sync = (
@@ -299,6 +300,11 @@ class PreparedModel:
                 released.leave_blank(info)
             elif info in self.guard.audit.blank:
                 released.mark_as_blank(info.parameter)
+        self._drop_shards()
+
+    def _drop_shards(self) -> None:
+        """A checkpoint handle, or the call that found a change, may keep this object alive for a while."""
+        self.engine.masters.clear()
 
     def dissolve(self) -> None:
         """Leave a plain model with its full master weights, on the CPU where it was sharded. Collective."""
@@ -311,11 +317,15 @@ class PreparedModel:
             shards = [self.engine.masters[info] for info in sharded]
             fulls = dict(zip(sharded, gather_to_host(comm, shards, range(comm.size)), strict=True))
         self.patches.undo()
+        for info in self.params:
+            info.parameter.grad = None
+            if info in guard.resized or info in guard.audit.at_rest.reshaped:
+                forget_accumulation_node(info.parameter)
         for info, full in (fulls | guard.resized).items():
             is_whole = guard.records[info].holding is Holding.COPY and not guard.records[info].is_part
             info.parameter.data = full.to(comm.device if is_whole else CPU, info.master_dtype)
+        self._drop_shards()
         for info in self.params:
-            info.parameter.grad = None
             if info in guard.audit.blank:
                 released.mark_as_blank(info.parameter)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -74,7 +75,10 @@ class PreparedModels:
     def require_new(self, module: Any, right_call: str) -> None:
         self.require_running()
         if self.live_model(module):
-            raise ConfigError(f"This model is already prepared. {ONE_OPTIMIZER}")
+            raise ConfigError(
+                f"This model is already prepared. {ONE_OPTIMIZER} To go on with another optimizer, take its "
+                "state_dict(), call strategy.release(model), load that state, and prepare it again."
+            )
         planning.require_plain_model(module, self._parameter_ids(), right_call)
 
     def add(self, module: nn.Module, optimizers: Sequence[Optimizer], options: PrepareOptions) -> None:
@@ -140,15 +144,17 @@ class PreparedModels:
         return changes
 
     def _refresh_for_call(self, model: PreparedModel) -> bool:
-        if model.guard.editing or is_in_backward_pass():
+        status = model.guard.status
+        if model.guard.editing or is_in_backward_pass() or model.structure.has_guests():
             return False
-        if torch.is_grad_enabled() and model.trained:
+        if torch.is_grad_enabled() and self.find_update(model.module):
             return self.refresh(model.module)
         # Other calls may be one rank's alone, or switch adapters for a moment. They can do without, unless sharded.
         is_collective = self.backend.shards_weights and not model.engine.is_gathered
-        is_free = not (model.guard.status.is_mid_update or model.guard.status.is_averaged)
-        is_due = is_collective and is_free and (model.guard.resized or model.structure.changes())
-        return bool(is_due) and self.refresh(model.module)
+        is_due = model.guard.resized or (is_collective and model.structure.changes())
+        return (
+            bool(is_due) and not (status.is_mid_update or status.is_averaged) and self.refresh(model.module)
+        )
 
     def refresh(self, module: nn.Module, also_trained: Collection[str] = ()) -> bool:
         """Prepare a model again if its parameters, or the trained ones, have changed. Collective if they have."""
@@ -179,6 +185,8 @@ class PreparedModels:
         )
         place, step_place = self.models.index(model), self.updates.index(update) if update else 0
         self._dissolve(model, update)
+        # Engines are full of cycles, and the device may have no room for two.
+        gc.collect()
         try:
             with (
                 torch.inference_mode(False),

@@ -102,17 +102,13 @@ class ForwardRouter:
         return self._call(entry, *args, **kwargs)
 
     def _enter(self, entry: EntryPoint, args: Any, kwargs: dict[str, Any]) -> Any:
-        compiler = swap_compiler(None)
+        compiler = self._compiler = swap_compiler(None)
         try:
             self.before_call(entry.name)
-            is_replaced = self.refresh()
-        finally:
-            swap_compiler(compiler)
-        if is_replaced:
-            return getattr(entry.module, entry.method)(*args, **kwargs)
-        self._compiler = swap_compiler(None)
-        self.is_inside = True
-        try:
+            if self.refresh():
+                swap_compiler(compiler)
+                return getattr(entry.module, entry.method)(*args, **kwargs)
+            self.is_inside = True
             self._called_from_outside.add(entry.module)
             if self._compute == torch.float32:
                 args, kwargs = widen((args, kwargs))

@@ -1,5 +1,6 @@
 """One trained model's way from `backward` to `step`: the same arithmetic on every backend."""
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -8,8 +9,10 @@ from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim import Optimizer
 
 from lockstep.errors import LockstepError, warn
+from lockstep.internals.optimizers import POST_HOOKS, PRE_HOOKS, step_hooks, without_step_hooks
 from lockstep.internals.tensor_data import raw_data
 from lockstep.internals.torch import count_as_stepped, outside_subclasses, scale_all
 from lockstep.models.parameters import ParamInfo
@@ -256,6 +259,7 @@ class StepState:
         return None
 
     def step(self, max_grad_norm: float | None, only: Any = None) -> StepResult:
+        stepped = only or self.optimizer
         self.model.require_writable()
         self.optimizer.require_gradients_were_computed()
         self.model.guard.pass_on_writes()
@@ -288,23 +292,15 @@ class StepState:
                 logger.warning("Skipped an update: a gradient is not finite (loss scale %g).", scale)
         else:
             clip = 1.0 if max_grad_norm is None else min(1.0, max_grad_norm / (norm + 1e-6))
-            self.is_stepping = True
-            try:
-                (only or self.optimizer).step(self._of_used(gradients, totals.flags), clip * unscale)
-            finally:
-                self.is_stepping = False
-            self.model.publish_update()
-            if self.model.guard.hides_gradients:
-                for member in (only or self.optimizer).members:
-                    self._stepped |= dict.fromkeys(
-                        member.tensors, 1.0 if member.scales_in_place else clip * unscale
-                    )
+            self._step_optimizer(stepped, self._of_used(gradients, totals.flags), clip * unscale)
         if used_any:
             self._scaler.record(scale, overflowed=skipped)
         if buffers:
             buffers.merge(totals)
         self.is_unreduced = False
         self._end_update(leaves_gradients=bool(used_any) and not only)
+        if not skipped:
+            self._run_hooks(stepped, POST_HOOKS)
         return StepResult(
             loss=totals.loss * loss_correction, grad_norm=norm, skipped=skipped, weight=totals.weight
         )
@@ -339,6 +335,36 @@ class StepState:
         self.has_stepped_locally = True
         self._end_update(leaves_gradients=not only)
 
+    def _step_optimizer(self, stepped: Any, gradients: list[torch.Tensor | None], factor: float) -> None:
+        params = [info for member in stepped.members for info in member.tensors]
+        if self._hooks_of(stepped, PRE_HOOKS):
+            # As in plain PyTorch, they find the gradients unscaled and clipped.
+            own, pairs = set(params), list(zip(self.model.trained, gradients, strict=True))
+            scale_all([gradient for info, gradient in pairs if info in own and gradient is not None], factor)
+            self._stepped, factor = self._stepped | dict.fromkeys(params, 1.0), 1.0
+            self._run_hooks(stepped, PRE_HOOKS)
+            gradients = [None if info in self.dropped else gradient for info, gradient in pairs]
+        with patched(self, "is_stepping", True), contextlib.ExitStack() as stack:
+            if self.model.guard.hides_gradients:
+                for member in stepped.members:
+                    stack.enter_context(without_step_hooks(member.optimizer))
+            stepped.step(gradients, factor)
+        self.model.publish_update()
+        if self.model.guard.hides_gradients:
+            for member in stepped.members:
+                self._stepped |= dict.fromkeys(member.tensors, 1.0 if member.scales_in_place else factor)
+
+    def _hooks_of(self, stepped: Any, table: str) -> list[tuple[Optimizer, Any]]:
+        """Inside the optimizer's own step, these would see shards, scaled gradients or the old compute copies."""
+        if not self.model.guard.hides_gradients:
+            return []
+        return [(m.optimizer, hook) for m in stepped.members for hook in step_hooks(m.optimizer, table)]
+
+    def _run_hooks(self, stepped: Any, table: str) -> None:
+        for optimizer, hook in self._hooks_of(stepped, table):
+            with self.model.guard.in_force():
+                hook(optimizer, (optimizer,), {})
+
     def _agree(self, max_grad_norm: float | None) -> tuple[list[torch.Tensor | None], Totals]:
         """The gradients and their totals, once the ranks are known to be taking the same step."""
         self._steps += 1
@@ -361,7 +387,7 @@ class StepState:
         facts.settings = {key: float(v) if torch.is_tensor(v) else v for key, v in facts.settings.items()}
         weights |= self.model.guard.audit.replicas(trained_only=True)
         facts.weights = {name: float(value) for name, value in weights.items()}
-        if require_agreement(self._comm, self.call, facts):
+        if require_agreement(self._comm, self.call, facts, self.model.guard.audit):
             self._engine.expect_late_gradients()
             gradients = self._engine.gradients()
             totals = self._totals(gradients)

@@ -45,7 +45,10 @@ def test_a_rank_that_reads_no_value_pays_no_memory(backend):
             model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(16)))
         s.prepare_eval(model)
         model.state_dict()
-        before = psutil.Process().memory_info().rss
+        before, files = psutil.Process().memory_info().rss, psutil.Process().num_fds()
+        for _ in range(3):
+            model.state_dict()
+        assert psutil.Process().num_fds() <= files
         state = model.state_dict()
         if s.is_coordinator():
             assert all(value.isfinite().all() for value in state.values())
@@ -137,3 +140,20 @@ def masking_experts(loop):
 @every_way(among=["ddp", "zero2", *FREED])
 def test_a_gradient_hook_sees_all_experts(backend):
     assert_as_plain([masking_experts], backend, **model_parallel.sizes("expert"))
+
+
+def adding_tokens(loop):
+    loop.use_tokens()
+    model, optimizer = loop.prepare(
+        model_parallel.tied_mixtral(), lambda m: torch.optim.SGD(m.parameters(), 0.1)
+    )
+    loop.train(model, optimizer, 1)
+    with models.seeded(4):
+        model.resize_token_embeddings(models.VOCABULARY + 3, mean_resizing=False)
+    loop.train(model, optimizer, 1)
+    return model.state_dict()
+
+
+@every_way(among=["ddp", "zero2", *FREED])
+def test_a_split_embedding_is_resized(backend):
+    assert_as_plain([adding_tokens], backend, **model_parallel.sizes("tensor"))

@@ -255,6 +255,30 @@ def test_ranks_that_write_differently_raise_at_any_update(backend):
     on_ranks(backend, 2, run, mixed_precision="bf16")
 
 
+@every_way("ddp", among=EVERY_WAY[1:])
+def test_ranks_that_add_faint_noise_of_their_own_to_a_large_weight_raise(backend):
+    def run(s):
+        loop = Loop(s)
+        model, optimizer = loop.prepare(
+            nn.Sequential(nn.Linear(5, 500), nn.Linear(500, 500), nn.Linear(500, 3))
+        )
+        with models.seeded(s.rank()), pytest.raises(lockstep.RankMismatchError, match=r"1\.weight"):  # noqa: PT012
+            model[1].weight.data.add_(torch.randn(500, 500) * 1e-4)
+            loop.train(model, optimizer, 1)
+
+    on_ranks(backend, 2, run)
+
+
+@every_way("zero2")
+def test_in_half_precision_assigning_a_weight_to_itself_rounds_nothing(backend):
+    def run(s):
+        model, _ = s.prepare(models.mlp(), models.sgd)
+        model[3].weight.data = model[3].weight.data * 1
+        assert distance(model.state_dict(), models.mlp().state_dict()) == 0
+
+    on_ranks(backend, 2, run, mixed_precision="bf16")
+
+
 @every_way("ddp", "zero2", "fsdp", among=EVERY_WAY[1:])
 def test_a_write_through_an_alias_from_before_prepare_stops_a_save_and_an_export(backend, tmp_path):
     def run(s):

@@ -200,14 +200,15 @@ def test_a_checkpoint_of_what_was_trained_resumes_whichever_side_of_unfreezing_t
     on_ranks(backend, 2, run)
 
 
-@pytest.mark.parametrize(
-    ("backend", "precision"),
-    [("zero3", "bf16"), *(pytest.param(way, "no", marks=pytest.mark.full) for way in EVERY_WAY)],
-)
-def test_checkpoints_from_before_and_after_unfreezing_resume_with_their_average(backend, precision, tmp_path):
+@pytest.mark.default_cases("zero3-bfloat16", "zero2-float32")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bfloat16", "float32"])
+@pytest.mark.parametrize("backend", EVERY_WAY)
+def test_checkpoints_from_before_and_after_unfreezing_resume_with_their_average(backend, dtype, tmp_path):
+    is_half = dtype == torch.bfloat16
+
     def job(s, start):
-        loop, model = Loop(s), plain_uses.with_frozen_backbone().bfloat16()
-        model, optimizer = loop.prepare(model, adamw)
+        loop, model = Loop(s), plain_uses.with_frozen_backbone().to(dtype)
+        model, optimizer = loop.prepare(model, adamw if is_half else plain_uses.adafactor)
         average = s.create_ema(model, 0.5)
         handle = s.create_checkpoint_handle(model, optimizer=optimizer, average=average)
         loop.updates = handle.load(tmp_path / str(start)) if start else 0
@@ -228,10 +229,8 @@ def test_checkpoints_from_before_and_after_unfreezing_resume_with_their_average(
         for start in (1, 4):
             assert_close(job(s, start), unbroken, f"from update {start}", tolerance=0)
 
-    on_ranks(backend, 2, run, mixed_precision=precision)
-    assert {each.dtype for each in load_file(tmp_path / "export" / "model.safetensors").values()} == {
-        torch.bfloat16
-    }
+    on_ranks(backend, 2, run, mixed_precision="bf16" if is_half else "no")
+    assert {each.dtype for each in load_file(tmp_path / "export" / "model.safetensors").values()} == {dtype}
 
 
 @every_way("fsdp")

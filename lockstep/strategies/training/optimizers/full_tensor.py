@@ -82,10 +82,10 @@ class FullTensorOptimizer(PreparedOptimizer):
         rebind(self.optimizer, {id(info.given): tensor for info, tensor in self.tensors.items()})
         back = {id(tensor): info.parameter for info, tensor in self.tensors.items()}
         self.model.patches.on_undo(rebind, self.optimizer, back)
+        self.idle_state = {info: state for info, state in earlier.items() if self.is_idle(info)}
         super()._take_over(earlier)
         for info, state in earlier.items():
-            if not self.holds(info.name):
-                self._put_state(info, blank_state(state, info.shape, self.tensors[info]))
+            self._put_state(info, blank_state(state, info.shape, self.tensors[info]))
 
     def cut(self, info: ParamInfo, key: str, value: Any) -> Any:
         if self.holds(info.name) or not self._is_elementwise(key, host_values(value), info.shape):
@@ -142,6 +142,9 @@ class FullTensorOptimizer(PreparedOptimizer):
     def install(self, groups: list[dict[str, Any]], state: dict[str, dict[str, Any]]) -> None:
         self._has_state = True
         super().install(groups, state)
+
+    def is_idle(self, info: ParamInfo) -> bool:
+        return not info.is_trained
 
     def holds(self, parameter: str) -> bool:
         return self._owners.owner_of.get(self._params_by_name[parameter]) == self._comm.rank

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lockstep.errors import LockstepError, abridge
 from lockstep.models.parameters import ParamInfo
@@ -71,6 +72,10 @@ class PreparedOptimizer:
                 found.parameter if (found := model.find_param(p)) else p for p in group["params"]
             ]
         self._members = self._current_members()
+        # The full state of frozen parameters that no rank steps or owns, until they are unfrozen.
+        self.idle_state: dict[ParamInfo, dict[str, Any]] = {}
+        # State that the user has put in with another shape than its parameter's, which is no shard whatever its shape.
+        self._uncut = WeakIdKeyDictionary()
         self._layouts = {info: self._layout_of(info) for info in self._group_number}
         self.tensors = {info: self._tensor_for(info) for info in self._group_number}
         self._trained = [self.tensors[info] for info in self._places]
@@ -83,6 +88,16 @@ class PreparedOptimizer:
         self.view = StateView(self, model.guard.requests, index) if self.is_sharded else None
         with self.on_shards():
             self._take_over(earlier)
+        model.patches.on_undo(self._drop_shards)
+
+    def _drop_shards(self) -> None:
+        """A checkpoint handle may keep this object alive for a while."""
+        self._layouts, self._trained, self.view = {}, [], None
+        self.tensors = {info: info.parameter for info in self.tensors}
+
+    def is_idle(self, info: ParamInfo) -> bool:
+        """Whether its state belongs in `idle_state`."""
+        return False
 
     def on_shards(self) -> contextlib.AbstractContextManager[None]:
         """Inside, the optimizer holds what it steps in place of the model's parameters."""
@@ -101,9 +116,9 @@ class PreparedOptimizer:
         )
 
     def _take_over(self, earlier: dict[ParamInfo, dict[str, Any]]) -> None:
-        for info, state in earlier.items():
-            if self.holds(info.name):
-                self._put_state(info, state)
+        # One at a time, so that the device never holds all of it twice.
+        for info in [info for info in earlier if self.holds(info.name)]:
+            self._put_state(info, earlier.pop(info))
 
     def _current_members(self) -> list[list[int]]:
         return [list(map(id, group["params"])) for group in self.optimizer.param_groups]
@@ -173,7 +188,8 @@ class PreparedOptimizer:
 
     def _is_elementwise(self, key: str, value: Any, shape: tuple[int, ...]) -> bool:
         is_counter = not shape and self._state_owner_of(key)[1] in COUNTERS
-        return type(value) in (torch.Tensor, nn.Parameter) and value.shape == shape and not is_counter
+        is_shaped = type(value) in (torch.Tensor, nn.Parameter) and value.shape == shape
+        return is_shaped and not is_counter and value not in self._uncut
 
     def cut(self, info: ParamInfo, key: str, value: Any) -> Any:
         """This rank's shard of state that has the parameter's shape. Other values are returned as they are."""
@@ -217,7 +233,10 @@ class PreparedOptimizer:
         return self._layouts[info].like(value)
 
     def put_value(self, info: ParamInfo, prefix: str, local: dict[str, Any], key: str, value: Any) -> None:
-        local[key] = self._as_kept(info, self.state_owners[prefix], key, self.cut(info, key, value))
+        own = self.cut(info, key, value)
+        local[key] = self._as_kept(info, self.state_owners[prefix], key, own)
+        if torch.is_tensor(own) and own.ndim:
+            self._uncut[local[key]] = True
 
     def drop_value(self, info: ParamInfo, prefix: str, local: dict[str, Any], key: str) -> None:
         del local[key]

@@ -53,7 +53,7 @@ def build_optimizer(
         built = _from_trainer_config(model, recipe, rate)
     if block:
         for optimizer in as_list(built):
-            _check_against_block(optimizer, block)  # type: ignore[arg-type]
+            _check_against_block(optimizer, block)
     return list(built) if isinstance(built, tuple) else built
 
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from lockstep.internals.state_dicts import has_state_dict_hooks
+from lockstep.internals.optimizers import has_state_dict_hooks
 from lockstep.pytree import map_tensors
+from lockstep.strategies.guards.access import link_of
 from lockstep.strategies.guards.state_dicts import host_values, with_values
 from lockstep.strategies.training.optimizers import kernels
 from lockstep.strategies.training.optimizers.prepared import PreparedOptimizer, parameters_of
@@ -21,11 +22,12 @@ def hook_state_dicts(prepared: PreparedOptimizer) -> None:
     patches = prepared.model.patches
     patches.on_undo(_drop_sharded_state, prepared)
     for each in filter(has_state_dict_hooks, prepared.chain):
-        after_save, before_load, after_load = (
-            functools.partial(hook, prepared) for hook in (_after_save, _before_load, _after_load)
+        after_save, after_load = (
+            functools.partial(_after_save, prepared),
+            functools.partial(_after_load, prepared),
         )
         patches.add_hook(each.register_state_dict_post_hook(after_save, prepend=True))
-        patches.add_hook(each.register_load_state_dict_pre_hook(before_load))
+        patches.add_hook(each.register_load_state_dict_pre_hook(functools.partial(_before_load, prepared)))
         patches.add_hook(each.register_load_state_dict_post_hook(after_load, prepend=True))
 
 
@@ -36,35 +38,52 @@ def make_plain(prepared: PreparedOptimizer) -> None:
             plain = map_tensors(host_values, _with_full_values(prepared, owner.state))
             owner.state.clear()
             owner.state.update(plain)
+        prepared.optimizer.state.update(
+            {info.parameter: state for info, state in prepared.idle_state.items()}
+        )
     if prepared.has_chosen_kernel:
         kernels.forget_choice(prepared.optimizer.param_groups)
 
 
-def _after_save(prepared: PreparedOptimizer, _: Optimizer, saved: dict[str, Any]) -> None:
+def _after_save(prepared: PreparedOptimizer, optimizer: Optimizer, saved: dict[str, Any]) -> None:
     if prepared.has_chosen_kernel:
         kernels.forget_choice(saved["param_groups"])
     if prepared.view:
-        saved["state"] = _with_full_values(prepared, saved["state"])
+        places = itertools.chain.from_iterable(group["params"] for group in saved["param_groups"])
+        infos = dict(zip(places, map(prepared.model.find_param, parameters_of(optimizer)), strict=True))
+        idle = {
+            place: prepared.idle_state[info] for place, info in infos.items() if info in prepared.idle_state
+        }
+        saved["state"] = idle | _with_full_values(prepared, saved["state"])
 
 
 def _with_full_values(prepared: PreparedOptimizer, state: Mapping[Any, Any]) -> dict[Any, Any]:
     """Collective."""
     plain = {
-        key: dict(own) if isinstance(own, ParamState) else own
+        key: own.copy() if isinstance(own, ParamState) else own
         for key, own in state.items()
         if not isinstance(own, ParamState) or own
     }
+    # A count of steps must not go on beside moments that stay as they were.
+    plain = map_tensors(lambda value: value if link_of(value) else value.clone(), plain)
     with_values(plain, list(plain), prepared.model.guard.requests, CALL)
     return plain
 
 
 def _before_load(prepared: PreparedOptimizer, optimizer: Optimizer, loaded: dict[str, Any]) -> dict[str, Any]:
     """PyTorch would move full state to the device, and round it to a compute copy's type. It leaves a `Shard`."""
+    prepared.idle_state = {}
     groups, state = loaded["param_groups"], dict(loaded["state"])
     places = itertools.chain.from_iterable(group["params"] for group in groups)
     for place, parameter in zip(places, parameters_of(optimizer), strict=False):
         info = prepared.model.find_param(parameter)
-        if prepared.view and info is not None and info in prepared.tensors and place in state:
+        if not prepared.view or info is None or info not in prepared.tensors or place not in state:
+            continue
+        if prepared.is_idle(info):
+            prepared.idle_state[info] = map_tensors(
+                lambda value: host_values(value).clone(), state.pop(place)
+            )
+        else:
             state[place] = {key: prepared.cut(info, key, value) for key, value in state[place].items()}
     if prepared.has_chosen_kernel:
         groups = kernels.with_choice(groups)

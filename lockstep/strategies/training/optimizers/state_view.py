@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch.optim import Optimizer
@@ -40,7 +40,14 @@ class LocalState(Protocol):
     def may_have_state_elsewhere(self, info: ParamInfo) -> bool: ...
 
 
-class ParamState(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
+if TYPE_CHECKING:
+    _Dict = object
+else:
+    _Dict = dict
+
+
+# A dict too, since libraries ask `isinstance(state, dict)`.
+class ParamState(MutableMapping[str, Any], _Dict):
     """`optimizer.state[parameter]`. Its tensors read and write as full ones, as a sharded parameter does."""
 
     def __new__(cls, *args: Any) -> Any:
@@ -55,7 +62,11 @@ class ParamState(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc
 
     def __getitem__(self, key: str) -> Any:
         value = self.outline()[key]
-        return lazy_alias(self.view.source_of(self, key)) if isinstance(value, Elementwise) else value
+        return (
+            lazy_alias(self.view.source_of(self, key), is_source=True)
+            if isinstance(value, Elementwise)
+            else value
+        )
 
     def __setitem__(self, key: str, value: Any) -> None:
         link: Any = link_of(value)
@@ -84,13 +95,13 @@ class ParamState(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc
         return len(self.outline())
 
     def copy(self) -> dict[str, Any]:
-        return dict(self)
+        return dict(self.items())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+        return dict, (self.copy(),)
 
     def __repr__(self) -> str:
-        return repr(dict(self))
+        return repr(self.copy())
 
 
 class ShardedState(ShardedTensor):
