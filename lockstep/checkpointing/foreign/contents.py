@@ -121,6 +121,8 @@ class Contents:
     # Accelerate's files of stateful loaders, which only such a loader can use.
     loaders: dict[str, ForeignPath] = dataclasses.field(default_factory=dict)
     step: int = 0
+    # Whether `save_pretrained` wrote the model, which may have rearranged weights that kept their names.
+    is_pretrained: bool = False
     # What the files hold and Lockstep has no use for.
     left_out: list[str] = dataclasses.field(default_factory=list)
     # The entries of a saved dict that are none of the above.

@@ -18,6 +18,7 @@ from lockstep.ranks.communicator import LocalCommunicator
 from lockstep.rng import CPU
 
 # Accelerate puts `_1`, `_2` and so on in place of the star, for further ones. The first that exists counts.
+ADAPTERS = ("adapter_model*.safetensors", "adapter_model*.bin")
 MODELS = (
     "pytorch_model_fsdp#",
     "pytorch_model_fsdp*.bin",
@@ -25,8 +26,7 @@ MODELS = (
     "model*.safetensors.index.json",
     "pytorch_model*.bin",
     "pytorch_model*.bin.index.json",
-    "adapter_model*.safetensors",
-    "adapter_model*.bin",
+    *ADAPTERS,
 )
 OPTIMIZERS = ("optimizer#", "optimizer*.bin", "optimizer*.pt")
 SCHEDULERS = ("scheduler*.bin", "scheduler*.pt")
@@ -48,7 +48,8 @@ def _is_foreign(path: ForeignPath) -> bool:
     if not path.is_dir() or _is_ours(path):
         return path.is_file()
     marks = [_find(path, patterns, 0) for patterns in (MODELS, OPTIMIZERS)]
-    return any([*marks, is_dcp(path), is_deepspeed(path), path.has("latest") and (path / "latest").is_file()])
+    has_latest = path.has("latest") and (path / "latest").is_file()
+    return any([*marks, is_dcp(path), is_deepspeed(path), has_latest]) or bool(_named_adapters(path))
 
 
 def _is_ours(path: ForeignPath) -> bool:
@@ -111,6 +112,8 @@ def _read_folder(folder: ForeignPath, contents: Contents) -> None:
         return
     for tag in _deepspeed_tags(folder):
         read_deepspeed(tag, contents)
+    if not contents.models:
+        _read_adapters(folder, contents)
     for kind, patterns, table in [
         ("model", MODELS, contents.models),
         ("optimizer", OPTIMIZERS, contents.optimizers),
@@ -124,6 +127,7 @@ def _read_folder(folder: ForeignPath, contents: Contents) -> None:
                 break
             state = _read(path)
             contents.add(kind, state[kind] if path.is_dir() else state)
+            contents.is_pretrained |= path.name.startswith("model.") and folder.has("config.json")
     for path in folder.glob("custom_checkpoint_*.pkl"):
         contents.objects[path.name.removesuffix(".pkl").replace("_checkpoint", "")] = load_torch(path)
     for path in folder.glob("dl_state_dict*.bin"):
@@ -135,6 +139,21 @@ def _read_folder(folder: ForeignPath, contents: Contents) -> None:
             f"{folder} has a scheduler's file, but its optimizer's is missing. Copy the whole checkpoint."
         )
     contents.left_out += [label for pattern, label in UNUSED.items() if any(folder.glob(pattern))]
+
+
+def _named_adapters(folder: ForeignPath) -> list[ForeignPath]:
+    """peft gives each adapter but the default one a subfolder. A folder of checkpoints has such subfolders too."""
+    if not folder.has("training_args.bin") and not folder.has("README.md"):
+        return []
+    inner = (each for each in folder.glob("*") if not each.has("trainer_state.json"))
+    return [file for each in inner if (file := _find(each, ADAPTERS, 0))]
+
+
+def _read_adapters(folder: ForeignPath, contents: Contents) -> None:
+    default = _find(folder, ADAPTERS, 0)
+    if (named := _named_adapters(folder)) and (default or not _find(folder, MODELS, 0)):
+        state = {f"{file.parent.name}/{key}": value for file in named for key, value in _read(file).items()}
+        contents.add("model", state | (_read(default) if default else {}))
 
 
 def _deepspeed_tags(folder: ForeignPath) -> list[ForeignPath]:

@@ -1,9 +1,10 @@
 """`handle.load_foreign`: another library's files, made to look like a checkpoint of the handle's own parts."""
 
 import dataclasses
+import functools
 import itertools
 import re
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -12,11 +13,12 @@ from lockstep.checkpointing.foreign import conversion
 from lockstep.checkpointing.foreign.contents import Source, as_values
 from lockstep.checkpointing.foreign.layouts import read_foreign
 from lockstep.checkpointing.foreign.paths import ForeignPath
+from lockstep.checkpointing.foreign.pretrained import as_state_dict
 from lockstep.checkpointing.foreign.unpickling import load_torch
 from lockstep.checkpointing.parts import AveragePart, ModelPart, Part
 from lockstep.checkpointing.parts.base import LoadOptions
-from lockstep.checkpointing.parts.export_recipe import export_metadata
-from lockstep.checkpointing.parts.live import LiveJob, LiveModel
+from lockstep.checkpointing.parts.export_recipe import export_metadata, keys_of_export
+from lockstep.checkpointing.parts.live import LiveJob
 from lockstep.checkpointing.parts.objects import LoaderPart, ObjectPart, PerRankPart, Several
 from lockstep.checkpointing.parts.optimizer import OptimizerPart
 from lockstep.checkpointing.parts.schedulers import SchedulerPart
@@ -144,9 +146,16 @@ class Matching:
         shards, extra = model.shards(), model.extra_state()
         keys = [*shards, *model.aliases, *extra]
 
+        recipe = functools.cache(lambda: export_metadata(model, shards, keys))
+
+        def own_keys(saved: Mapping[str, Any]) -> dict[str, Any]:
+            names = conversion.plain_names(saved, keys)
+            state = {names[key]: value for key, value in saved.items()}
+            is_as_it_is = state.keys() <= set(keys) and not self.contents.is_pretrained
+            return state if is_as_it_is else as_state_dict(state, model, recipe())
+
         def fits(name: str) -> bool:
-            names = _live_names(self.contents.models[name], model, keys)
-            return not AVERAGE.search(name) and set(names.values()) <= set(keys)
+            return not AVERAGE.search(name) and own_keys(self.contents.models[name]).keys() <= set(keys)
 
         members = self._take(self.contents.models, part.name, len(module), "model") if is_joined else []  # type: ignore[arg-type]
         given = {
@@ -156,21 +165,21 @@ class Matching:
             given := next(iter(self._take(self.contents.models, part.name, 1, "model", fits)), {})
         ):
             return None
-        names = _live_names(given, model, keys)
-        weights = {names[key]: value for key, value in given.items()}
+        weights = own_keys(given)
         ties = {alias: key for alias, key in model.aliases.items() if alias in weights and key in weights}
         ties = {
             a: key for a, key in ties.items() if Source.of(weights[a]).has_values_of(Source.of(weights[key]))
         }
         self.converted[part.name] = conversion.convert_model(weights, ties, extra)
         present = {model.aliases.get(key, key) for key in weights}
-        is_partial = model.frozen_names and model.frozen_names.isdisjoint(present)
-        optional = (
-            {*model.frozen_names, *model.buffer_names, *model.frozen_extra_state()} if is_partial else set()
-        )
-        if is_partial:
+        absent = {*model.frozen_names, *model.buffer_names, *model.frozen_extra_state()} - present
+        if absent and not (model.frozen_names and model.frozen_names.isdisjoint(present)):
+            # With some of the frozen weights in the files, only those may lack that an export leaves out too.
+            exported = keys_of_export(recipe()) if "weights" in recipe() else keys
+            absent -= {model.aliases.get(key, key) for key in exported}
+        if absent:
             self.contents.left_out.append(f"the frozen weights of {part.name!r}, which the files lack")
-        return _SomeWeights(part.name, part.comm, model, absent=optional - present)
+        return _SomeWeights(part.name, part.comm, model, absent=absent)
 
     def _match_optimizer(self, part: OptimizerPart) -> Part | None:
         members, shards = part.optimizer.members, part.optimizer.model.shards()
@@ -199,13 +208,3 @@ class Matching:
                 joined.tensors = {**joined.tensors, **one.tensors}
             self.converted[part.name] = joined = joined or one
         return part if joined else None
-
-
-def _live_names(given: Iterable[str], model: LiveModel, keys: list[str]) -> dict[str, str]:
-    """`save_pretrained` renames weights as an export does."""
-    names = conversion.plain_names(given, keys)
-    if set(names.values()) <= set(keys):
-        return names
-    exported = export_metadata(model, model.shards(), keys).get("weights", {}).values()
-    back = {name: key for file in exported for name, key in file.items() if isinstance(key, str)}
-    return {name: back.get(plain, plain) for name, plain in names.items()}
