@@ -38,16 +38,20 @@ SETTINGS = {
 
 def outcome(trainer, backend, folder, resume=None):
     trainer.train(resume_from_checkpoint=resume)
-    assert (
-        backend is None
-        or backend_of(trainer.accelerator.strategy, trainer.model) == backend.partition("-")[0]
-    )
+    if backend is not None:
+        prepared = trainer.accelerator.bridge.group_of(trainer.model).module
+        assert backend_of(trainer.accelerator.strategy, prepared) == backend.partition("-")[0]
     trainer.save_model(folder / "out")
     trainer.accelerator.wait_for_everyone()
-    (file,) = (folder / "out").glob("*.safetensors")
+    files = sorted((folder / "out").rglob("*.safetensors"))
+    weights = {
+        f"{file.relative_to(folder)}: {key}": value
+        for file in files
+        for key, value in sorted(load_file(file).items())
+    }
     logs = [entry for entry in trainer.state.log_history if "grad_norm" in entry][-3:]
     found = {key: [entry[key] for entry in logs] for key in ("loss", "grad_norm", "learning_rate")}
-    return found | {"weights": dict(sorted(load_file(file).items()))}
+    return found | {"weights": weights}
 
 
 class Steps(transformers.TrainerCallback):

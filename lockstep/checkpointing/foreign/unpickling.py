@@ -77,11 +77,26 @@ class Unpickler(pickle.Unpickler):
         )
 
 
-_PICKLE = types.ModuleType("restricted")
-vars(_PICKLE).update(Unpickler=Unpickler, load=lambda file, **options: Unpickler(file, **options).load())
+class _InertUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return type(name, (_Ignored,), {})
 
 
-def load_torch(source: ForeignPath | bytes, where: object = None) -> Any:
+class _Ignored(Inert):
+    """Whatever a pickle does with an object, it can do with this."""
+
+    def __call__(self, *_: Any) -> "_Ignored":
+        return self
+
+    extend = append = __call__
+
+
+def load_description(path: ForeignPath) -> Any:
+    """What `torch.save` wrote of an object of any class, with every object in it `Inert`."""
+    return load_torch(path, unpickler=_InertUnpickler)
+
+
+def load_torch(source: ForeignPath | bytes, where: object = None, unpickler: Any = Unpickler) -> Any:
     """What `torch.save` wrote. A file's tensors are mapped, and read only when they are used."""
     try:
         file: Any = io.BytesIO(source) if isinstance(source, bytes) else source.on_disk()
@@ -91,7 +106,11 @@ def load_torch(source: ForeignPath | bytes, where: object = None) -> Any:
                 raise CheckpointError("it is a TorchScript program.")
         if isinstance(source, bytes):
             file.seek(0)
-        return torch.load(file, "cpu", _PICKLE, weights_only=False, mmap=not isinstance(source, bytes))
+        module = types.ModuleType("restricted")
+        vars(module).update(
+            Unpickler=unpickler, load=lambda file, **options: unpickler(file, **options).load()
+        )
+        return torch.load(file, "cpu", module, weights_only=False, mmap=not isinstance(source, bytes))
     except Exception as error:
         raise unreadable(where or source, error) from error
 

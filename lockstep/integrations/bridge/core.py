@@ -171,6 +171,8 @@ class Bridge:
         for member in members:
             _bridges[member] = weakref.ref(self)
         self.loop.extend(module, functools.partial(self._patch, group))
+        if self.strategy.is_model_parallel():
+            self.loop.follow_replaced_forward(module)
         if self.strategy.is_model_parallel() and self.strategy.size() > 1:
             self.loop.before_calls(module, functools.partial(self._before_call, group))
 
@@ -237,6 +239,9 @@ class Bridge:
     # Calls on some ranks only
 
     def _before_call(self, group: Group, name: str) -> None:
+        # In one model's pass, the ranks may call different others, just as they may skip blocks.
+        if self.loop.is_in_collective_pass():
+            return
         if torch.is_grad_enabled() and group.optimizers:
             self.requests.sync()
         elif not self.loop.is_gathered(group.module):
@@ -285,3 +290,9 @@ def make_plain(model: nn.Module) -> None:
     bridge = _bridges[model]() if model in _bridges else None
     if bridge and not bridge.loop.is_over and (group := bridge.group_of(model)):
         bridge.dissolve(group)
+
+
+def prepared_relatives(model: nn.Module) -> list[nn.Module]:
+    """Other prepared models that have modules of this one, as after peft has wrapped or unwrapped a model."""
+    own = set(model.modules())
+    return [other for other in list(_bridges) if other is not model and not own.isdisjoint(other.modules())]

@@ -11,6 +11,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lockstep.checkpointing import CheckpointHandle
+from lockstep.checkpointing.parts.export_recipe import export_metadata
+from lockstep.checkpointing.parts.weights import state_dict_keys
 from lockstep.errors import ConfigError
 from lockstep.models.parameters import ParamInfo
 from lockstep.patches import Patches, patched
@@ -55,6 +57,20 @@ class ExternalLoop:
 
     def holds_master_weights(self, module: nn.Module) -> bool:
         return all(record.is_master for record in self._model(module).guard.records.values())
+
+    def can_export(self, module: nn.Module) -> bool:
+        model = self._model(module)
+        shards = model.shards()
+        keys = state_dict_keys(model, [*shards, *model.aliases, *model.extra_state()])
+        return "refusal" not in export_metadata(model, shards, keys)
+
+    def follow_replaced_forward(self, module: nn.Module) -> None:
+        """A call of the model stays one pass while other code stands in for its `forward`, as under DDP's wrapper."""
+        self._model(module).extend(lambda model: model.router.follow_replaced_forward(module))
+
+    def is_in_collective_pass(self) -> bool:
+        """Whether a call of some model is under way that all ranks have entered."""
+        return any(model.router.is_inside and not model.engine.is_gathered for model in self._state.models)
 
     def is_gathered(self, module: nn.Module) -> bool:
         return self._model(module).engine.is_gathered

@@ -13,7 +13,7 @@ from torch import nn
 from lockstep.internals.torch import CALL_METHOD, forward_pre_hooks, is_in_backward_pass, swap_compiler
 from lockstep.models.blocks import HOLDERS
 from lockstep.models.parameters import COMPUTE_TYPES
-from lockstep.patches import do_nothing
+from lockstep.patches import PatchedMethod, do_nothing
 from lockstep.pytree import tensors_in
 from lockstep.ranks.watchdog import point_to_plan
 from lockstep.strategies.backends.base import Engine, EntryPoint, ModelPlan
@@ -78,6 +78,16 @@ class ForwardRouter:
     def add_method(self, module: nn.Module, name: str) -> None:
         entry = self._entry(module, name, getattr(module, name))
         self._plan.patches.replace(module, name, functools.partial(self._call, entry))
+
+    def follow_replaced_forward(self, module: nn.Module) -> None:
+        entry = self._entry(module, CALL_METHOD, getattr(module, CALL_METHOD))
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if isinstance(module.forward, PatchedMethod):
+                return entry.function(*args, **kwargs)
+            return self._call(entry, *args, **kwargs)
+
+        self._plan.patches.replace(module, CALL_METHOD, call)
 
     def _entry(self, module: nn.Module, name: str, method: Callable[..., Any]) -> EntryPoint:
         label = self._names[module] + ("" if name in ("forward", CALL_METHOD) else f" ({name})")

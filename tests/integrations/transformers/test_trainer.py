@@ -1,28 +1,16 @@
-"""transformers' and TRL's trainers give their DDP results on every backend, and resume on another."""
+"""transformers' trainers give their DDP results on every backend, and resume on another."""
 
-import datasets
-import peft
 import pytest
-import torch
 import transformers
 
 import lockstep
 from lockstep.integrations.transformers import with_lockstep
-from tests.integrations.jobs import SETTINGS, WAYS, Steps, assert_same, letters, outcome, texts
+from tests.integrations.jobs import SETTINGS, WAYS, Steps, assert_same, outcome
+from tests.integrations.transformers.runs import build, cases
 from tests.support import models
-from tests.support.ranks import TIGHT, every_way
+from tests.support.ranks import every_way
 
 pytestmark = pytest.mark.filterwarnings("error::lockstep.LockstepWarning")
-
-
-def build(kind, backend, **arguments):
-    """The real class where `backend` is None."""
-    if backend is None:
-        return kind(**arguments)
-    name, _, is_tight = backend.partition("-")
-    return with_lockstep(kind)(
-        strategy={"type": name, "timeout": 60} | (TIGHT[name] if is_tight else {}), **arguments
-    )
 
 
 def causal(backend, folder, resume=None, **changes):
@@ -143,51 +131,7 @@ def translation(backend, folder, resume=None):
     return outcome(trainer, backend, folder, resume) | {"generated": trainer.predict(rows[:5]).predictions}
 
 
-def instructions(backend, folder, resume=None):
-    import trl
-
-    rows = datasets.Dataset.from_dict({"prompt": texts(26), "completion": texts(26, 5)})
-    torch.manual_seed(0)
-    trainer = build(
-        trl.SFTTrainer,
-        backend,
-        model=models.tiny_llama(),
-        args=trl.SFTConfig(folder, **SETTINGS),
-        train_dataset=rows,
-        processing_class=letters(),
-        peft_config=peft.LoraConfig(r=2, init_lora_weights=False),
-    )
-    return outcome(trainer, backend, folder, resume)
-
-
-def preferences(backend, folder, resume=None):
-    import trl
-
-    rows = datasets.Dataset.from_dict({"prompt": texts(26), "chosen": texts(26, 5), "rejected": texts(26, 2)})
-    pair = {"model": models.tiny_llama(), "ref_model": models.tiny_llama(1)}
-    trainer = build(
-        trl.DPOTrainer,
-        backend,
-        args=trl.DPOConfig(folder, **SETTINGS),
-        train_dataset=rows,
-        processing_class=letters(),
-        **pair,
-    )
-    return outcome(trainer, backend, folder, resume)
-
-
-@pytest.mark.parametrize(
-    ("script", "backend"),
-    [
-        pytest.param(script, backend, marks=() if backend == by_default else pytest.mark.full)
-        for script, by_default in [
-            (translation, "fsdp-tight"),
-            (instructions, "zero3"),
-            (preferences, "fsdp-tight"),
-        ]
-        for backend in ("ddp", "fsdp-tight", "zero3")
-    ],
-)
+@cases([translation], "translation-fsdp-tight", backends=("ddp", "fsdp-tight", "zero3"))
 def test_a_trainer_built_on_it_matches_and_resumes(script, backend, tmp_path):
     expected = lockstep.launch(script, 2, None, tmp_path / "peer")[0]
     assert_same(lockstep.launch(script, 2, backend, tmp_path)[0], expected)

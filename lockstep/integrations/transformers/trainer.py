@@ -1,4 +1,4 @@
-"""transformers' `Trainer`, and those built on it such as TRL's, on Lockstep's backends and checkpoints."""
+"""The subclass that `with_lockstep` puts under a Trainer class."""
 
 import copy
 import functools
@@ -7,20 +7,22 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
+from transformers import Trainer
 
 from lockstep.checkpointing.foreign.layouts import has_optimizer, is_foreign
-from lockstep.checkpointing.numbered import by_number, is_complete, saved_at
-from lockstep.errors import CheckpointError, CheckpointNotFoundError, ConfigError, require_extra
+from lockstep.checkpointing.foreign.trainer_batches import Batches, saved_batches
+from lockstep.checkpointing.numbered import saved_at
+from lockstep.errors import CheckpointError, ConfigError, warn
 from lockstep.integrations.accelerate import Accelerator
-from lockstep.integrations.bridge.core import make_plain
+from lockstep.integrations.bridge.core import make_plain, prepared_relatives
+from lockstep.integrations.transformers import callbacks, resuming
 from lockstep.internals import trainer as internals
+from lockstep.models.kinds import is_peft_model, is_transformers_model
+from lockstep.patches import Patches, do_nothing, patched
+from lockstep.ranks.requests import RequestKind
+from lockstep.strategies.training.optimizers.prepared import parameters_of
 from lockstep.strategies.training.optimizers.schedules import has_concrete_scheduler
-
-require_extra("transformers", "hf", "with_lockstep")
-
-from transformers import Trainer  # noqa: E402
-
-__all__ = ["with_lockstep"]
 
 T = TypeVar("T", bound=type)
 
@@ -54,15 +56,28 @@ def with_lockstep(kind: T) -> T:
         self._strategy_spec = strategy
         kind.__init__(self, *args, **kwargs)
 
+    @functools.wraps(kind.evaluation_loop)
+    def evaluation_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # By this, a subclass such as sentence-transformers' tells that all ranks must make the same calls.
+        strategy = self.accelerator.strategy
+        with patched(
+            self, "is_fsdp_enabled", strategy.is_model_parallel() or strategy.config.tensor_parallel_size > 1
+        ):
+            return kind.evaluation_loop(self, *args, **kwargs)
+
+    members: dict[str, Any] = {"__init__": init, "__module__": kind.__module__}
+    if kind.evaluation_loop is not Trainer.evaluation_loop:
+        members["evaluation_loop"] = evaluation_loop
     # Below `kind`, so that its own overrides still run, and reach these through super().
     bases = (_LockstepTrainer,) if kind is Trainer else (kind, _LockstepTrainer)
-    return type(kind.__name__, bases, {"__init__": init, "__module__": kind.__module__})  # type: ignore[return-value]
+    return type(kind.__name__, bases, members)  # type: ignore[return-value]
 
 
 class _LockstepTrainer(Trainer):
     """To `Trainer`, every backend looks like DDP. tests/internals lists the private methods."""
 
     _strategy_spec: Any
+    _lacks_saved_weights = True
     model: Any
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -72,6 +87,13 @@ class _LockstepTrainer(Trainer):
         internals.undo_zero_init(self.model)
         # The model is to stay prepared from one `train` to the next, and so are those that a subclass has prepared.
         self.accelerator.free_memory = lambda *objects: self.accelerator.lists.loaders.clear()
+        bridge = self.accelerator.bridge
+        self._export = bridge.served(RequestKind.SAVE, self._export_together)
+        # It comes after any request that a rank makes while it saves.
+        self._finish_saving = bridge.served(RequestKind.WRITE, do_nothing)
+        if self.model is not None:
+            for relative in prepared_relatives(self.model):
+                make_plain(relative)
 
     def _build_accelerator(
         self, *, deepspeed_plugin: Any = None, mixed_precision: str, **arguments: Any
@@ -80,6 +102,12 @@ class _LockstepTrainer(Trainer):
             raise ConfigError(
                 "transformers has already split this model. Load it without tp_plan or distributed_config, and give "
                 "the strategy a tensor_parallel_size."
+            )
+        optimizer = getattr(self.args.optim, "value", self.args.optim)
+        if optimizer.endswith(("lomo", "_layerwise")):
+            raise ConfigError(
+                f"optim={optimizer!r} updates weights inside the backward pass, before their gradients are reduced. "
+                "Choose an optimizer with a step of its own."
             )
         if deepspeed_plugin is not None:
             if mismatches := getattr(getattr(self.args, "hf_deepspeed_config", None), "mismatches", None):
@@ -158,15 +186,70 @@ class _LockstepTrainer(Trainer):
             bridge.forget(group)
             self.accelerator.lists.models.remove(self.model)
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = _last_complete_checkpoint(
+            resume_from_checkpoint = resuming.last_complete_checkpoint(
                 Path(self.args.output_dir), self.args.save_only_model
             )
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        self._lacks_saved_weights = False
+        with callbacks.keeping_ranks_together(self.callback_handler, bridge):
+            output = super().train(resume_from_checkpoint, *args, **kwargs)
+        self.accelerator.wait_for_everyone()
+        return output
+
+    # These two begin with collectives of Trainer's own, in which no rank would serve a callback on the main process.
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        if self.control.should_log:
+            self.accelerator.wait_for_everyone()
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def store_flos(self) -> None:
+        self.accelerator.wait_for_everyone()
+        super().store_flos()
+
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any
+    ) -> Any:
+        if resume_from_checkpoint is not None and not self.args.ignore_data_skip:
+            self._require_same_place(Path(resume_from_checkpoint), train_dataloader)
+        return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, *args: Any, **kwargs: Any) -> Any:
+        """The optimizer may also train parameters outside the model, as those of a loss in sentence-transformers."""
+        bridge = self.accelerator.bridge
+        if training and self.optimizer is not None and not bridge.group_of(model):
+            own = set(map(id, model.parameters()))
+            if others := [each for each in parameters_of(self.optimizer) if id(each) not in own]:
+                bridge.add_model(model)
+                bridge.add_model(nn.ParameterList(others))
+        return super()._wrap_model(model, training, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.is_in_train and not self.accelerator.bridge.group_of(self.model):
+        if not self.is_in_train:
+            self._prepare_for_evaluation()
+        with Patches() as patches:
+            patches.set(self, "is_fsdp_enabled", False)
+            patches.set(self.args, "fp16_full_eval", False)
+            patches.set(self.args, "bf16_full_eval", False)
+            output = super().evaluation_loop(*args, **kwargs)
+        self.accelerator.wait_for_everyone()
+        return output
+
+    def _prepare_for_evaluation(self) -> None:
+        """For `bf16_full_eval`, Trainer would cast the model once it is prepared, which is too late."""
+        dtype = (
+            torch.float16
+            if self.args.fp16_full_eval
+            else torch.bfloat16
+            if self.args.bf16_full_eval
+            else None
+        )
+        if dtype and any(
+            each.is_floating_point() and each.dtype != dtype for each in self.model.parameters()
+        ):
+            make_plain(self.model)
+            self.model.to(dtype)
+        if not self.accelerator.bridge.group_of(self.model):
             self.accelerator.prepare_model(self.model, evaluation_mode=True)
-        return super().evaluation_loop(*args, **kwargs)
 
     # Checkpoints
 
@@ -175,29 +258,44 @@ class _LockstepTrainer(Trainer):
         bridge.prepare_pending()
         return bridge.parts([bridge.group_of(self.model)]) | {"scheduler": self.lr_scheduler}
 
-    def _needs_export(self) -> bool:
-        """Only an export can write a sharded model without holding its full weights."""
+    def _is_sharded(self) -> bool:
         group = self.accelerator.bridge.group_of(self.model)
         return group is not None and not self.accelerator.bridge.loop.holds_master_weights(group.module)
 
-    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        self._has_saved = False
-        super().save_model(output_dir, *args, **kwargs)
-        # Older releases call `_save` only on the rank that writes.
-        if not self._has_saved and not self.args.should_save and self._needs_export():
-            self._save(output_dir)
+    def _needs_export(self) -> bool:
+        """Only an export can write a sharded model without holding its full weights. It stands in for known code."""
+        bridge = self.accelerator.bridge
+        group = bridge.group_of(self.model)
+        if not self._is_sharded() or len(group.members) > 1 or self.args.save_on_each_node:
+            return False
+        model = group.module
+        if is_transformers_model(model) or is_peft_model(model):
+            return model.save_pretrained.__module__.startswith(
+                ("transformers.", "peft.")
+            ) and bridge.loop.can_export(model)
+        return True
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        super().save_model(*args, **kwargs)
+        # Ranks that write nothing wait here, and serve those that do.
+        if self._is_sharded():
+            self._finish_saving("save_model")
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        self._has_saved = True
-        if state_dict is not None or not self._needs_export():
-            return super()._save(output_dir, state_dict)
-        output_dir = output_dir or self.args.output_dir
-        processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-        self.accelerator.wait_for_everyone()
-        self.accelerator.strategy.export(self.model, output_dir, processor=processor)
-        if self.args.should_save:
+        if not self.args.should_save:
+            return
+        output_dir = os.fspath(output_dir or self.args.output_dir)
+        if state_dict is None and self._needs_export():
+            self._export("save_model", output_dir)
             torch.save(self.args, os.path.join(output_dir, "training_args.bin"))
-        return None
+        else:
+            # peft runs a prompt encoder to save it, and only a call without gradients may be one rank's alone.
+            with torch.no_grad():
+                super()._save(output_dir, state_dict)
+
+    def _export_together(self, output_dir: str, _: object) -> None:
+        processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+        self.accelerator.strategy.export(self.model, output_dir, processor=processor)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         with internals.rotating_in_order(self._age):
@@ -211,33 +309,45 @@ class _LockstepTrainer(Trainer):
         self.accelerator.wait_for_everyone()
         self.accelerator.bridge.save(self._parts(), output_dir, self.state.global_step)
 
+    def _require_same_place(self, checkpoint: Path, loader: Any) -> None:
+        accelerator = self.accelerator
+        saved = saved_batches(checkpoint, accelerator.strategy.size() // accelerator.num_processes)
+        accumulation, ranks = self.args.gradient_accumulation_steps, accelerator.num_processes
+        # Under `auto_find_batch_size`, the arguments don't have the size.
+        per_rank = self.get_total_train_batch_size(self.args) // (accumulation * ranks)
+        now = Batches(per_rank, accumulation, 1 if accelerator.split_batches else ranks)
+        if saved:
+            resuming.require_same_place(saved, now, loader, self.args, self.state.global_step)
+        else:
+            warn(
+                f"{checkpoint} doesn't tell its global batch. Unless it was {now}, samples are repeated or skipped."
+            )
+
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """The weights come with the optimizer's state, once the model is prepared."""
+        self._lacks_saved_weights = True
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        parts = self._parts()
-        # Trainer restores the RNG state by itself, so nothing is left out.
-        only = list(parts) if is_foreign(checkpoint) else None
-        if only and not has_optimizer(checkpoint):
-            if not self.args.save_only_model:
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None:
+            return
+        parts, only = self._parts(), None
+        if is_foreign(checkpoint):
+            # A subclass that saves the model in a layout of its own has loaded it. Trainer restores the RNG state.
+            only = ["model"] if self._lacks_saved_weights else []
+            if has_optimizer(checkpoint):
+                only += [name for name in parts if name != "model"]
+            elif not self.args.save_only_model:
                 raise CheckpointError(
                     f"{checkpoint} has no optimizer, so the run would not go on as it was. Resume from another, or "
                     "load its weights with from_pretrained and leave resume_from_checkpoint out."
                 )
-            only = ["model"]
-        self.accelerator.bridge.load(parts, checkpoint, only)
+        if only != []:
+            self.accelerator.bridge.load(parts, checkpoint, only)
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        """Lockstep's own checkpoint has the loss scale."""
+        if checkpoint and Path(checkpoint, "scaler.pt").exists() and self.is_world_process_zero():
+            warn(f"Not carried over from {checkpoint}: the loss scale.")
 
     def _load_best_model(self) -> None:
         self.accelerator.bridge.load(self._parts(), self.state.best_model_checkpoint, ["model"])
-
-
-def _last_complete_checkpoint(root: Path, has_only_models: bool) -> str:
-    for path in reversed(sorted(by_number(root, "checkpoint-"), key=saved_at)):  # noqa: C413
-        # This file is written last.
-        state = path / "trainer_state.json"
-        is_finished = state.exists() and state.stat().st_size and is_complete(path)
-        if is_finished and (has_only_models or not is_foreign(path) or has_optimizer(path)):
-            return str(path)
-    raise CheckpointNotFoundError(
-        f"There is no complete checkpoint-N in {root}. Leave resume_from_checkpoint out."
-    )
