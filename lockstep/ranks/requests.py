@@ -56,6 +56,8 @@ class RequestServer:
         self.takes_first_write = False
         # How often the ranks have met, and how many stages of an update this one has begun since.
         self._meetings = self._stages = 0
+        # Between updates the others' next collective serves a request, so nobody need watch where they are.
+        self.is_amid_update = False
 
     def register(
         self, kind: RequestKind, handler: Handler, patches: Patches, *, is_served: bool
@@ -80,7 +82,7 @@ class RequestServer:
 
     def go_on(self) -> None:
         """This rank begins a stage of an update, whose collectives serve no request. Not collective."""
-        self._stages += 1
+        self._stages, self.is_amid_update = self._stages + 1, True
         self._comm.post_progress(self._meetings, self._stages)
 
     def submit(self, request: RankRequest, call: str, *, is_served: bool, if_alone: bool) -> Any:
@@ -111,8 +113,9 @@ class RequestServer:
 
     def _ask(self, request: RankRequest, call: str) -> list[list[float]]:
         complaint = UNSERVED.format(call=call)
+        watch = self._comm.unless_overtaken(self._meetings, self._stages, complaint)
         try:
-            with self._comm.unless_overtaken(self._meetings, self._stages, complaint):
+            with watch if self.is_amid_update else contextlib.nullcontext():
                 return self._comm.roll_call(MEETING, _code(request))
         except RankMismatchError as error:
             if complaint not in str(error):

@@ -244,6 +244,7 @@ class Bridge:
             return
         if torch.is_grad_enabled() and group.optimizers:
             self.requests.sync()
+            self.requests.go_on()
         elif not self.loop.is_gathered(group.module):
             self._gather(f"a call of {name}", (self.groups.index(group), name), if_alone=True)
 

@@ -89,7 +89,9 @@ class ExternalLoop:
         update = self._state.update_of(optimizer, "prepare(model, optimizer), and then step()")
         only = self._state.live_optimizer(optimizer) if len(update.given) > 1 else None
         self.requests.go_on()
-        return self._state.step(update, max_grad_norm, only)
+        result = self._state.step(update, max_grad_norm, only)
+        self.requests.is_amid_update = self.is_mid_update() or only is not None
+        return result
 
     def is_local(self, optimizer: Optimizer) -> bool:
         """Whether DDP would step it on each rank's own gradients, as for local SGD."""

@@ -178,7 +178,7 @@ def test_scripts_with_hooks_resume_as_under_accelerate(backend, peer, tmp_path):
     assert "model" not in held
 
 
-@every_way("zero2", among=WAYS)
+@every_way(among=WAYS)
 def test_they_resume_from_accelerates_own_folders(backend, peer, tmp_path):
     shutil.copytree(peer[0], tmp_path, dirs_exist_ok=True)
     assert_all_same(run_all(SCRIPTS, on(backend), tmp_path), peer[1])
