@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 
-class LazyStateDict(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
+class LazyStateDict(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[metaclass]
     """Most hooks only pop it from the list, so the weights are gathered when it is first read."""
 
     def __new__(cls, source: Any = ()) -> Any:
