@@ -6,8 +6,11 @@ from typing import Any
 
 from torch import nn
 
+# Writers ask `isinstance(state, dict)`, and mypy can't order these two bases.
+_Dict: Any = dict
 
-class LazyStateDict(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[metaclass]
+
+class LazyStateDict(MutableMapping[str, Any], _Dict):
     """Most hooks only pop it from the list, so the weights are gathered when it is first read."""
 
     def __new__(cls, source: Any = ()) -> Any:
