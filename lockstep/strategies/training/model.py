@@ -319,7 +319,9 @@ class PreparedModel:
         self.patches.undo()
         for info in self.params:
             info.parameter.grad = None
-            if info in guard.resized or info in guard.audit.at_rest.reshaped:
+            # A graph that the user holds may end in a node of another shape, such as that of a freed weight.
+            was_freed = info in fulls and not info.is_trained
+            if was_freed or info in guard.resized or info in guard.audit.at_rest.reshaped:
                 forget_accumulation_node(info.parameter)
         for info, full in (fulls | guard.resized).items():
             is_whole = guard.records[info].holding is Holding.COPY and not guard.records[info].is_part
