@@ -1,5 +1,6 @@
 """Lightning's private names."""
 
+import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -13,9 +14,23 @@ class PassesForFabrics:
     _precision = None
 
 
+def read_checkpoints_through(around: Callable[..., Any]) -> None:
+    """Have `load_from_checkpoint` call `around(load, path, **options)`, where Lightning has no hook.
+
+    It stays for good, since it serves processes that start no strategy.
+    """
+    from lightning.pytorch.core import saving
+
+    saving.pl_load = functools.partial(around, saving.pl_load)
+
+
 def run_closure(plugin: Any, model: Any, optimizer: Any, closure: Callable[[], Any]) -> Any:
     """A precision plugin's closure, followed by Lightning's hooks and its gradient clipping."""
     return plugin._wrap_closure(model, optimizer, closure)
+
+
+def optimizer_wrappers(strategy: Any) -> list[Any]:
+    return strategy._lightning_optimizers
 
 
 def apply_sync_batchnorm(strategy: Any, module: nn.Module) -> None:

@@ -78,6 +78,7 @@ BY_MODULE = {
         f"TrainingState.{name}" for name in ("FORWARD", "PRE_BACKWARD", "POST_BACKWARD")
     ],
     "accelerate.state": [f"{name}State._shared_state" for name in ("Partial", "Accelerator", "Gradient")],
+    "lightning.pytorch.core.saving": ["pl_load"],
     "lightning.pytorch.plugins": ["Precision._wrap_closure"],
     "transformers.trainer": [
         "Accelerator",
@@ -236,7 +237,7 @@ def test_names_on_lightnings_objects():
     from lightning import fabric, pytorch
 
     assert missing(fabric.strategies.DDPStrategy(), ["_precision", "_backward_sync_control"]) == []
-    assert missing(pytorch.strategies.DDPStrategy(), ["_layer_sync"]) == []
+    assert missing(pytorch.strategies.DDPStrategy(), ["_layer_sync", "_lightning_optimizers"]) == []
 
 
 def test_names_on_torchmetrics_objects():

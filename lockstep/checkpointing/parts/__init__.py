@@ -22,6 +22,7 @@ from lockstep.checkpointing.parts.objects import (
 from lockstep.checkpointing.parts.optimizer import OptimizerPart
 from lockstep.checkpointing.parts.partial import AveragePart, TrainedOnlyPart
 from lockstep.checkpointing.parts.schedulers import PlainOptimizerPart, SchedulerPart
+from lockstep.checkpointing.parts.state_dict import StateDictOf, StateDictPart
 from lockstep.data.loader import PreparedLoader
 from lockstep.errors import ConfigError
 
@@ -90,7 +91,7 @@ def trained_only(model: torch.nn.Module) -> TrainedOnly:
 
 
 def without_mark(target: Any) -> Any:
-    return target.model if isinstance(target, TrainedOnly) else target
+    return target.model if isinstance(target, TrainedOnly | StateDictOf) else target
 
 
 def classify(job: LiveJob, objects: Mapping[str, object]) -> dict[str, Part]:
@@ -110,7 +111,9 @@ def classify(job: LiveJob, objects: Mapping[str, object]) -> dict[str, Part]:
             )
         target = _as_stateful(target)
         inner: Any = target.target if isinstance(target, PerRank) else target
-        if name in models:
+        if name in models and isinstance(target, StateDictOf):
+            parts[name] = StateDictPart(name, job.comm, models[name], state=target)
+        elif name in models:
             kind = TrainedOnlyPart if isinstance(target, TrainedOnly) else ModelPart
             parts[name] = kind(name, job.comm, models[name])
         elif (average := job.live_average(target)) is not None:

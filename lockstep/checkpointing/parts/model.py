@@ -17,6 +17,8 @@ from lockstep.checkpointing.parts.weights import converts, key_differences, live
 from lockstep.errors import abridge
 from lockstep.shards import Shard
 
+SOME_WEIGHTS = {"refusal": "The checkpoint holds only some of its weights. Load it, and call strategy.export"}
+
 
 @dataclasses.dataclass
 class ModelPart(Part):
@@ -60,9 +62,7 @@ class ModelPart(Part):
         held = {*saved, *aliases, *extra}
         recipe = export_metadata(model, shards, self._keys)
         if held != keys and not keys_of_export(recipe) <= held:
-            recipe = {
-                "refusal": "The checkpoint holds only some of its weights. Load it, and call strategy.export"
-            }
+            recipe = SOME_WEIGHTS
         return {
             "keys": [key for key in self._keys if key in held],
             "aliases": aliases,

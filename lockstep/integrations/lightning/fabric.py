@@ -11,15 +11,17 @@ from lightning.fabric.strategies import DDPStrategy
 from torch import nn
 from torch.optim import Optimizer
 
-from lockstep.checkpointing import inspect_checkpoint, read_state_dict
 from lockstep.checkpointing.foreign.layouts import is_foreign, read_values
 from lockstep.errors import CheckpointError, ConfigError
 from lockstep.integrations.bridge.core import as_part
-from lockstep.integrations.lightning import shared
+from lockstep.integrations.lightning import saving, shared
+from lockstep.integrations.lightning.files import FilesAndFolders
+from lockstep.integrations.lightning.stored import LazyDict, StoredCheckpoint
 from lockstep.internals.lightning import set_no_backward_sync
 from lockstep.strategies.training.optimizers.prepared import parameters_of
 
 VALUES = "values"
+GIVEN = ".state_dicts"
 
 
 class BridgeOptimizer(Optimizer):
@@ -34,6 +36,15 @@ class BridgeOptimizer(Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.inner.zero_grad()
 
+    def state_dict(self) -> dict[str, Any]:
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.inner.load_state_dict(state_dict)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.inner.add_param_group(param_group)
+
 
 class _Autocast(Precision):
     def __init__(self, connection: shared.Connection) -> None:
@@ -44,7 +55,7 @@ class _Autocast(Precision):
         return self._connection.autocast()
 
 
-class FabricStrategy(shared.SyncsFirst, DDPStrategy):
+class FabricStrategy(shared.SyncsFirst, FilesAndFolders, DDPStrategy):
     def __init__(self, connection: shared.Connection) -> None:
         self.connection = connection
         super().__init__(**connection.ddp_arguments)
@@ -57,7 +68,7 @@ class FabricStrategy(shared.SyncsFirst, DDPStrategy):
     @precision.setter
     def precision(self, plugin: Precision | None) -> None:
         if plugin is not None and not isinstance(plugin, _Autocast):
-            self.connection.take_precision(plugin.precision)
+            self.connection.take_precision(plugin)
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -113,15 +124,11 @@ class FabricStrategy(shared.SyncsFirst, DDPStrategy):
     def clip_gradients_value(self, module: nn.Module, optimizer: Any, clip_val: float) -> None:
         self.connection.bridge.clip_by_value(parameters_of(optimizer), clip_val)
 
-    def get_optimizer_state(self, optimizer: Any) -> Any:
-        return optimizer.inner.state_dict()
-
     # Checkpoints
 
     def _split(self, state: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """Into the parts of a handle, and plain values."""
         bridge, parts, plain = self.connection.bridge, {}, {}
-        bridge.prepare_pending()
         for name, value in state.items():
             group = bridge.group_of(value) if isinstance(value, nn.Module) else None
             if group or hasattr(value, "load_state_dict"):
@@ -131,34 +138,84 @@ class FabricStrategy(shared.SyncsFirst, DDPStrategy):
         return parts, plain
 
     def save_checkpoint(self, path: Any, state: Any, storage_options: Any = None, filter: Any = None) -> None:
-        if filter:
-            raise ConfigError(
-                "A Lockstep checkpoint holds whole parts, so fabric.save has no filter. Leave it out."
-            )
-        bridge = self.connection.bridge
-        bridge.requests.sync()
+        bridge, path, filters = self.connection.bridge, self.broadcast(path), filter or {}
+        bridge.prepare_pending()
         parts, plain = self._split(state)
-        bridge.save(parts | {VALUES: shared.Values.of_coordinator(bridge, plain)}, self.broadcast(path))
+        # These are saved as what their `state_dict()` gives, and loaded through their `load_state_dict`.
+        given = [
+            name for name in parts if self.writes_files or name in filters or self._has_own_keys(state[name])
+        ]
+        with bridge.loop.deferring_state_dicts():
+            plain |= {name: state[name].state_dict() for name in given}
+        for name, keep in filters.items():
+            if isinstance(plain[name], dict):
+                plain[name] = {key: value for key, value in plain[name].items() if keep(key, value)}
+        if self.writes_files:
+            return self.write_file(plain, path, storage_options)
+        for name in given:
+            del parts[name]
+            if isinstance(state[name], nn.Module) and (group := bridge.group_of(state[name])):
+                parts[name] = saving.as_part(bridge, group.module, plain.pop(name))
+        parts[VALUES] = saving.as_values(bridge, plain | ({GIVEN: given} if given else {}))
+        return saving.write_folder(bridge, parts, path, 0, storage_options)
+
+    def _has_own_keys(self, value: Any) -> bool:
+        """Whether it is a model whose `state_dict()` is not that of what the strategy has prepared."""
+        group = self.connection.bridge.group_of(value) if isinstance(value, nn.Module) else None
+        return bool(group and (len(group.members) > 1 or type(value).state_dict is not nn.Module.state_dict))
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: Any = None
     ) -> Any:
-        if not isinstance(state, dict):
+        if self.connection.is_running:
+            self.connection.sync()
+            if state:
+                self.connection.bridge.prepare_pending()
+        if not self.is_folder(path):
+            return super().load_checkpoint(path, state, strict, weights_only)
+        if isinstance(state, nn.Module | Optimizer):
             raise ConfigError(
-                'Under Lockstep, call fabric.load(path, {"model": model}), or lockstep.read_state_dict(path).'
+                f'load_raw reads a file of one state dict, and {path} is a folder. Call fabric.load(path, {{"model": '
+                "model})."
             )
-        parts, plain = self._split(state)
         if is_foreign(path):
-            saved, is_all = read_values(path), False
-        else:
-            names = {name for name in inspect_checkpoint(path)["parts"] if not name.startswith(".")}
-            saved, is_all = read_state_dict(path, VALUES), names == {*parts, VALUES}
-            parts = parts if strict else {name: part for name, part in parts.items() if name in names}
-        if strict and (missing := [name for name in plain if name not in saved]):
-            raise CheckpointError(
-                f"{path} has no {missing}, so nothing was changed. Pass strict=False to go on without."
-            )
+            return self._load_foreign(path, state or {}, strict)
+        stored = StoredCheckpoint(path)
+        saved = stored.read_values(VALUES, weights_only)
+        given = saved.pop(GIVEN, [])
+        saved |= {name: stored.read_lazily(name) for name in stored.part_names if name != VALUES}
+        if not state:
+            return {
+                name: dict(value) if isinstance(value, LazyDict) else value for name, value in saved.items()
+            }
+        _require_entries(path, state if strict else {}, saved)
+        parts, plain = self._split({name: value for name, value in state.items() if name in saved})
+        if sharded := {name: part for name, part in parts.items() if name not in given}:
+            is_all = {*stored.part_names} <= {*parts, VALUES}
+            handle = self.connection.bridge.loop.handle(sharded)
+            handle.load(path, only=None if is_all else list(sharded), strict=strict)
+        for name in parts:
+            value = saved.pop(name)
+            if name in given:
+                options = {"strict": strict} if isinstance(state[name], nn.Module) else {}
+                state[name].load_state_dict(dict(value) if isinstance(value, LazyDict) else value, **options)
+        state.update({name: saved.pop(name) for name in plain})
+        return saved
+
+    def _load_foreign(self, path: Any, state: dict[str, Any], strict: bool) -> dict[str, Any]:
+        """The folder of another of Lightning's strategies."""
+        if not state:
+            raise ConfigError(f'To read {path}, call fabric.load(path, {{"model": model}}).')
+        (parts, plain), saved = self._split(state), read_values(path)
+        _require_entries(path, plain if strict else {}, saved)
         if parts:
-            self.connection.bridge.load(parts, path, None if is_all else list(parts), () if strict else parts)
+            self.connection.bridge.load(parts, path, list(parts), () if strict else parts)
         state.update({name: saved.pop(name) for name in plain if name in saved})
         return saved
+
+
+def _require_entries(path: Any, names: Any, saved: dict[str, Any]) -> None:
+    if missing := [name for name in names if name not in saved]:
+        raise CheckpointError(
+            f"{path} has no {missing}, so nothing was changed. Pass strict=False to go on without."
+        )

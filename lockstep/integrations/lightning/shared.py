@@ -6,19 +6,23 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning import fabric, pytorch
 
-from lockstep.checkpointing.format import values
 from lockstep.config import load_config
-from lockstep.data.batches import to_device
-from lockstep.errors import CheckpointError, ConfigError, warn
+from lockstep.errors import ConfigError
 from lockstep.integrations.bridge import Bridge
 from lockstep.integrations.bridge.splitting import NO_PIPELINE
 from lockstep.models.parameters import COMPUTE_TYPES
-from lockstep.rng import CPU
 from lockstep.strategies.registry import create_strategy
 from lockstep.transforms.precision import autocast
 
 PRECISIONS = {"32-true": "no", "bf16-mixed": "bf16", "16-mixed": "fp16"}
+PRECISION_PLUGINS = (
+    fabric.plugins.Precision,
+    fabric.plugins.MixedPrecision,
+    pytorch.plugins.Precision,
+    pytorch.plugins.MixedPrecision,
+)
 # Lightning's loop, or the script's, decides these.
 NOT_OURS = {"global_batch_size": None, "gradient_accumulation_steps": 1}
 
@@ -28,7 +32,7 @@ class Connection:
 
     def __init__(self, spec: Any, options: dict[str, Any]) -> None:
         self._spec, self._options = spec, options
-        config = load_config(spec, **options)
+        self.config = config = load_config(spec, **options)
         for name, default in NOT_OURS.items():
             if getattr(config, name) != default:
                 raise ConfigError(
@@ -45,14 +49,24 @@ class Connection:
         self.precision, self.tensor_size = config.mixed_precision, config.tensor_parallel_size
         self._bridge: Bridge | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts a strategy of its own."""
+        return vars(self) | {"_bridge": None}
+
     @property
     def lightning_precision(self) -> str:
         return next(name for name, ours in PRECISIONS.items() if ours == self.precision)
 
-    def take_precision(self, precision: str) -> None:
+    def take_precision(self, plugin: Any) -> None:
+        precision = plugin.precision
         if precision not in PRECISIONS:
             raise ConfigError(
                 f"With fp32 master weights there is no precision={precision!r}. Use one of {list(PRECISIONS)}."
+            )
+        if type(plugin) not in PRECISION_PLUGINS:
+            raise ConfigError(
+                f"Lockstep casts and scales by itself, and would ignore the plugin {type(plugin).__name__}. Set "
+                "precision= in its place."
             )
         if PRECISIONS[precision] != "no":
             if self.precision not in ("no", PRECISIONS[precision]):
@@ -62,12 +76,12 @@ class Connection:
             self.precision = PRECISIONS[precision]
 
     @property
-    def _is_running(self) -> bool:
+    def is_running(self) -> bool:
         return self._bridge is not None and not self._bridge.loop.is_over
 
     def start(self, device: torch.device) -> None:
         """It adopts the process group that Lightning has made."""
-        if not self._is_running:
+        if not self.is_running:
             options = self._options | {"mixed_precision": self.precision, "device": str(device)}
             self._bridge = Bridge(create_strategy(self._spec, **options))
 
@@ -80,12 +94,12 @@ class Connection:
         return self._bridge
 
     def sync(self) -> None:
-        if self._is_running:
+        if self.is_running:
             self.bridge.requests.sync()
 
     def group_for(self, group: Any) -> Any:
         """The process group in place of the world's, in which a shared batch would count several times."""
-        if self.tensor_size > 1 and self._is_running and group in (None, dist.group.WORLD):
+        if self.tensor_size > 1 and self.is_running and group in (None, dist.group.WORLD):
             return self.bridge.strategy.data_parallel_group()
         return group
 
@@ -138,44 +152,16 @@ class SyncsFirst:
         self.connection.sync()
 
 
-class Values:
-    """Entries of a checkpoint that are no objects. As in Lightning's own, they are the coordinator's."""
-
-    def __init__(self, entries: dict[str, Any]) -> None:
-        self.entries = entries
-
-    @classmethod
-    def of_coordinator(cls, bridge: Bridge, entries: dict[str, Any]) -> "Values":
-        return cls(
-            bridge.strategy.broadcast_object(
-                to_device(entries, CPU) if bridge.strategy.is_coordinator() else {}
-            )
-        )
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.entries
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.entries = state
-
-
-def storable_hyperparameters(given: Any) -> dict[str, Any]:
-    """They are notes for people and for `load_from_checkpoint`, and no reason to fail a save."""
-    kept = {}
-    for name, value in given.items():
-        try:
-            values.encode(value, f"the hyperparameter {name!r}")
-            kept[name] = value
-        except CheckpointError as error:
-            warn(f"The checkpoint leaves one out. {error}")
-    return kept
+def refuse_arguments(call: str, /, *args: Any, **kwargs: Any) -> None:
+    if given := [
+        *args,
+        *(name for name, value in kwargs.items() if value is not None and value is not False),
+    ]:
+        raise ConfigError(f"Under Lockstep, {call} can't take {given}. Leave that out.")
 
 
 def backward(
     bridge: Bridge, loss: torch.Tensor, *args: Any, retain_graph: bool = False, **others: Any
 ) -> None:
-    if args or others:
-        raise ConfigError(
-            f"Under Lockstep, backward takes only retain_graph, not {[*args, *others]}. Leave that out."
-        )
+    refuse_arguments("backward", *args, **others)
     bridge.backward(loss, retain_graph=bool(retain_graph))

@@ -1,6 +1,9 @@
 """The strategy as Lightning's `Trainer` sees it. Lightning's DDP starts the ranks, and shards the batches."""
 
 import contextlib
+import copy
+import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,20 +14,24 @@ from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lockstep.checkpointing import open_folder, read_state_dict
-from lockstep.checkpointing.foreign.layouts import is_foreign, read_values
-from lockstep.checkpointing.format.layout import remove_checkpoint
+from lockstep.config.options import OPTIONS
 from lockstep.errors import ConfigError
 from lockstep.integrations.bridge.core import make_plain
-from lockstep.integrations.lightning import shared
+from lockstep.integrations.lightning import saving, shared
 from lockstep.integrations.lightning.fabric import FabricStrategy
+from lockstep.integrations.lightning.files import FilesAndFolders
+from lockstep.integrations.lightning.resume import Resume
 from lockstep.internals import lightning as internals
+from lockstep.patches import Patches
 from lockstep.strategies.training.optimizers.prepared import parameters_of
 
 STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+EXPORTS = ("to_onnx", "to_tensorrt", "to_torchscript")
+# `LightningCLI` passes each option's default, which must not replace what a config file says.
+UNSET = "unset"
 
 
-class _Steps(Precision):
+class LockstepPrecision(Precision):
     """Lightning leaves the backward pass, clipping and the step to its precision plugin."""
 
     def __init__(self, connection: shared.Connection) -> None:
@@ -37,12 +44,22 @@ class _Steps(Precision):
             yield
 
     def backward(self, tensor: Any, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        shared.backward(self._connection.bridge, tensor, *args, **kwargs)
+        if optimizer is None or parameters_of(optimizer):
+            shared.backward(self._connection.bridge, tensor, *args, **kwargs)
 
-    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **_: Any) -> Any:
+    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        shared.refuse_arguments("optimizer.step", **kwargs)
         result = internals.run_closure(self, model, optimizer, closure)
-        self._connection.bridge.step(optimizer)
+        # Where `configure_optimizers` returns None, Lightning steps one that holds nothing.
+        if parameters_of(optimizer):
+            self._connection.bridge.step(optimizer)
         return result
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._connection.bridge.loop.loss_scaler.state_dict() if self._connection.is_running else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._connection.bridge.loop.loss_scaler.load_state_dict(state_dict)
 
     def clip_grad_by_norm(self, optimizer: Any, clip_val: float) -> None:
         self._connection.bridge.clip_by_norm(parameters_of(optimizer), clip_val)
@@ -51,7 +68,7 @@ class _Steps(Precision):
         self._connection.bridge.clip_by_value(parameters_of(optimizer), clip_val)
 
 
-class LockstepStrategy(shared.SyncsFirst, internals.PassesForFabrics, DDPStrategy):
+class LockstepStrategy(shared.SyncsFirst, FilesAndFolders, internals.PassesForFabrics, DDPStrategy):
     """For `Trainer` or `Fabric`: what Lightning's DDP computes, on any backend. Building one is not collective.
 
     Args:
@@ -65,9 +82,15 @@ class LockstepStrategy(shared.SyncsFirst, internals.PassesForFabrics, DDPStrateg
     strategy_name = "lockstep"
 
     def __init__(self, strategy: Any = "accelerate", **options: Any) -> None:
-        self.connection = shared.Connection(strategy, options)
+        given = {
+            name: value for name, value in options.items() if not (isinstance(value, str) and value == UNSET)
+        }
+        self.connection = shared.Connection(strategy, given)
         super().__init__(**self.connection.ddp_arguments)
-        self._loading: Any = None
+        self._has_failed = False
+        self._resume: Resume | None = None
+        # Those of the checkpoint that is being put together, as they were before its hooks.
+        self._optimizer_states: list[saving.Original] = []
 
     def _attach_to_fabric(self: Any, precision: Any) -> None:
         """Fabric's strategies have other methods under the same names, so this object becomes one of those."""
@@ -82,19 +105,37 @@ class LockstepStrategy(shared.SyncsFirst, internals.PassesForFabrics, DDPStrateg
 
     @property
     def precision_plugin(self) -> Precision:
-        return _Steps(self.connection)
+        return LockstepPrecision(self.connection)
 
     @precision_plugin.setter
     def precision_plugin(self, plugin: Precision | None) -> None:
-        if plugin is not None and not isinstance(plugin, _Steps):
-            self.connection.take_precision(plugin.precision)
+        if plugin is not None and not isinstance(plugin, LockstepPrecision):
+            self.connection.take_precision(plugin)
+
+    @property
+    def optimizers(self) -> list[Any]:
+        return super().optimizers
+
+    @optimizers.setter
+    def optimizers(self, optimizers: list[Any]) -> None:
+        DDPStrategy.optimizers.fset(self, optimizers)
+        for wrapper in internals.optimizer_wrappers(self):
+            # A wrapper would call the method of the optimizer's class.
+            wrapper.zero_grad = functools.partial(_zero_grad, wrapper.optimizer)
 
     def setup_environment(self) -> None:
         super().setup_environment()
         self.connection.start(self.root_device)
+        self._has_failed = False
+        module = self.lightning_module
+        if module is not None and (
+            module.trainer.state.fn == "fit" or not self.connection.bridge.group_of(module)
+        ):
+            # The hooks that come before `setup` may change the module freely.
+            make_plain(module)
 
     def setup(self, trainer: Any) -> None:
-        module, bridge = self.lightning_module, self.connection.bridge
+        module = self.lightning_module
         assert module is not None
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
@@ -106,20 +147,23 @@ class LockstepStrategy(shared.SyncsFirst, internals.PassesForFabrics, DDPStrateg
                 )
             make_plain(module)
             internals.apply_sync_batchnorm(self, module)
-            bridge.add_model(module)
+            self.connection.bridge.add_model(module)
             self.setup_optimizers(trainer)
-            for optimizer in self.optimizers:
-                bridge.add_optimizer(optimizer)
-            bridge.prepare_pending()
-            wrappers = module.optimizers()
-            for wrapper in wrappers if isinstance(wrappers, list) else [wrappers]:
-                # A wrapper would call the method of the optimizer's class.
-                wrapper.zero_grad = wrapper.optimizer.zero_grad
-        else:
-            bridge.freeze(module)
+        self._prepare(module, self.optimizers if is_fitting else [])
         # This moves nothing any more, but tells the module its device.
         module.to(self.root_device)
         self._mark_steps(module)
+        if self._resume:
+            self._resume.after_setup()
+
+    def _prepare(self, module: LightningModule, optimizers: list[Any]) -> None:
+        bridge = self.connection.bridge
+        if not bridge.group_of(module):
+            bridge.add_model(module)
+            for optimizer in filter(parameters_of, optimizers):
+                bridge.add_optimizer(optimizer)
+            bridge.prepare_pending()
+            bridge.loop.extend(module, functools.partial(_export_from_copies, module))
 
     def _mark_steps(self, module: LightningModule) -> None:
         """A step is one forward pass, and may read any weight, unless it holds a backward pass or a `generate`."""
@@ -140,71 +184,122 @@ class LockstepStrategy(shared.SyncsFirst, internals.PassesForFabrics, DDPStrateg
 
     def teardown(self) -> None:
         """A sharded model stays so, and its calls stay collective. Any other is plain again."""
-        module = self.lightning_module
-        self.connection.sync()
-        if module is not None and not self.connection.bridge.strategy.is_model_parallel():
-            make_plain(module)
-            super().teardown()
+        module, self._resume = self.lightning_module, None
+        # After an error, the other ranks would not join in.
+        if self.connection.is_running and not self._has_failed:
+            self.connection.sync()
+            if module is not None and not self.connection.bridge.strategy.is_model_parallel():
+                make_plain(module)
+                return super().teardown()
+        return self.checkpoint_io.teardown()
 
     def on_exception(self, exception: BaseException) -> None:
-        # Lightning tears down next, and the other ranks would not join in.
-        self.teardown = lambda: None  # type: ignore[method-assign]
+        self._has_failed = True
         super().on_exception(exception)
 
     # Checkpoints
 
-    @property
-    def restore_checkpoint_after_setup(self) -> bool:
-        return True
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._optimizer_states = []
+        with self._deferring():
+            return super().lightning_module_state_dict()
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        with self._deferring():
+            state = super().optimizer_state(optimizer)
+        self._optimizer_states.append(saving.Original(state))
+        return state
+
+    def _deferring(self) -> contextlib.AbstractContextManager[None]:
+        is_running = self.connection.is_running
+        return self.connection.bridge.loop.deferring_state_dicts() if is_running else contextlib.nullcontext()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        originals, self._optimizer_states = self._optimizer_states, []
+        if self.writes_files or not self.connection.is_running:
+            return self.write_file(checkpoint, filepath, storage_options)
+        bridge, module, path = self.connection.bridge, self.lightning_module, self.broadcast(filepath)
+        optimizers = self._optimizers_to_save(module)
+        parts, has_optimizers = saving.split(bridge, module, checkpoint, originals if optimizers else [])
+        with self._prepared(module, optimizers if has_optimizers else []) as group:
+            parts |= {"optimizer": group.optimizers} if has_optimizers else {}
+            saving.write_folder(bridge, parts, path, module.trainer.global_step, storage_options)
+
+    def _optimizers_to_save(self, module: LightningModule) -> list[Any]:
+        """The trainer's, if they are prepared with the module or can be."""
+        if group := self.connection.bridge.group_of(module):
+            return self.optimizers if group.optimizers == self.optimizers else []
+        own = set(map(id, module.parameters()))
+        held = [set(map(id, parameters_of(optimizer))) for optimizer in self.optimizers]
+        return self.optimizers if all(ids and ids <= own for ids in held) else []
+
+    @contextlib.contextmanager
+    def _prepared(self, module: LightningModule, optimizers: list[Any]) -> Iterator[Any]:
+        """After `fit`, a module that is not sharded is plain again, and stays so."""
+        bridge, device = self.connection.bridge, module.device
+        if group := bridge.group_of(module):
+            yield group
+            return
+        self._prepare(module, optimizers)
+        try:
+            yield bridge.group_of(module)
+        finally:
+            make_plain(module)
+            module.to(device)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if self.is_global_zero:
+            self.remove(filepath)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        self.connection.sync()
+        self._resume = Resume(self.connection, self.lightning_module, checkpoint_path)
+        if self.is_folder(checkpoint_path):
+            return self._resume.read_folder(weights_only)
+        return super().load_checkpoint(checkpoint_path, weights_only)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self._resume = self._resume or Resume(self.connection, self.lightning_module, None)
+        self._resume.load_weights(checkpoint, strict)
 
     @property
     def lightning_restore_optimizer(self) -> bool:
-        return False
+        return not (self._resume and self._resume.is_foreign_folder)
 
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        return {}
-
-    def _parts(self, *, with_optimizers: bool) -> dict[str, Any]:
-        bridge, module = self.connection.bridge, self.lightning_module
-        assert module is not None
-        bridge.freeze(module)
-        parts = bridge.parts([bridge.group_of(module)])  # type: ignore[list-item]
-        return parts if with_optimizers else {"model": parts["model"]}
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        bridge = self.connection.bridge
-        bridge.requests.sync()
-        was_plain = bridge.group_of(self.lightning_module) is None
-        for key in ("hyper_parameters", "datamodule_hyper_parameters"):
-            if key in checkpoint:
-                checkpoint = checkpoint | {key: shared.storable_hyperparameters(checkpoint[key])}
-        parts = self._parts(with_optimizers="optimizer_states" in checkpoint)
-        parts["lightning"] = shared.Values.of_coordinator(bridge, checkpoint)
-        bridge.save(parts, open_folder(self.broadcast(filepath), storage_options), checkpoint["global_step"])
-        if was_plain:
-            make_plain(self.lightning_module)
-
-    def remove_checkpoint(self, filepath: Any) -> None:
-        if self.is_global_zero and is_foreign(filepath):
-            super().remove_checkpoint(filepath)
-        elif self.is_global_zero:
-            remove_checkpoint(open_folder(filepath))
-
-    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        self._loading = checkpoint_path
-        if is_foreign(checkpoint_path):
-            return read_values(checkpoint_path)
-        return read_state_dict(checkpoint_path, "lightning")
-
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        is_fitting = self.lightning_module.trainer.state.fn == "fit"
-        parts = self._parts(with_optimizers=is_fitting)
-        is_all = is_fitting and not is_foreign(self._loading)
-        self.connection.bridge.load(parts, self._loading, None if is_all else list(parts))
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        resume, self._resume = self._resume or Resume(self.connection, self.lightning_module, None), None
+        resume.load_optimizers(self.optimizers, checkpoint["optimizer_states"])
 
 
+def _call_on_copy(module: LightningModule, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """A trace can't follow an engine's collectives. The other ranks serve the weights to one that exports alone."""
+    with torch.inference_mode(False):
+        plain = copy.deepcopy(module)
+    return getattr(plain, name)(*args, **kwargs)
+
+
+def _export_from_copies(module: LightningModule, patches: Patches) -> None:
+    for name in EXPORTS:
+        if hasattr(module, name):
+            patches.replace(module, name, functools.partial(_call_on_copy, module, name))
+
+
+def _zero_grad(optimizer: Any, set_to_none: bool = True) -> None:
+    optimizer.zero_grad(set_to_none)
+
+
+def _name_options(initializer: Any) -> None:
+    """`LightningCLI` accepts only the arguments that a signature names."""
+    signature = inspect.signature(initializer)
+    options = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=UNSET, annotation=Any)
+        for name in OPTIONS
+    ]
+    initializer.__signature__ = signature.replace(
+        parameters=[*list(signature.parameters.values())[:-1], *options]
+    )
+
+
+_name_options(LockstepStrategy.__init__)
 AnyFabricStrategy.register(LockstepStrategy)
 LockstepStrategy.register(FabricStrategy)

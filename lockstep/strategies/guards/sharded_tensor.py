@@ -109,6 +109,8 @@ class TensorRequests:
         self.comm, self._server = comm, server
         self.is_served = is_served
         self.is_open = True
+        # Whether `state_dict()` keeps its aliases, which read their values only when they are used.
+        self.defers_state_dicts = False
         # Counts the changes that reach many tensors at once, as an update does.
         self.generation = 0
         # For each kind, the tensor that the rest of a key names.

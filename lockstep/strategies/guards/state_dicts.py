@@ -24,7 +24,7 @@ def with_values(
     entries = {key: state[key] for key in keys}
     links = [link for link in map(link_of, tensors_in(entries)) if link and not link.is_loose]
     sources = list(dict.fromkeys(link.source for link in links if link.source.ranks is ranks))
-    if not sources:
+    if not sources or ranks.defers_state_dicts:
         return
     fulls = (
         [read(source, is_exact=False) for source in sources]

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,8 +14,11 @@ from lockstep.checkpointing import CheckpointHandle
 from lockstep.checkpointing.parts.export_recipe import export_metadata
 from lockstep.checkpointing.parts.weights import state_dict_keys
 from lockstep.errors import ConfigError
+from lockstep.checkpointing.parts.state_dict import memory_of
 from lockstep.models.parameters import ParamInfo
 from lockstep.patches import Patches, patched
+from lockstep.strategies.guards.access import link_of
+from lockstep.strategies.guards.state_dicts import host_values
 from lockstep.strategies.training.model import PreparedModel
 from lockstep.strategies.training.norms import norm_term
 from lockstep.strategies.training.optimizers.prepared import parameters_of
@@ -28,6 +31,7 @@ class ExternalLoop:
     def __init__(self, state: TrainingState) -> None:
         self.mesh = state.mesh
         self.requests = state.requests
+        self.loss_scaler = state.loss_scaler
         self.steps_in_its_own_way = state.backend.keeps_own_weights
         self.on_shutdown = state.on_shutdown
         self.is_mid_update = state.is_mid_update
@@ -74,6 +78,10 @@ class ExternalLoop:
 
     def is_gathered(self, module: nn.Module) -> bool:
         return self._model(module).engine.is_gathered
+
+    def refresh(self, module: nn.Module) -> None:
+        """Prepare a model again if its parameters, or the optimizer's groups, have changed. Collective if they have."""
+        self._state.refresh(module)
 
     def dissolve(self, module: nn.Module) -> None:
         """Release a model as a plain one, with its full weights and optimizer state. Collective."""
@@ -194,6 +202,24 @@ class ExternalLoop:
 
     def handle(self, parts: Mapping[str, Any]) -> CheckpointHandle:
         return CheckpointHandle(self._state, dict(parts))
+
+    @contextlib.contextmanager
+    def deferring_state_dicts(self) -> Iterator[None]:
+        """Inside, `state_dict()` gathers nothing. Each sharded value is an alias that is read when it is used."""
+        with contextlib.ExitStack() as stack:
+            for model in self._state.models:
+                stack.enter_context(patched(model.guard.requests, "defers_state_dicts", True))
+            yield
+
+    @staticmethod
+    def identity_of(tensor: torch.Tensor) -> Hashable:
+        """The same for a weight, or an optimizer's moment, and for each alias of the whole of it."""
+        if type(tensor) is not torch.Tensor and link_of(tensor) is None:
+            tensor = host_values(tensor.detach())
+        if link := link_of(tensor):
+            return id(tensor) if link.geometry or link.is_loose else link.source
+        is_ordinary = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+        return memory_of(tensor) if is_ordinary else id(tensor)
 
     @contextlib.contextmanager
     def ignoring_gradients(self) -> Iterator[None]:
