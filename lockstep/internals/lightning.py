@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from lockstep.patches import Patches
+
 
 class PassesForFabrics:
     """What Fabric reads of a strategy before it attaches one, and a strategy of `Trainer` lacks."""
@@ -31,6 +33,11 @@ def run_closure(plugin: Any, model: Any, optimizer: Any, closure: Callable[[], A
 
 def optimizer_wrappers(strategy: Any) -> list[Any]:
     return strategy._lightning_optimizers
+
+
+def replace_sigterm_broadcast(trainer: Any, patches: Patches, function: Callable[[], None]) -> None:
+    """Before each batch, the loop shares rank 0's `received_sigterm` by a broadcast that goes past the strategy."""
+    patches.replace(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", function)
 
 
 def apply_sync_batchnorm(strategy: Any, module: nn.Module) -> None:

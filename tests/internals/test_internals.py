@@ -79,6 +79,7 @@ BY_MODULE = {
     ],
     "accelerate.state": [f"{name}State._shared_state" for name in ("Partial", "Accelerator", "Gradient")],
     "lightning.pytorch.core.saving": ["pl_load"],
+    "lightning.pytorch.loops": ["_TrainingEpochLoop._broadcast_sigterm_tensor"],
     "lightning.pytorch.plugins": ["Precision._wrap_closure"],
     "transformers.trainer": [
         "Accelerator",

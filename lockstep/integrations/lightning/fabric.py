@@ -16,7 +16,7 @@ from lockstep.errors import CheckpointError, ConfigError
 from lockstep.integrations.bridge.core import as_part
 from lockstep.integrations.lightning import saving, shared
 from lockstep.integrations.lightning.files import FilesAndFolders
-from lockstep.integrations.lightning.stored import LazyDict, StoredCheckpoint
+from lockstep.integrations.lightning.stored import StoredCheckpoint, read_now
 from lockstep.internals.lightning import set_no_backward_sync
 from lockstep.strategies.training.optimizers.prepared import parameters_of
 
@@ -185,9 +185,7 @@ class FabricStrategy(shared.SyncsFirst, FilesAndFolders, DDPStrategy):
         given = saved.pop(GIVEN, [])
         saved |= {name: stored.read_lazily(name) for name in stored.part_names if name != VALUES}
         if not state:
-            return {
-                name: dict(value) if isinstance(value, LazyDict) else value for name, value in saved.items()
-            }
+            return read_now(saved)
         _require_entries(path, state if strict else {}, saved)
         parts, plain = self._split({name: value for name, value in state.items() if name in saved})
         if sharded := {name: part for name, part in parts.items() if name not in given}:
@@ -198,7 +196,7 @@ class FabricStrategy(shared.SyncsFirst, FilesAndFolders, DDPStrategy):
             value = saved.pop(name)
             if name in given:
                 options = {"strict": strict} if isinstance(state[name], nn.Module) else {}
-                state[name].load_state_dict(dict(value) if isinstance(value, LazyDict) else value, **options)
+                state[name].load_state_dict(read_now(value), **options)
         state.update({name: saved.pop(name) for name in plain})
         return saved
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from lockstep.checkpointing.foreign.layouts import is_foreign, read_values
 from lockstep.checkpointing.parts.state_dict import StateDictOf
 from lockstep.integrations.lightning.shared import Connection
-from lockstep.integrations.lightning.stored import HYPERPARAMETERS, StoredCheckpoint
+from lockstep.integrations.lightning.stored import HYPERPARAMETERS, StoredCheckpoint, read_now
 from lockstep.internals.torch import plain_name, plain_prefix
 from lockstep.models.kinds import is_four_bit
 
@@ -121,9 +121,7 @@ class Resume:
         else:
             bridge.loop.refresh(self._module)
             for optimizer, state in zip(optimizers, states, strict=False):
-                optimizer.load_state_dict(
-                    state | {"state": dict(state["state"])} if "state" in state else state
-                )
+                optimizer.load_state_dict(read_now(state))
         self._load_exact_weights()
 
     def _can_load_shards(self, optimizers: list[Optimizer], states: list[Any]) -> bool:

@@ -61,6 +61,13 @@ class LazyDict(collections.UserDict[Any, Any]):
         return collections.OrderedDict, (), None, None, iter(self.items())
 
 
+def read_now(value: Any) -> Any:
+    """With the contents of each `LazyDict` in its place."""
+    if type(value) is dict:
+        return {key: read_now(each) for key, each in value.items()}
+    return value.data if isinstance(value, LazyDict) else value
+
+
 class StoredCheckpoint:
     """With `comm`, opening it and `read_weights` are collective."""
 

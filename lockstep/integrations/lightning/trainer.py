@@ -12,6 +12,7 @@ from lightning.fabric.strategies import Strategy as AnyFabricStrategy
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lockstep.config.options import OPTIONS
@@ -23,6 +24,7 @@ from lockstep.integrations.lightning.files import FilesAndFolders
 from lockstep.integrations.lightning.resume import Resume
 from lockstep.internals import lightning as internals
 from lockstep.patches import Patches
+from lockstep.ranks.requests import RequestKind
 from lockstep.strategies.training.optimizers.prepared import parameters_of
 
 STEPS = ("training_step", "validation_step", "test_step", "predict_step")
@@ -88,9 +90,14 @@ class LockstepStrategy(shared.SyncsFirst, FilesAndFolders, internals.PassesForFa
         self.connection = shared.Connection(strategy, given)
         super().__init__(**self.connection.ddp_arguments)
         self._has_failed = False
+        # Until `teardown`.
+        self._patches = Patches()
         self._resume: Resume | None = None
         # Those of the checkpoint that is being put together, as they were before its hooks.
         self._optimizer_states: list[saving.Original] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_patches": Patches(), "_resume": None, "_optimizer_states": []}
 
     def _attach_to_fabric(self: Any, precision: Any) -> None:
         """Fabric's strategies have other methods under the same names, so this object becomes one of those."""
@@ -149,12 +156,29 @@ class LockstepStrategy(shared.SyncsFirst, FilesAndFolders, internals.PassesForFa
             internals.apply_sync_batchnorm(self, module)
             self.connection.bridge.add_model(module)
             self.setup_optimizers(trainer)
+            self._share_sigterm(trainer)
         self._prepare(module, self.optimizers if is_fitting else [])
         # This moves nothing any more, but tells the module its device.
         module.to(self.root_device)
         self._mark_steps(module)
         if self._resume:
             self._resume.after_setup()
+
+    def _share_sigterm(self, trainer: Any) -> None:
+        """A rank that waited in Lightning's broadcast would not serve one whose hook reads the weights alone."""
+        requests, stops = self.connection.bridge.requests, []
+        stop = requests.register(
+            RequestKind.WRITE, lambda *_: stops.append(True), self._patches, is_served=True
+        )
+
+        def share() -> None:
+            if self.is_global_zero and trainer.received_sigterm:
+                stop("stopping for SIGTERM")
+            requests.sync()
+            if stops:
+                raise SIGTERMException
+
+        internals.replace_sigterm_broadcast(trainer, self._patches, share)
 
     def _prepare(self, module: LightningModule, optimizers: list[Any]) -> None:
         bridge = self.connection.bridge
@@ -185,6 +209,7 @@ class LockstepStrategy(shared.SyncsFirst, FilesAndFolders, internals.PassesForFa
     def teardown(self) -> None:
         """A sharded model stays so, and its calls stay collective. Any other is plain again."""
         module, self._resume = self.lightning_module, None
+        self._patches.undo()
         # After an error, the other ranks would not join in.
         if self.connection.is_running and not self._has_failed:
             self.connection.sync()
