@@ -28,6 +28,7 @@ from lockstep.ranks.requests import RequestKind
 from lockstep.strategies.training.optimizers.prepared import parameters_of
 
 STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+UPDATE_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 EXPORTS = ("to_onnx", "to_tensorrt", "to_torchscript")
 # `LightningCLI` passes each option's default, which must not replace what a config file says.
 UNSET = "unset"
@@ -36,9 +37,14 @@ UNSET = "unset"
 class LockstepPrecision(Precision):
     """Lightning leaves the backward pass, clipping and the step to its precision plugin."""
 
-    def __init__(self, connection: shared.Connection) -> None:
-        self._connection = connection
+    def __init__(self, connection: shared.Connection, has_update_hooks: bool) -> None:
+        self._connection, self._has_update_hooks = connection, has_update_hooks
         self.precision: Any = connection.lightning_precision
+
+    def _serve_hooks(self) -> None:
+        """A hook within an update may read weights or gradients on one rank. An update without any pays nothing."""
+        if self._has_update_hooks:
+            self._connection.sync()
 
     @contextlib.contextmanager
     def forward_context(self) -> Iterator[None]:
@@ -46,12 +52,14 @@ class LockstepPrecision(Precision):
             yield
 
     def backward(self, tensor: Any, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        self._serve_hooks()
         if optimizer is None or parameters_of(optimizer):
             shared.backward(self._connection.bridge, tensor, *args, **kwargs)
 
     def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
         shared.refuse_arguments("optimizer.step", **kwargs)
         result = internals.run_closure(self, model, optimizer, closure)
+        self._serve_hooks()
         # Where `configure_optimizers` returns None, Lightning steps one that holds nothing.
         if parameters_of(optimizer):
             self._connection.bridge.step(optimizer)
@@ -64,9 +72,11 @@ class LockstepPrecision(Precision):
         self._connection.bridge.loop.loss_scaler.load_state_dict(state_dict)
 
     def clip_grad_by_norm(self, optimizer: Any, clip_val: float) -> None:
+        self._serve_hooks()
         self._connection.bridge.clip_by_norm(parameters_of(optimizer), clip_val)
 
     def clip_grad_by_value(self, optimizer: Any, clip_val: float) -> None:
+        self._serve_hooks()
         self._connection.bridge.clip_by_value(parameters_of(optimizer), clip_val)
 
 
@@ -82,6 +92,7 @@ class LockstepStrategy(shared.SyncsFirst, FilesAndFolders, internals.PassesForFa
     """
 
     strategy_name = "lockstep"
+    _has_update_hooks = False
 
     def __init__(self, strategy: Any = "accelerate", **options: Any) -> None:
         given = {
@@ -112,7 +123,7 @@ class LockstepStrategy(shared.SyncsFirst, FilesAndFolders, internals.PassesForFa
 
     @property
     def precision_plugin(self) -> Precision:
-        return LockstepPrecision(self.connection)
+        return LockstepPrecision(self.connection, self._has_update_hooks)
 
     @precision_plugin.setter
     def precision_plugin(self, plugin: Precision | None) -> None:
@@ -157,6 +168,9 @@ class LockstepStrategy(shared.SyncsFirst, FilesAndFolders, internals.PassesForFa
             self.connection.bridge.add_model(module)
             self.setup_optimizers(trainer)
             self._share_sigterm(trainer)
+            owners = [module, *trainer.callbacks]
+            has_hooks = any(is_overridden(name, owner) for name in UPDATE_HOOKS for owner in owners)
+            self._has_update_hooks = any(self.connection.bridge.strategy.allgather_object(has_hooks))
         self._prepare(module, self.optimizers if is_fitting else [])
         # This moves nothing any more, but tells the module its device.
         module.to(self.root_device)

@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 
 from lockstep.checkpointing import CheckpointHandle
 from lockstep.checkpointing.parts.export_recipe import export_metadata
+from lockstep.checkpointing.parts.state_dict import memory_of
 from lockstep.checkpointing.parts.weights import state_dict_keys
 from lockstep.errors import ConfigError
-from lockstep.checkpointing.parts.state_dict import memory_of
 from lockstep.models.parameters import ParamInfo
 from lockstep.patches import Patches, patched
 from lockstep.strategies.guards.access import link_of

@@ -6,6 +6,7 @@ import functools
 import pathlib
 import pickle
 import warnings
+import zlib
 
 import lightning
 import pytest
@@ -522,6 +523,55 @@ def steers_the_update(job):
     return [weights(model), model.seen]
 
 
+def calls_every_hook(job):
+    """Rank 0 alone reads a weight and its gradient in each of them."""
+    seen, model = [], None
+
+    def recording(base, name):
+        def hook(*args, **kwargs):
+            seen.append(zlib.crc32(f"{base.__name__}.{name}".encode()))
+            if torch.distributed.get_rank() == 0:
+                seen.append(model.head.weight.sum().item())
+                if name in ("on_after_backward", "on_before_optimizer_step"):
+                    seen.append(model.head.weight.grad.sum().item())
+            return getattr(base, name)(*args, **kwargs)
+
+        return hook
+
+    def hooks(base):
+        names = [name for name in dir(base) if name.startswith("on_") or name in ("setup", "teardown")]
+        return {name: recording(base, name) for name in names if callable(getattr(base, name))}
+
+    model = with_hooks(**hooks(lightning.LightningModule), test_step=Net.validation_step)()
+    callback = type("Hooks", (lightning.Callback,), hooks(lightning.Callback))()
+    saving = builtin.ModelCheckpoint(job.folder)
+    trainer = job.fit(model, callback, saving, epochs=1, num_sanity_val_steps=1, gradient_clip_val=0.5)
+    trainer.test(model, rows(2), ckpt_path="best", verbose=False)
+    trainer.predict(model, rows(2))
+    return seen
+
+
+def takes_the_trainers_arguments(job):
+    class Plateau(Net):
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), eps=1e-3)
+            schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "monitor": "held_out"}}
+
+    found = []
+    for settings in (
+        {"val_check_interval": 1, "inference_mode": False, "detect_anomaly": True, "profiler": "simple"},
+        {"overfit_batches": 1, "reload_dataloaders_every_n_epochs": 1, "max_steps": 3, "epochs": 4},
+        {"fast_dev_run": True},
+    ):
+        job.fit(model := Plateau(), **{"epochs": 3} | settings)
+        found.append(weights(model))
+    with (trainer := job.trainer(barebones=True, log_every_n_steps=0, limit_val_batches=0)).init_module():
+        model = Net()
+    trainer.fit(model, rows(8))
+    return [*found, weights(model)]
+
+
 def stops_for_sigterm(job):
     def signal(trainer, *_):
         trainer._signal_connector.received_sigterm = trainer.is_global_zero and trainer.current_epoch == 1
@@ -616,6 +666,8 @@ HOOKS = {
     "datamodule": keeps_a_datamodule,
     "files": writes_files,
     "update": steers_the_update,
+    "every hook": calls_every_hook,
+    "arguments": takes_the_trainers_arguments,
     "SIGTERM": stops_for_sigterm,
     "no optimizer": has_no_optimizer,
     "after fit": is_used_after_fit,

@@ -9,25 +9,16 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
 
 import lockstep
 from lockstep.integrations.lightning import LockstepStrategy
 from tests.integrations.jobs import QUIET, WAYS, assert_same
+from tests.integrations.lightning.jobs import rows, strategy_for
 from tests.support import models
 from tests.support.parity import distance
-from tests.support.ranks import TIGHT, backend_of, every_way
+from tests.support.ranks import backend_of, every_way
 
 pytestmark = pytest.mark.filterwarnings("error::lockstep.LockstepWarning")
-
-
-def strategy_for(backend, real):
-    name, _, is_tight = (backend or "").partition("-")
-    return LockstepStrategy(name, timeout=20, **TIGHT[name] if is_tight else {}) if backend else real
-
-
-def rows(count, seed=1, batch_size=2):
-    return DataLoader(models.regression_rows(count, seed), batch_size=batch_size)
 
 
 class Regression(lightning.LightningModule):
