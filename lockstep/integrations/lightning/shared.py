@@ -2,7 +2,7 @@
 
 import contextlib
 import datetime
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -29,6 +29,8 @@ NOT_OURS = {"global_batch_size": None, "gradient_accumulation_steps": 1}
 
 class Connection:
     """The options until Lightning has started the ranks, and then the strategy."""
+
+    _latest: ClassVar[Any] = None
 
     def __init__(self, spec: Any, options: dict[str, Any]) -> None:
         self._spec, self._options = spec, options
@@ -81,9 +83,13 @@ class Connection:
 
     def start(self, device: torch.device) -> None:
         """It adopts the process group that Lightning has made."""
+        if Connection._latest not in (None, self._bridge) and not Connection._latest.loop.is_over:
+            # A rank may still be using the sharded model of an earlier Trainer alone.
+            Connection._latest.requests.sync()
         if not self.is_running:
             options = self._options | {"mixed_precision": self.precision, "device": str(device)}
             self._bridge = Bridge(create_strategy(self._spec, **options))
+        Connection._latest = self._bridge
 
     @property
     def bridge(self) -> Bridge:

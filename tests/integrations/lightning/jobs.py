@@ -628,7 +628,7 @@ def fabric_saves_and_loads(job):
     rest = fabric.load(job.folder / "some", {"model": model}, strict=False, weights_only=False)
     found += [weights(model), len(rest), len(rest["note"]), rest["note"]["b"].number]
     everything = fabric.load(job.folder / "all")
-    found += [everything["model"], everything["optimizer"]["state"], everything["note"]]
+    found += [everything["model"], copy.deepcopy(everything["optimizer"]["state"]), everything["note"]]
     optimizer.load_state_dict(everything["optimizer"])
     if fabric.is_global_zero:
         torch.save(model.state_dict(), job.folder / "raw.pt")

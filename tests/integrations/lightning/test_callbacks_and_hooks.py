@@ -11,13 +11,13 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins import Precision, TorchCheckpointIO
-from tests.integrations.lightning.jobs import Net, difference, outcomes, rows, weights, with_hooks
 
 import lockstep
 from lockstep.integrations.lightning import LockstepStrategy
 from lockstep.ranks.communicator import Communicator
 from tests.integrations.jobs import QUIET, WAYS
 from tests.integrations.lightning import jobs
+from tests.integrations.lightning.jobs import Net, difference, outcomes, rows, weights, with_hooks
 
 SCRIPTS = jobs.CALLBACKS | jobs.HOOKS
 BY_DEFAULT = {
@@ -26,7 +26,7 @@ BY_DEFAULT = {
         "saved weights",
         "emptied optimizer",
         "strict_loading",
-        "update",
+        "every hook",
         "fabric",
     ],
     "zero3-tight": ["EMAWeightAveraging", "ModelPruning", "loaded moment"],
