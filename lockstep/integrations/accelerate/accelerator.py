@@ -17,6 +17,7 @@ from lockstep.errors import ConfigError, warn
 from lockstep.integrations.accelerate import settings
 from lockstep.integrations.accelerate.data_ranks import DataRanks, has_only_tensors
 from lockstep.integrations.accelerate.ddp_proxy import DdpProxy
+from lockstep.integrations.accelerate.loaders import sync_before_collectives
 from lockstep.integrations.accelerate.saving import States
 from lockstep.integrations.bridge import Bridge
 from lockstep.internals import accelerate as internals
@@ -205,18 +206,16 @@ class Accelerator(accelerate.Accelerator):
         self, data_loader: Any, device_placement: Any = None, slice_fn_for_dispatch: Any = None
     ) -> Any:
         self._check_batch_size(getattr(data_loader, "batch_size", None))
-        return self._syncing_each_epoch(
+        return self._adapted(
             super().prepare_data_loader(data_loader, device_placement, slice_fn_for_dispatch)
         )
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        return self._syncing_each_epoch(super().skip_first_batches(dataloader, num_batches))
+        return self._adapted(super().skip_first_batches(dataloader, num_batches))
 
-    def _syncing_each_epoch(self, loader: Any) -> Any:
-        """An epoch begins with a broadcast of the RNG state, which the ranks must come to together."""
+    def _adapted(self, loader: Any) -> Any:
         self.data_ranks.adapt_loader(loader)
-        if getattr(loader, "rng_types", None) and not isinstance(loader.rng_types, _SyncingRngTypes):
-            loader.rng_types = _SyncingRngTypes(loader.rng_types, self.bridge)
+        sync_before_collectives(loader, self.bridge.requests)
         return loader
 
     def leave_batches_to_the_caller(self) -> None:
@@ -334,19 +333,6 @@ class Accelerator(accelerate.Accelerator):
         for tracker in self.trackers:
             tracker.finish()
         self.wait_for_everyone()
-
-
-class _SyncingRngTypes(list):
-    def __init__(self, kinds: list[Any], bridge: Bridge) -> None:
-        super().__init__(kinds)
-        self._bridge = bridge
-
-    def __iter__(self) -> Iterator[Any]:
-        self._bridge.requests.sync()
-        return super().__iter__()
-
-    def __reduce__(self) -> Any:
-        return list, (self[:],)
 
 
 def _require_agreement(strategy: DistributedStrategy, options: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ import torch
 import transformers
 from accelerate.logging import get_logger
 from accelerate.utils import (
+    DataLoaderConfiguration,
     DeepSpeedPlugin,
     DistributedDataParallelKwargs,
     DummyOptim,
@@ -114,10 +115,12 @@ def test_batches_are_shuffled_and_dealt_as_accelerate_does(tmp_path):
     assert_same(found, expected)
 
 
-def on_the_main_process(build, folder):
+def on_the_main_process(build, folder, dispatches):
     """In the manner of diffusers' scripts: two models share an optimizer, and rank 0 alone saves and samples."""
     naming = ProjectConfiguration(str(folder), automatic_checkpoint_naming=True, total_limit=1)
-    accelerator = build(project_config=naming)
+    accelerator = build(
+        project_config=naming, dataloader_config=DataLoaderConfiguration(dispatch_batches=dispatches)
+    )
     encoder, decoder, hooked = models.mlp(0, outputs=5), models.mlp(1), []
     optimizer = torch.optim.SGD([*encoder.parameters(), *decoder.parameters()], lr=0.1, momentum=0.9)
     loader = DataLoader(
@@ -169,8 +172,10 @@ def on_the_main_process(build, folder):
 
 @every_way("zero2", "fsdp-tight", among=WAYS)
 def test_what_only_the_main_process_does_is_served_by_the_others(backend, tmp_path):
+    # A loader that dispatches, as that of an IterableDataset does, broadcasts each batch.
+    dispatches = backend.startswith("fsdp")
     found, expected = (
-        lockstep.launch(on_the_main_process, 2, each, tmp_path / name)[0]
+        lockstep.launch(on_the_main_process, 2, each, tmp_path / name, dispatches)[0]
         for name, each in [("a", on(backend)), ("b", real)]
     )
     assert_same(found, expected)
