@@ -11,6 +11,10 @@ from lockstep.checkpointing.numbered import by_number, is_complete, saved_at
 from lockstep.errors import CheckpointError, CheckpointNotFoundError
 
 
+class NoCheckpointError(CheckpointNotFoundError, ValueError):
+    """Scripts catch Trainer's `ValueError`, and some go by its first words, to start afresh."""
+
+
 def last_complete_checkpoint(root: Path, has_only_models: bool) -> str:
     for path in reversed(sorted(by_number(root, "checkpoint-"), key=saved_at)):  # noqa: C413
         # This file is written last.
@@ -18,9 +22,15 @@ def last_complete_checkpoint(root: Path, has_only_models: bool) -> str:
         is_finished = state.exists() and state.stat().st_size and is_complete(path)
         if is_finished and (has_only_models or not is_foreign(path) or has_optimizer(path)):
             return str(path)
-    raise CheckpointNotFoundError(
-        f"There is no complete checkpoint-N in {root}. Leave resume_from_checkpoint out."
+    raise NoCheckpointError(
+        f"No valid checkpoint found in output directory {root}: there is no complete checkpoint-N. Leave "
+        "resume_from_checkpoint out."
     )
+
+
+def require_checkpoint(path: Path) -> None:
+    if not (path / "trainer_state.json").exists():
+        raise NoCheckpointError(f"Can't find a valid checkpoint at {path}: it has no trainer_state.json.")
 
 
 def require_same_place(saved: Batches, now: Batches, loader: Any, arguments: Any, step: int) -> None:

@@ -56,17 +56,19 @@ def with_lockstep(kind: T) -> T:
         self._strategy_spec = strategy
         kind.__init__(self, *args, **kwargs)
 
-    @functools.wraps(kind.evaluation_loop)
+    own_loop = kind.evaluation_loop  # type: ignore[attr-defined]
+
+    @functools.wraps(own_loop)
     def evaluation_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
         # By this, a subclass such as sentence-transformers' tells that all ranks must make the same calls.
         strategy = self.accelerator.strategy
         with patched(
             self, "is_fsdp_enabled", strategy.is_model_parallel() or strategy.config.tensor_parallel_size > 1
         ):
-            return kind.evaluation_loop(self, *args, **kwargs)
+            return own_loop(self, *args, **kwargs)
 
     members: dict[str, Any] = {"__init__": init, "__module__": kind.__module__}
-    if kind.evaluation_loop is not Trainer.evaluation_loop:
+    if own_loop is not Trainer.evaluation_loop:
         members["evaluation_loop"] = evaluation_loop
     # Below `kind`, so that its own overrides still run, and reach these through super().
     bases = (_LockstepTrainer,) if kind is Trainer else (kind, _LockstepTrainer)
@@ -189,6 +191,8 @@ class _LockstepTrainer(Trainer):
             resume_from_checkpoint = resuming.last_complete_checkpoint(
                 Path(self.args.output_dir), self.args.save_only_model
             )
+        elif resume_from_checkpoint:
+            resuming.require_checkpoint(Path(resume_from_checkpoint))
         self._lacks_saved_weights = False
         with callbacks.keeping_ranks_together(self.callback_handler, bridge):
             output = super().train(resume_from_checkpoint, *args, **kwargs)

@@ -93,7 +93,15 @@ def intercepting_subclass(kind: Any, handle: Callable[[Use, list[Any]], Any], **
         "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),
         "__torch_function__": classmethod(torch.compiler.disable(torch_function)),
     }
-    return type(kind)(kind.__name__, (kind, Intercepted), members)
+    metaclass: Any = type(kind)
+    return _like_plain_class(metaclass)(kind.__name__, (kind, Intercepted), members)
+
+
+@functools.cache
+def _like_plain_class(metaclass: Any) -> type:
+    """Each model has its own subclass, but `isinstance(one, type(other))` must hold, as `assert_close` asks it."""
+    members = {"__instancecheck__": lambda subclass, value: isinstance(value, subclass.plain_class)}
+    return type(metaclass.__name__, (metaclass,), members)
 
 
 class ParamInterceptor:

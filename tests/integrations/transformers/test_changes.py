@@ -142,15 +142,19 @@ class Annotated(transformers.LlamaForCausalLM):
         super().save_pretrained(folder, **options | {"state_dict": state})
 
 
-def own_save_pretrained(backend, folder):
-    model = models.tiny_llama()
-    model.__class__ = Annotated
-    trainer = trainer_of(backend, folder, model)
+def also_saved_by_the_main_process(trainer, backend, folder):
     found = outcome(trainer, backend, folder)
     if trainer.is_world_process_zero():
         trainer.save_model(folder / "alone")
     trainer.accelerator.wait_for_everyone()
     return found | {"alone": load_file(folder / "alone" / "model.safetensors")}
+
+
+def own_save_pretrained(backend, folder):
+    model = models.tiny_llama()
+    model.__class__ = Annotated
+    trainer = trainer_of(backend, folder, model)
+    return also_saved_by_the_main_process(trainer, backend, folder)
 
 
 def repeated_trials(backend, folder):
@@ -159,11 +163,7 @@ def repeated_trials(backend, folder):
     # What `hyperparameter_search` does for each trial.
     trainer.args.learning_rate = 0.1
     trainer.create_accelerator_and_postprocess()
-    found = outcome(trainer, backend, folder)
-    if trainer.is_world_process_zero():
-        trainer.save_model(folder / "alone")
-    trainer.accelerator.wait_for_everyone()
-    return found | {"alone": load_file(folder / "alone" / "model.safetensors")}
+    return also_saved_by_the_main_process(trainer, backend, folder)
 
 
 def other_arguments(backend, folder):

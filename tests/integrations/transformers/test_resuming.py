@@ -165,3 +165,16 @@ def test_a_dropped_last_batch_that_changes_the_length_of_an_epoch_is_refused(tmp
     run(samples, "ddp", tmp_path, [(8, 1, dropping)], None, 26, ranks=1)
     (found,) = run(samples, "ddp", tmp_path, [(2, 4, dropping)], str(tmp_path / "checkpoint-4"), 26, ranks=1)
     assert "an epoch of 3 updates and now of 4" in found
+
+
+def test_without_a_checkpoint_it_raises_what_the_real_trainer_does(tmp_path):
+    def tries():
+        arguments = transformers.TrainingArguments(tmp_path, **SETTINGS)
+        for backend in (None, "local"):
+            trainer = build(transformers.Trainer, backend, model=Recorder(), args=arguments)
+            with pytest.raises(ValueError, match="No valid checkpoint found in output directory"):
+                trainer.train(True)
+            with pytest.raises(ValueError, match="Can't find a valid checkpoint at"):
+                trainer.train(str(tmp_path))
+
+    lockstep.launch(tries, 1)

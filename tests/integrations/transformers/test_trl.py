@@ -146,7 +146,7 @@ SCRIPTS = [
 ]
 
 
-@cases(SCRIPTS, "dpo_reference_adapter-fsdp-tight", "grpo_synced_reference-zero3-tight")
+@cases(SCRIPTS, "dpo_reference_adapter-fsdp-tight")
 def test_a_trainer_matches_and_resumes(script, backend, tmp_path):
     # The trainers that sample load their reference model from where the policy came.
     models.tiny_llama().save_pretrained(tmp_path / "base")

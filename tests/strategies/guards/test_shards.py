@@ -143,3 +143,13 @@ class Rotating(nn.Module):
 @every_way("zero2")
 def test_weights_keep_their_alignment(backend):
     assert_all_match({"complex": regression_job(build=build(Rotating), epochs=1)}, backend)
+
+
+def test_the_weights_of_two_prepared_models_can_be_compared():
+    def compare(strategy):
+        one, other, third = (strategy.prepare_eval(models.mlp(seed))[0].weight for seed in (0, 0, 1))
+        torch.testing.assert_close(one, other)
+        with pytest.raises(AssertionError, match="not close"):
+            torch.testing.assert_close(one, third)
+
+    on_ranks("fsdp", 2, compare)
