@@ -100,7 +100,7 @@ def _as_if_on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
 
 def host_values(value: Any) -> Any:
     """Such a tensor as the host tensor that it is. Anything else is returned as it is."""
-    return raw_data(value) if isinstance(value, _HostTensor) else value
+    return raw_data(value) if type(value) is _HostTensor else value
 
 
 def _use_on_device(use: Use, found: list[tuple[torch.Tensor, Any]]) -> Any:
