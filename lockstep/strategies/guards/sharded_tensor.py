@@ -180,7 +180,8 @@ class TensorRequests:
             )
             if len(askers) < comm.size or any(found[rank] != found[0] for rank in askers):
                 full = full.to(comm.device, tensor.dtype, copy=True)
-                if not adopt_values(comm, full, askers[0], compares=has_asked):
+                compares = has_asked and not self._server.takes_first_write
+                if not adopt_values(comm, full, askers[0], compares=compares):
                     raise different_writes_error([tensor.name])
             tensor.store(full)
 
