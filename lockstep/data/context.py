@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -69,6 +70,7 @@ class DataContext:
         self.micro_batch_size = config.micro_batch_size
         # The micro-batches of the window that was handed out last, until its `step`.
         self.open_window: list[MicroBatchInfo] | None = None
+        self.loaders: weakref.WeakSet[Any] = weakref.WeakSet()
         # Metrics that are scoring a filler batch, and will forget it.
         self.metric_trials: list[object] = []
         # A stack, since loops nest, as when an evaluation runs inside a window.

@@ -60,6 +60,7 @@ class PreparedLoader:
         self._loads = 0
         self._peek: Peek | None = None
         self._move_to(0)
+        context.loaders.add(self)
 
     def _compare_ranks(self, loader: DataLoader, *, compares_rows: bool) -> tuple[int, EpochLength]:
         """Check that the ranks' loaders fit together, and agree on the seed and the length. Collective."""
@@ -147,6 +148,10 @@ class PreparedLoader:
         if peek := self._untrained_peek():
             self._cursor, self._paused = peek.rewind(self._cursor), None
         self._peek = None
+
+    def stop_workers(self) -> None:
+        """Those of a loop that was left. The garbage collector would stall for seconds on each. Not collective."""
+        self._paused = None
 
     def _untrained_peek(self) -> Peek | None:
         peek = self._peek

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lockstep.data.iterators import Peekable
 from lockstep.errors import warn
 from lockstep.internals.datasets import has_shuffle_buffer
+from lockstep.patches import patched
 from lockstep.pytree import children
 from lockstep.rng import ForkedRng
 
@@ -92,8 +93,8 @@ class Stream(Peekable):
                 "The stream's saved state doesn't fit this loader, which has another number of workers. So the "
                 "stream is read again from the start of the epoch."
             )
-        self._items = self._noting(self._items, count)
-        last = self.skip(count)
+        with patched(self, "_items", map(self._noted, self._items)):
+            last = self.skip(count)
         self._note_state()
         return last
 
@@ -105,16 +106,12 @@ class Stream(Peekable):
             self.state().next_checksum,
         )
 
-    def _noting(self, items: Iterator[Any], count: int) -> Iterator[Any]:
-        for index, batch in enumerate(items):
-            if index < count:
-                self._checksum = fingerprint(batch, self._checksum)
-            yield batch
+    def _noted(self, batch: Any) -> Any:
+        self._checksum = fingerprint(batch, self._checksum)
+        return batch
 
     def take(self, count: int) -> list[Any]:
-        taken = super().take(count)
-        for batch in taken:
-            self._checksum = fingerprint(batch, self._checksum)
+        taken = list(map(self._noted, super().take(count)))
         # Now, since `has_more` reads one ahead.
         if taken:
             self._note_state()

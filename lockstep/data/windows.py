@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import weakref
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
@@ -72,7 +73,7 @@ class Windows:
             regroup=regroup,
             yields_to_own_loss=yields_to_own_loss,
         )
-        self._running: Iterator[Window] | None = None
+        self._running: Iterator[DeviceWindow] | None = None
         # Where the loader stood when the loop that is under way began.
         self._start: list[int] | None = None
         if not isinstance(batches, PreparedLoader):
@@ -98,16 +99,24 @@ class Windows:
         return count_windows(self._lengths, self._window_size, self._drops_last)
 
     def __next__(self) -> Window:
-        self._running = self._running or iter(self)
-        return next(self._running)
+        # In a cycle, it would keep the loader's workers until a garbage collection.
+        self._running = self._running or Windows._device_windows(weakref.proxy(self))
+        try:
+            return self._open(next(self._running))
+        except StopIteration:
+            self._context.open_window = self._start = None
+            raise
 
     def __iter__(self) -> Iterator[Window]:
         try:
             for on_device in self._device_windows():
-                self._context.open_window = on_device.infos
-                yield Window(on_device, self._context)
+                yield self._open(on_device)
         finally:
             self._context.open_window = self._start = None
+
+    def _open(self, on_device: DeviceWindow) -> Window:
+        self._context.open_window = on_device.infos
+        return Window(on_device, self._context)
 
     def _device_windows(self) -> Iterator[DeviceWindow]:
         self._context.seeding.before_reading()

@@ -1,5 +1,8 @@
 """What `accumulate` hands out, and how it moves a loader's position."""
 
+import gc
+import multiprocessing
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -47,6 +50,19 @@ def test_a_window_can_be_iterated_again_though_its_batches_were_taken_apart():
     with running("local") as strategy:
         window = next(strategy.accumulate([{"x": torch.tensor([n])} for n in range(2)], steps=2))
         assert [contents(batch.pop("x") for batch in window) for _ in range(2)] == [[0, 1], [0, 1]]
+
+
+@pytest.mark.parametrize("dataset", [range(60), Counting(60)])
+def test_shutdown_ends_the_workers_of_a_loop_that_was_left(dataset):
+    def run():
+        gc.disable()
+        with running("local") as strategy:
+            loader = strategy.prepare_loader(DataLoader(dataset, num_workers=1))
+            next(strategy.accumulate(loader))
+            workers = multiprocessing.active_children()
+        return [worker.is_alive() for worker in workers]
+
+    assert lockstep.launch(run, 1) == [[False]]
 
 
 def test_a_rank_s_own_iterable_is_not_read_ahead_of_the_update():

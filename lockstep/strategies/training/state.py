@@ -16,6 +16,7 @@ from lockstep.data.context import DataContext
 from lockstep.errors import ConfigError, LockstepError
 from lockstep.models.divisors import LossTerms, find_terms
 from lockstep.parallel.pipeline.schedule import MicroBatch
+from lockstep.patches import do_nothing
 from lockstep.ranks.watchdog import pointing_to_plan
 from lockstep.strategies.backends.base import PASS_THROUGH, Backend, BackwardMode
 from lockstep.strategies.training.gather_for_loss import JoinedRows, sum_gradients
@@ -41,6 +42,9 @@ class TrainingState(PreparedModels):
     def close(self) -> None:
         self._step_guard.remove()
         self.seeding.close()
+        self.backend.epoch_length = do_nothing
+        for loader in self._data.loaders:
+            loader.stop_workers()
         while self.models:
             self.release(self.models[-1])
 

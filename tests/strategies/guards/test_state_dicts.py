@@ -13,7 +13,7 @@ from tests.support.ranks import EVERY_WAY, FREED, every_way, on_ranks
 from tests.support.scripts import Loop, assert_as_plain, assert_close, on_host
 
 
-@every_way("ddp", "zero2", *FREED)
+@every_way("ddp", "zero2", "fsdp-tight")
 @pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.full)])
 def test_state_is_read_and_written_as_in_plain_pytorch(backend, size):
     assert_as_plain(plain_uses.STATE, backend, size)

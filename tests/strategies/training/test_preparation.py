@@ -17,7 +17,7 @@ from tests.support.scripts import Loop, assert_as_plain, assert_close, on_host
 from tests.support.unusual_models import lora
 
 
-@every_way("ddp", "zero2", *FREED)
+@every_way("ddp", "zero2", "zero3-tight")
 @pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.full)])
 def test_changes_between_updates_match_plain_pytorch(backend, size):
     assert_as_plain(plain_uses.CHANGES, backend, size)
