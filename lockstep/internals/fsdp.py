@@ -14,7 +14,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
 
 from lockstep.internals.tensor_data import set_raw_data
-from lockstep.patches import Patches, patched
+from lockstep.patches import Patches, do_nothing, patched
 
 
 def local_tensor(sharded: Any) -> torch.Tensor:
@@ -176,6 +176,9 @@ def _copyable(fsdp_class: type, plain: Any) -> type:
         "__deepcopy__": getattr(plain, "__deepcopy__", None),
         "__reduce_ex__": lambda module, _: (object.__new__, (plain,), module.__getstate__()),
         "_apply": plain._apply,
+        # peft calls these to reach the shards. Only the schedule may say when a block is whole.
+        "reshard": do_nothing,
+        "unshard": do_nothing,
     }
     return type(fsdp_class.__name__, (fsdp_class,), members)
 

@@ -385,7 +385,7 @@ class StepState:
         if are_all_equal(totals.checksum, totals.squared_checksum, self._comm.size):
             return gradients, totals
         facts.settings = {key: float(v) if torch.is_tensor(v) else v for key, v in facts.settings.items()}
-        weights |= self.model.guard.audit.replicas(trained_only=True)
+        weights |= self.model.guard.audit.replicas(trained_only=False)
         facts.weights = {name: float(value) for name, value in weights.items()}
         if require_agreement(self._comm, self.call, facts, self.model.guard.audit):
             self._engine.expect_late_gradients()

@@ -210,7 +210,7 @@ def averaged(build):
     return weights | {"samples": torch.cat(samples)} if accelerator.is_main_process else None
 
 
-@every_way("zero3", "fsdp-tight", among=WAYS)
+@every_way("zero2", "fsdp-tight", among=WAYS)
 def test_the_moving_average_of_diffusers_sees_whole_weights(backend):
     pytest.importorskip("diffusers.training_utils")
     assert_same(lockstep.launch(averaged, 2, on(backend))[0], lockstep.launch(averaged, 2, real)[0])

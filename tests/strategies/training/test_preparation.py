@@ -83,7 +83,7 @@ def adding_tokens(loop):
     return model.state_dict()
 
 
-@every_way("fsdp-tight", "zero3")
+@every_way("fsdp", "zero3")
 def test_adapters_are_switched_and_merged_and_tokens_added_as_in_plain_pytorch(backend, tmp_path):
     scripts = [one_adapter_after_the_other, a_frozen_adapter_as_the_reference, merging, adding_tokens]
     assert_as_plain(scripts, backend, folder=tmp_path)
