@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import math
 import zlib
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from lockstep.internals.torch import count_as_stepped, outside_subclasses, scale
 from lockstep.models.parameters import ParamInfo
 from lockstep.patches import patched
 from lockstep.shards import Shard
+from lockstep.strategies.guards.audit import WriteAudit
 from lockstep.strategies.training.drift import StepFacts, require_agreement
 from lockstep.strategies.training.loss_scaler import LossScaler
 from lockstep.strategies.training.norms import norm_term
@@ -385,7 +386,8 @@ class StepState:
         if are_all_equal(totals.checksum, totals.squared_checksum, self._comm.size):
             return gradients, totals
         facts.settings = {key: float(v) if torch.is_tensor(v) else v for key, v in facts.settings.items()}
-        weights |= self.model.guard.audit.replicas(trained_only=False)
+        # A rank may have written to a weight alone, and put the old values back.
+        weights |= self._of_all_models(lambda audit: audit.replicas(trained_only=False))
         facts.weights = {name: float(value) for name, value in weights.items()}
         if require_agreement(self._comm, self.call, facts, self.model.guard.audit):
             self._engine.expect_late_gradients()
@@ -397,14 +399,17 @@ class StepState:
     def _weights_to_compare(self) -> dict[str, Any]:
         if self._comm.size == 1:
             return {}
-        weights = {
-            name if model is self.model else f"{name} of prepared model {number + 1}": value
-            for number, model in enumerate(self.all_models)
-            for name, value in model.guard.audit.written.items()
-        }
+        weights = self._of_all_models(lambda audit: audit.written)
         if self._steps.bit_count() == 1 or self._steps % AUDIT_INTERVAL == 0:
             weights |= self.model.guard.audit.replicas(trained_only=True)
         return weights
+
+    def _of_all_models(self, fingerprints: Callable[[WriteAudit], dict[str, Any]]) -> dict[str, Any]:
+        return {
+            name if model is self.model else f"{name} of prepared model {number + 1}": value
+            for number, model in enumerate(self.all_models)
+            for name, value in fingerprints(model.guard.audit).items()
+        }
 
     def _checksum(self, facts: StepFacts, weights: dict[str, Any]) -> Any:
         """Of what must be equal on all ranks, or inf where this one has news. It may lie on the device."""

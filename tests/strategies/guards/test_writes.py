@@ -334,3 +334,18 @@ def test_a_write_to_a_state_dict_from_an_earlier_update_stops_the_next(backend):
         loop.step(model, optimizer)
 
     on_ranks(backend, 2, run)
+
+
+def test_one_rank_may_change_frozen_weights_and_another_models_if_it_puts_them_back():
+    def script(loop):
+        model = models.mlp()
+        model[0].requires_grad_(False)
+        (model, optimizer), (other, _) = loop.prepare(model), loop.prepare(models.mlp(1))
+        if not loop.strategy or loop.strategy.rank() == 0:
+            with torch.no_grad():
+                for weight in (model[0].weight, other[0].weight):
+                    weight.neg_().neg_()
+        loop.train(model, optimizer)
+        return model.state_dict(), other.state_dict()
+
+    assert_as_plain([script], "ddp")
