@@ -55,7 +55,7 @@ def test_preparing_a_model_again_frees_the_old_engine_first(backend):
         held, usual = memory_in_use() - start, peak_growth(update)
         model.requires_grad_(True)
         # DDP's first pass holds the gradients beside its buckets, which is a quarter of what it keeps.
-        assert peak_growth(update) < usual + 0.3 * held
+        assert peak_growth(update) < usual + 0.25 * held
         assert memory_in_use() - start < 1.1 * held
         assert handle.names
 

@@ -114,6 +114,8 @@ class DdpEngine(ReplicatedEngine):
         super().release()
         self.native = None
         self._bucket_views.clear()
+        # Empty as it is, it is a view of a bucket.
+        self._latch.grad = None
 
     def _finish(self, missing: list[int]) -> None:
         # The reducer waits for every parameter, also for those that this rank didn't use.
