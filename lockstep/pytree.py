@@ -77,3 +77,11 @@ def tensors_in(node: Any) -> Iterator[torch.Tensor]:
     else:
         for member in (children(node) or {}).values():
             yield from tensors_in(member)
+
+
+# mypy can't order these two bases.
+_Dict: Any = dict
+
+
+class DictLike(MutableMapping[str, Any], _Dict):
+    """A mapping of one's own that passes `isinstance(state, dict)`, as libraries ask it."""

@@ -1,16 +1,15 @@
 """The list of state dicts that Accelerate gives its save hooks, and what they make of it."""
 
 import functools
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
-# Writers ask `isinstance(state, dict)`, and mypy can't order these two bases.
-_Dict: Any = dict
+from lockstep.pytree import DictLike
 
 
-class LazyStateDict(MutableMapping[str, Any], _Dict):
+class LazyStateDict(DictLike):
     """Most hooks only pop it from the list, so the weights are gathered when it is first read."""
 
     def __new__(cls, source: Any = ()) -> Any:

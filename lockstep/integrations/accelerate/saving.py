@@ -45,8 +45,9 @@ class States:
     def _parts(self, models: list[nn.Module]) -> dict[str, Any]:
         """Of the models, those that are or hold one of `models`."""
         lists, parts = self._accelerator.lists, self._bridge.parts()
+        kept = self._groups_of(models)
         for name, group in numbered("model", self._bridge.groups).items():
-            if group not in self._groups_of(models):
+            if group not in kept:
                 del parts[name]
         parts |= numbered("scheduler", [each.scheduler for each in lists.schedulers])
         parts |= numbered("loader", map(per_rank, self._stateful_loaders()))

@@ -337,9 +337,9 @@ class StepState:
         self._end_update(leaves_gradients=not only)
 
     def _step_optimizer(self, stepped: Any, gradients: list[torch.Tensor | None], factor: float) -> None:
-        params = [info for member in stepped.members for info in member.tensors]
         if self._hooks_of(stepped, PRE_HOOKS):
             # As in plain PyTorch, they find the gradients unscaled and clipped.
+            params = [info for member in stepped.members for info in member.tensors]
             own, pairs = set(params), list(zip(self.model.trained, gradients, strict=True))
             scale_all([gradient for info, gradient in pairs if info in own and gradient is not None], factor)
             self._stepped, factor = self._stepped | dict.fromkeys(params, 1.0), 1.0

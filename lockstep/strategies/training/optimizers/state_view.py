@@ -1,13 +1,14 @@
 """A sharded optimizer as the user sees it between steps: with the model's own parameters, and state of their shapes."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, MutableMapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.optim import Optimizer
 
 from lockstep.models.parameters import ParamInfo
+from lockstep.pytree import DictLike
 from lockstep.shards import Shard
 from lockstep.strategies.guards.access import lazy_alias, link_of
 from lockstep.strategies.guards.sharded_tensor import ShardedTensor, TensorRequests
@@ -40,14 +41,7 @@ class LocalState(Protocol):
     def may_have_state_elsewhere(self, info: ParamInfo) -> bool: ...
 
 
-if TYPE_CHECKING:
-    _Dict = object
-else:
-    _Dict = dict
-
-
-# A dict too, since libraries ask `isinstance(state, dict)`.
-class ParamState(MutableMapping[str, Any], _Dict):
+class ParamState(DictLike):
     """`optimizer.state[parameter]`. Its tensors read and write as full ones, as a sharded parameter does."""
 
     def __new__(cls, *args: Any) -> Any:
