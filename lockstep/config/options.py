@@ -71,6 +71,7 @@ OPTIONS = {
     "activation_checkpointing": Option(False, values.as_bool),
     "compile": Option(False, values.as_bool),
     "fused_loss": Option(False, values.as_bool),
+    "max_tokens": Option(None, values.as_int),
     "sequence_parallel_size": Option(1, values.as_int),
     "tensor_parallel_size": Option(1, values.as_int),
     "expert_parallel_size": Option(1, values.as_int),

@@ -41,6 +41,7 @@ class StrategyConfig:
         activation_checkpointing: Recompute each repeated block in the backward pass.
         compile: Apply `torch.compile` to each repeated block.
         fused_loss: Compute a transformers language model's training loss without its whole logits.
+        max_tokens: The default for `accumulate`. Under a bridge it regroups each update's rows in the same way.
         sequence_parallel_size: The ranks that share one sequence.
         tensor_parallel_size: The ranks that split each layer's matrices and share a batch.
         expert_parallel_size: The data-parallel ranks over which each layer's experts are spread.
@@ -88,6 +89,7 @@ class StrategyConfig:
     log_with: Any = NOT_GIVEN
     log_dir: str | None = NOT_GIVEN
     fused_loss: bool = NOT_GIVEN
+    max_tokens: int | None = NOT_GIVEN
     tensor_parallel_size: int = NOT_GIVEN
     expert_parallel_size: int = NOT_GIVEN
     pipeline_parallel_size: int = NOT_GIVEN

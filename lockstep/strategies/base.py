@@ -637,7 +637,8 @@ class DistributedStrategy(abc.ABC):
             steps: The micro-batches on each rank in one update, in place of the strategy's.
             drop_last: Leave out a last window that lacks a micro-batch, or has a short one.
             max_tokens: Regroup each update's rows over the ranks, into micro-batches of at most this many
-                positions, padding included. The batches must be mappings with an `attention_mask`.
+                positions, padding included. The batches must be mappings with an `attention_mask`. None is the
+                strategy's option.
 
         Returns:
             An iterable of windows. Each is an iterable of this rank's micro-batches, on the device. Its `len()`
@@ -673,6 +674,7 @@ class DistributedStrategy(abc.ABC):
         misfits = {count_tokens: has_unshifted_labels, count_labels: has_shifted_labels}
         is_misfit = any(weight is count and any(map(is_kind, trained)) for count, is_kind in misfits.items())
         regroup = None
+        max_tokens = self.config.max_tokens if max_tokens is None else max_tokens
         if max_tokens is not None:
             _require_count(max_tokens, "accumulate's max_tokens")
             costs = estimate_costs(prepared, fuses_loss=self.config.fused_loss)
