@@ -31,6 +31,10 @@ class LossScaler:
                 self.scale *= 2
                 self._good_updates = self._overflows = 0
 
+    def can_fall_below(self, used_scale: float) -> bool:
+        """Whether an overflow at `used_scale` may be part of the search for a scale that fits."""
+        return self._enabled and self._settings.dynamic and used_scale > self._settings.minimum
+
     def state_dict(self) -> dict[str, Any]:
         state = {"scale": self.scale, "good_updates": self._good_updates, "overflows": self._overflows}
         return state if self._enabled else {}
