@@ -40,14 +40,14 @@ class PatchedMethod:
     """One object's replacement for a method."""
 
     def __init__(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
-        self._owner, self._function = owner, function
+        self._owner, self.function = owner, function
         self._shadowed = vars(owner).get(name, _ABSENT)
         self._original = getattr(owner, name, function)
         self.__wrapped__ = self._original
         self.__name__ = name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
+        return self.function(*args, **kwargs)
 
     def undo(self) -> None:
         current = vars(self._owner).get(self.__name__)
@@ -59,7 +59,7 @@ class PatchedMethod:
                 "models in the reverse of the order in which they were prepared, where they share a module."
             )
         # The user may have wrapped it or kept it, and must get the plain method from now on.
-        self._function = self._original
+        self.function = self._original
 
     def covers(self, other: "PatchedMethod") -> bool:
         below = self._shadowed

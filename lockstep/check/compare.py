@@ -142,5 +142,7 @@ def _explain(plain: Reference, setup: Setup) -> Iterator[str]:
         )
     if sizes := [f"{name}={size}" for name, size in setup.options.items() if name.endswith("_parallel_size")]:
         yield f"Every backend ran with {' and '.join(sizes)}."
-    if setup.options.get("mixed_precision") in ("bf16", "fp16"):
+    if setup.options.get("mixed_precision") in ("bf16", "fp16", "fp8"):
         yield "In half precision, the floor is the difference between plain runs under autocast and in fp32."
+    if setup.options.get("mixed_precision") == "fp8":
+        yield "The plain run under autocast multiplies the same layers in fp8."

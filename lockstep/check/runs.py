@@ -11,16 +11,19 @@ from torch.utils.data import DataLoader, Dataset
 
 from lockstep.check.job import CheckJob, build_job
 from lockstep.config import StrategyConfig
+from lockstep.config.values import as_precision
 from lockstep.data.batches import to_device
 from lockstep.data.counts import count_samples
 from lockstep.errors import ConfigError
 from lockstep.internals.torch import RunningNorm
 from lockstep.models.divisors import find_terms
+from lockstep.models.parameters import COMPUTE_TYPES
 from lockstep.patches import Patches
 from lockstep.pytree import map_tensors
 from lockstep.ranks.devices import choose_device
 from lockstep.rng import capture_rng_state
 from lockstep.strategies.registry import create_strategy
+from lockstep.transforms.float8 import fp8_product, is_emulated, multiply_with, require_fp8
 from lockstep.transforms.language_calls import LanguageModelCalls
 
 
@@ -93,10 +96,14 @@ def run_plain(setup: Setup, batches: list[Any], reordered: bool) -> Reference:
     """`reordered` changes only the rounding: it adds an update's batches in reverse, at another scale."""
     job, dropout_layers = _start(setup)
     device = choose_device(setup.device, local_rank=0)
-    half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(setup.options.get("mixed_precision") or "")
+    precision = as_precision("mixed_precision", setup.options.get("mixed_precision"))
+    half = None if precision == "no" else COMPUTE_TYPES[precision]
     model = job.model.to(device)
     if any(parameter.itemsize == 2 for parameter in model.parameters()):
         model.float()
+    if precision == "fp8":
+        require_fp8(device)
+        multiply_with(fp8_product(is_emulated()), model, Patches())
     # So that a transformers model's own loss shows its divisor, and packed documents stay apart.
     LanguageModelCalls(compiles=False).apply(model, Patches())
     optimizer = job.build_optimizer()

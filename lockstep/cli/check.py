@@ -38,7 +38,7 @@ def check(
         ),
     ] = None,
     steps: Annotated[int, typer.Option(min=1, help="Updates in each run.")] = 3,
-    mixed_precision: Annotated[str, typer.Option(help="no, bf16 or fp16.")] = "no",
+    mixed_precision: Annotated[str, typer.Option(help="no, bf16, fp16 or fp8.")] = "no",
     tensor_parallel_size: Annotated[int, typer.Option(min=1, help="Ranks that split each layer.")] = 1,
     expert_parallel_size: Annotated[int, typer.Option(min=1, help="Ranks that spread the experts.")] = 1,
     pipeline_parallel_size: Annotated[int, typer.Option(min=1, help="Stages of a pipeline.")] = 1,

@@ -36,7 +36,7 @@ LAUNCHER_KEYS = (
 NO_EFFECT = {
     "debug": "ranks that are in different calls are always reported",
     "downcast_bf16": "it is for TPUs",
-    "fp8_config": "the precision is not fp8",
+    "fp8_config": "the option mixed_precision alone chooses fp8, with torchao's row-wise recipe",
     "ipex_config": "Accelerate no longer has it",
     "megatron_lm_config": "distributed_type is not MEGATRON_LM",
 }

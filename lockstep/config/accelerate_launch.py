@@ -48,6 +48,10 @@ def launch_settings(*, has_fsdp_config: bool) -> dict[str, Any]:
     settings: dict[str, Any] = _read(
         {"mixed_precision": "ACCELERATE_MIXED_PRECISION", "use_cpu": "ACCELERATE_USE_CPU"}
     )
+    if recipe := [name for name in os.environ if name.startswith("ACCELERATE_FP8_")]:
+        settings["fp8_config"] = _read(
+            {name.removeprefix("ACCELERATE_FP8_").lower(): name for name in recipe}
+        )
     if dynamo := _read({key: f"ACCELERATE_DYNAMO_{key.upper()}" for key in DYNAMO_KEYS}):
         settings["dynamo_config"] = dynamo
     if _is_set("ACCELERATE_USE_PARALLELISM_CONFIG"):

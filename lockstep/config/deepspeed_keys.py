@@ -164,7 +164,7 @@ REFUSED = {
     "data_efficiency": "DeepSpeed's data efficiency library",
     "eigenvalue": "quantized training",
     "elasticity": "a batch size chosen by DeepSpeed",
-    "fp8": "fp8",
+    "fp8": "another fp8 recipe than that of the option mixed_precision",
     "hybrid_engine": "the hybrid engine",
     "progressive_layer_drop": "progressive layer dropping",
     "quantize_training": "quantized training",

@@ -45,7 +45,7 @@ def read_precision(json: Mapping[str, Any], said: Statements) -> LossScaling:
         if values.as_bool(f"{name}.enabled", block["enabled"]):
             said.state("mixed_precision", precision, f"DeepSpeed's {name}.enabled")
         else:
-            switched_off[precision] = name
+            switched_off |= dict.fromkeys([precision, "fp8"] if precision == "bf16" else [precision], name)
     # Under torch_autocast, DeepSpeed wants both of its own modes off.
     if not _read_autocast(json, said) and (
         name := switched_off.get(said.options.get("mixed_precision", ""), "")

@@ -1,5 +1,6 @@
 """The options: their defaults, the values they take, and the combinations that are refused."""
 
+import contextlib
 import enum
 import os
 import re
@@ -29,6 +30,17 @@ def _norm(name: str, value: Any) -> float:
     if norm <= 0:
         raise values.invalid(name, value, "above 0 (None is no clipping, and inf turns off a file's)")
     return norm
+
+
+def _recomputation(name: str, value: Any) -> bool | float | str:
+    if values.word(value) == "selective":
+        return "selective"
+    with contextlib.suppress(ConfigError):
+        return values.as_bool(name, value)
+    with contextlib.suppress(ConfigError):
+        if 0 <= (share := values.as_float(name, value)) <= 1:
+            return share if 0 < share < 1 else bool(share)
+    raise values.invalid(name, value, "true or false, 'selective', or a share of the blocks from 0 to 1")
 
 
 def _backend_settings(name: str, value: Any) -> Any:
@@ -68,7 +80,7 @@ OPTIONS = {
     "deepspeed_config": Option(None, _backend_settings),
     "offload_optimizer": Option(False, values.as_bool),
     "offload_parameters": Option(False, values.as_bool),
-    "activation_checkpointing": Option(False, values.as_bool),
+    "activation_checkpointing": Option(False, _recomputation),
     "compile": Option(False, values.as_bool),
     "fused_loss": Option(False, values.as_bool),
     "max_tokens": Option(None, values.as_int),
@@ -91,6 +103,7 @@ OTHER_NAMES = {
     "precision": "mixed_precision",
     "bf16": "mixed_precision",
     "fp16": "mixed_precision",
+    "fp8": "mixed_precision",
     "stage": "zero_stage",
     "gradient_clipping": "max_grad_norm",
     "gradient_clip_val": "max_grad_norm",

@@ -8,6 +8,13 @@ from lockstep.config.values import is_auto, same
 from lockstep.errors import ConfigError
 
 
+def refines(option: str, chosen: Any, general: Any) -> bool:
+    """Whether `chosen` is a kind of `general`, which is all that another library's setting can say."""
+    if option == "activation_checkpointing":
+        return general is True and bool(chosen)
+    return (option, chosen, general) == ("mixed_precision", "fp8", "bf16")
+
+
 class Statements:
     """Options gathered from arguments, files and launchers. No source silently overrules another."""
 
@@ -20,7 +27,7 @@ class Statements:
         if option not in self.options:
             self.options[option] = value
             self._sources[option] = source
-        elif self.options[option] != value:
+        elif self.options[option] != value and not refines(option, self.options[option], value):
             earlier = f" (from {self._sources[option]})" if option in self._sources else ""
             raise ConfigError(
                 f"{option}={self.options[option]!r}{earlier} conflicts with {source}, which makes it "

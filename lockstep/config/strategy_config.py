@@ -29,7 +29,8 @@ class StrategyConfig:
     Attributes:
         backend: "local", "ddp", "fsdp" or "deepspeed".
         zero_stage: 0 to 3, under DeepSpeed.
-        mixed_precision: "no", "bf16" or "fp16": the compute type. Master weights stay fp32.
+        mixed_precision: "no", "bf16", "fp16" or "fp8": the compute type. Master weights stay fp32. "fp8" is
+            "bf16" with the blocks' large linear layers multiplied in fp8.
         gradient_accumulation_steps: The micro-batches on each rank in one update.
         global_batch_size: The samples in one update, at any world size. Accumulation is derived from it.
         micro_batch_size: Needed only where there is no prepared loader to read it from.
@@ -38,7 +39,8 @@ class StrategyConfig:
         deepspeed_config: DeepSpeed's settings, as a dict or a path.
         offload_optimizer: Keep master weights and optimizer state in host memory.
         offload_parameters: Keep the shards of the weights in host memory.
-        activation_checkpointing: Recompute each repeated block in the backward pass.
+        activation_checkpointing: Recompute each repeated block in the backward pass. "selective" keeps the results
+            of matrix products and attention, and a fraction is the share of the blocks to recompute.
         compile: Apply `torch.compile` to each repeated block.
         fused_loss: Compute a transformers language model's training loss without its whole logits.
         max_tokens: The default for `accumulate`. Under a bridge it regroups each update's rows in the same way.
@@ -77,7 +79,7 @@ class StrategyConfig:
     deepspeed_config: Any = dataclasses.field(default=NOT_GIVEN, compare=False)
     offload_optimizer: bool = NOT_GIVEN
     offload_parameters: bool = NOT_GIVEN
-    activation_checkpointing: bool = NOT_GIVEN
+    activation_checkpointing: bool | float | str = NOT_GIVEN
     compile: bool = NOT_GIVEN
     sequence_parallel_size: int = NOT_GIVEN
     device: str = NOT_GIVEN

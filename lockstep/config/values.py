@@ -15,6 +15,7 @@ PRECISIONS = {
     **dict.fromkeys(["no", "none", "false", "fp32", "float32"], "no"),
     **dict.fromkeys(["bf16", "bfloat16"], "bf16"),
     **dict.fromkeys(["fp16", "float16"], "fp16"),
+    **dict.fromkeys(["fp8", "float8"], "fp8"),
 }
 
 
@@ -91,9 +92,7 @@ def as_choice(name: str, value: Any, choices: Collection[str]) -> str:
 
 def as_precision(name: str, value: Any) -> str:
     text = word(value).removeprefix("torch.")
-    if "fp8" in text or "float8" in text:
-        raise ConfigError(f"{name} is {value!r}, but Lockstep does not support fp8. Use 'bf16'.")
-    return PRECISIONS.get(text) or as_choice(name, value, ["no", "bf16", "fp16"])
+    return PRECISIONS.get(text) or as_choice(name, value, ["no", "bf16", "fp16", "fp8"])
 
 
 def as_seconds(name: str, value: Any) -> float:

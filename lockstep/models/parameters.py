@@ -23,7 +23,8 @@ from lockstep.shards import Box, Shard, cut_box
 from lockstep.transfers import pin_together
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
-COMPUTE_TYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Under fp8, only the operands of some matrix products are narrower than this.
+COMPUTE_TYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)

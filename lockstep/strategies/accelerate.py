@@ -25,7 +25,7 @@ class AccelerateStrategy(DistributedStrategy):
     """DDP, unless `fsdp_config`, `deepspeed_config`, `backend` or `accelerate launch` says otherwise. Collective.
 
     Args:
-        mixed_precision: "no", "bf16" or "fp16".
+        mixed_precision: "no", "bf16", "fp16" or "fp8".
         gradient_accumulation_steps: The micro-batches on each rank in one update. 1 counts as not given.
         fsdp_config: FSDP's settings, as a dict or a path.
         deepspeed_config: DeepSpeed's JSON or `DeepSpeedPlugin`'s keywords, as a dict or a path.

@@ -69,11 +69,11 @@ def test_config_prints_json_for_a_file_or_a_name(command, file):
 
 
 def test_a_bad_file_ends_with_one_line_and_status_1(command, file):
-    file.write_text(YAML.replace("bf16", "fp8"))
+    file.write_text(YAML.replace("bf16", "fp4"))
     code, out, err = command("config", file, "--json")
     assert (code, out, len(err.splitlines())) == (1, "", 1)
     assert err.startswith(f"error: {file}: ")
-    assert "fp8" in err
+    assert "fp4" in err
 
 
 def test_env_shows_versions_devices_the_launcher_and_the_backends(command):

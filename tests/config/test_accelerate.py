@@ -113,7 +113,7 @@ def test_the_sizes_of_model_parallelism_become_options(read):
         ("distributed_type: XLA", "TPU"),
         ("distributed_type: TPU", "TPU"),
         ("distributed_type: MULTI_XPU", "XPU"),
-        ("distributed_type: FSDP\nmixed_precision: fp8", "fp8"),
+        ("distributed_type: FSDP\nmixed_precision: fp4", "fp4"),
         ("distributed_type: FSDP\nparallelism_config: {tp_size: 2}\ntp_config: {tp_size: 4}", "conflicts"),
         ("distributed_type: TP", "needs a size"),
         ("distributed_type: FSDP\nparallelism_config: {cp_size: 2}", "context parallelism"),

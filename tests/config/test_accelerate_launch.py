@@ -67,7 +67,7 @@ def test_precision_compilation_and_the_cpu_are_picked_up():
             "NO_SHARD.*HYBRID_SHARD",
         ),
         ({"ACCELERATE_USE_MEGATRON_LM": "true"}, "accelerate", "Megatron"),
-        ({"ACCELERATE_MIXED_PRECISION": "fp8"}, "accelerate", "fp8"),
+        ({"ACCELERATE_MIXED_PRECISION": "fp8"}, {"mixed_precision": "bf16"}, "conflicts.*fp8"),
         (
             FSDP | {"ACCELERATE_USE_PARALLELISM_CONFIG": "true", "PARALLELISM_CONFIG_TP_SIZE": "2"},
             {"tensor_parallel_size": 4},

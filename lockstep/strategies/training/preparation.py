@@ -33,6 +33,7 @@ from lockstep.strategies.training.optimizers.file_schedule import FileSchedules
 from lockstep.strategies.training.optimizers.optimizer_list import agree_on_couplings, prepare_optimizers
 from lockstep.strategies.training.planning import PrepareOptions, agree_on_plan
 from lockstep.strategies.training.step import StepState
+from lockstep.transforms.float8 import require_fp8
 
 Models = nn.Module | Sequence[nn.Module] | None
 
@@ -46,6 +47,8 @@ class PreparedModels:
 
     def __init__(self, backend: Backend, data: DataContext) -> None:
         config = data.config
+        if config.mixed_precision == "fp8":
+            require_fp8(data.mesh.comm.device)
         self.backend = backend
         self.mesh = data.mesh
         self.seeding = data.seeding

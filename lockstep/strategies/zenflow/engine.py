@@ -118,7 +118,7 @@ def _start(plan: ModelPlan, groups: list[list[nn.Parameter]]) -> Any:
     # Selection is timed at each step, once an epoch's length is known. The groups' settings come then too.
     config["zero_optimization"]["zenflow"].pop("steps_per_epoch")
     config["optimizer"] = {"type": "AdamW", "params": {"lr": 0.0}}
-    config["bf16"] = {"enabled": plan.config.mixed_precision == "bf16"}
+    config["bf16"] = {"enabled": plan.config.mixed_precision in ("bf16", "fp8")}
     # ZenFlow's reduction never fills the wider buffer that this would ask for.
     del config["data_types"]
     with building(plan):
