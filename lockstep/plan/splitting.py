@@ -35,6 +35,10 @@ class CountingDim(MeshDim):
     def all_reduce_(self, tensor: torch.Tensor) -> None:
         self.report(Traffic("all-reduce", tensor.nbytes, self.size))
 
+    def start_all_reduce(self, tensor: torch.Tensor) -> Callable[[], None]:
+        self.all_reduce_(tensor)
+        return do_nothing
+
     def all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         everyone = [torch.empty_like(tensor) for _ in range(self.size)]
         self.report(Traffic("all-gather", tensor.nbytes * self.size, self.size))

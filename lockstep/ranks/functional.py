@@ -25,9 +25,11 @@ class Split(NamedTuple):
     sizes: Sequence[int]
 
 
-def all_reduce(tensor: torch.Tensor, mesh_dim: MeshDim, *, partial_grad: bool = False) -> torch.Tensor:
-    """The sum of the ranks' tensors."""
-    return _AllReduce.apply(tensor, mesh_dim, partial_grad)
+def all_reduce(
+    tensor: torch.Tensor, mesh_dim: MeshDim, *, partial_grad: bool = False, overwrite: bool = False
+) -> torch.Tensor:
+    """The sum of the ranks' tensors. `overwrite` is for a `tensor` that nothing else reads, autograd included."""
+    return _AllReduce.apply(tensor, mesh_dim, partial_grad, overwrite)
 
 
 def all_reduce_grad(tensor: torch.Tensor, mesh_dim: MeshDim) -> torch.Tensor:
@@ -59,17 +61,23 @@ def all_to_all(tensor: torch.Tensor, mesh_dim: MeshDim, *, scatter: Split, gathe
 
 class _AllReduce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, mesh_dim: MeshDim, partial_grad: bool) -> torch.Tensor:
+    def forward(
+        ctx: Any, tensor: torch.Tensor, mesh_dim: MeshDim, partial_grad: bool, overwrite: bool
+    ) -> Any:
         ctx.mesh_dim, ctx.partial_grad = mesh_dim, partial_grad
-        total = tensor.clone(memory_format=torch.contiguous_format)
+        # Inductor finds out by itself where it needs no copy.
+        if overwrite and not torch.compiler.is_compiling():
+            total = tensor.detach().contiguous()
+        else:
+            total = tensor.clone(memory_format=torch.contiguous_format)
         mesh_dim.all_reduce_(total)
         return total
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         if ctx.partial_grad:
-            return _AllReduce.apply(gradient, ctx.mesh_dim, True), None, None
-        return _AllReduceGrad.apply(gradient, ctx.mesh_dim), None, None
+            return _AllReduce.apply(gradient, ctx.mesh_dim, True, False), None, None, None
+        return _AllReduceGrad.apply(gradient, ctx.mesh_dim), None, None, None
 
 
 class _AllReduceGrad(torch.autograd.Function):
@@ -80,7 +88,7 @@ class _AllReduceGrad(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return _AllReduce.apply(gradient, ctx.mesh_dim, False), None
+        return _AllReduce.apply(gradient, ctx.mesh_dim, False, False), None
 
 
 class _AllGather(torch.autograd.Function):

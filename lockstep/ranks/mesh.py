@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lockstep.config import StrategyConfig
 from lockstep.config.parallel_sizes import ParallelSizes
-from lockstep.errors import ConfigError
+from lockstep.errors import ConfigError, LockstepError
 from lockstep.ranks.communicator import Communicator, LocalCommunicator
 from lockstep.ranks.process_group import ProcessGroupCommunicator
 from lockstep.shards import Shard
+
+# The relative difference that another order of a sum can make in half precision.
+ROUNDING = 0.02
 
 
 @dataclasses.dataclass
@@ -28,6 +31,7 @@ class MeshDim:
     ranks: Sequence[int]
     # Over those ranks. Dimensions with the same ranks may share one.
     comm: Communicator
+    has_overlapped: bool = dataclasses.field(default=False, kw_only=True)
 
     @property
     def group(self) -> Any:
@@ -47,6 +51,31 @@ class MeshDim:
         with self._watched():
             dist.all_gather(everyone, tensor, group=self._group_for(tensor))
         return everyone
+
+    def start_all_reduce(self, tensor: torch.Tensor) -> Callable[[], None]:
+        """Begin to sum a contiguous `tensor` in place. The function that is returned waits for the sum."""
+        # On a GPU the sum is made on another stream, so the first is compared with a blocking one.
+        term = tensor.clone() if tensor.is_cuda and not self.has_overlapped else None
+        self.has_overlapped = True
+        with self._watched():
+            work = dist.all_reduce(tensor, group=self._group_for(tensor), async_op=True)
+
+        def wait() -> None:
+            with self._watched():
+                work.wait()
+            if term is not None:
+                self._compare_with_blocking_sum(tensor.clone(), term)
+
+        return wait
+
+    def _compare_with_blocking_sum(self, found: torch.Tensor, term: torch.Tensor) -> None:
+        self.all_reduce_(term)
+        # An overflow, as fp16 has on purpose, makes this NaN.
+        if (found - term).float().norm() > ROUNDING * term.float().norm():
+            raise LockstepError(
+                f"An asynchronous {self.name}-parallel all-reduce gave another sum than a blocking one. Try another "
+                "process_group_backend, or another release of PyTorch."
+            )
 
     def all_to_all(self, sent: torch.Tensor, sent_lengths: list[int], lengths: list[int]) -> torch.Tensor:
         return self.comm.all_to_all(sent, sent_lengths, lengths)

@@ -9,7 +9,9 @@ from torch import nn
 
 from lockstep.internals.torch import base_of, own_parameters, trained_places
 from lockstep.internals.transformers import place_of_wanted_attentions
+from lockstep.models.linear import LinearProducts
 from lockstep.parallel.splits import box_along
+from lockstep.parallel.tensor.overlap import first_column
 from lockstep.parallel.tensor.partial_grads import PartialGradTracker
 from lockstep.parallel.tensor.plans import Layer
 from lockstep.patches import patched
@@ -58,17 +60,22 @@ class Region:
         full = all_gather(own, self._dim, 1, [own.shape[1]] * self._dim.size)
         return self._tracker.mark(full, is_split=False)
 
-    def enter(self, tensor: torch.Tensor) -> torch.Tensor:
+    def column(
+        self, x: torch.Tensor, forward: Callable[[torch.Tensor], Any], products: LinearProducts | None
+    ) -> torch.Tensor:
         """Queries, keys and values have one input, whose gradient then takes one all-reduce."""
-        if not (tensor.requires_grad and torch.is_grad_enabled()):
-            return tensor
+        if not (x.requires_grad and torch.is_grad_enabled()):
+            return forward(x)
         for given, entered in self._entered or ():
-            if given is tensor:
-                return entered
-        entered = all_reduce_grad(tensor, self._dim)
+            if given is x:
+                return forward(entered)
+        if products and not torch.compiler.is_compiling():
+            output, entered = first_column(products, x, self._dim)
+        else:
+            output = forward(entered := all_reduce_grad(x, self._dim))
         if self._entered is not None:
-            self._entered.append((tensor, entered))
-        return entered
+            self._entered.append((x, entered))
+        return output
 
     def after_column(self) -> None:
         """From the last column-wise layer on, dropout is on each rank's own heads, and must differ."""
@@ -97,6 +104,7 @@ class SplitLayer:
         self._module: Any = layer.module
         self._name, self._width = layer.name, layer.width
         self._forward = layer.module.forward
+        self._products = LinearProducts.of(layer.module)
         self._sizes = split_sizes(layer.width, dim.size)
         self._split_keys, self._features_attribute = list(layer.dims), layer.features_attribute
         self._region, self._tracker, self._dim = region, tracker, dim
@@ -109,8 +117,11 @@ class SplitLayer:
         else:
             with patched(module, self._features_attribute, self._sizes[self._dim.rank]):
                 output = self._forward(x)
-        self._tracker.mark_weights([getattr(module, key) for key in self._split_keys])
+        self._mark_weights()
         return output
+
+    def _mark_weights(self) -> None:
+        self._tracker.mark_weights([getattr(self._module, key) for key in self._split_keys])
 
     def _linear_without_bias(self, x: torch.Tensor) -> torch.Tensor:
         """Each rank has one term of a sum, to which the bias is added once. Not every layer's class takes None."""
@@ -128,9 +139,16 @@ class SplitLayer:
         self._tracker.mark_weights([self._module.weight])
         return found
 
+    def _require_replicated(self, x: torch.Tensor) -> None:
+        # Dynamo would guard on the name, and so compile each block by itself.
+        if self._tracker.are_watched:
+            self._tracker.require_replicated(x, f"the input of {self._name}")
+
     def _columns(self, x: torch.Tensor) -> torch.Tensor:
-        self._tracker.require_replicated(x, f"the input of {self._name}")
-        return self._linear(self._region.enter(x))
+        self._require_replicated(x)
+        output = self._region.column(x, self._linear, self._products)
+        self._mark_weights()
+        return output
 
     def _begin_split(self, output: torch.Tensor) -> torch.Tensor:
         if not output.requires_grad and torch.is_grad_enabled() and self._region.has_other_trained:
@@ -142,7 +160,9 @@ class SplitLayer:
         return self._tracker.mark(output, is_split=True)
 
     def _rows(self, x: torch.Tensor) -> torch.Tensor:
-        output = self._tracker.mark(all_reduce(self._linear_without_bias(x), self._dim), is_split=False)
+        # A layer of another kind may have saved its output for the backward pass.
+        total = all_reduce(self._linear_without_bias(x), self._dim, overwrite=self._products is not None)
+        output = self._tracker.mark(total, is_split=False)
         return output if self._module.bias is None else output + self._module.bias.to(output.dtype)
 
     def _gathered(self, own: torch.Tensor) -> torch.Tensor:
@@ -167,7 +187,7 @@ class SplitLayer:
         return self._rows(x)
 
     def rowwise_split_input(self, x: torch.Tensor) -> torch.Tensor:
-        self._tracker.require_replicated(x, f"the input of {self._name}")
+        self._require_replicated(x)
         return self._rows(scatter(x, self._dim, -1))
 
     def embedding_rowwise(self, ids: torch.Tensor) -> torch.Tensor:
@@ -178,7 +198,7 @@ class SplitLayer:
         own_padding = padding - start if padding is not None and 0 <= padding - start < count else None
         with patched(self._module, "padding_idx", own_padding):
             found = self._lookup((ids - start).masked_fill(is_foreign, 0))
-        total = all_reduce(found.masked_fill(is_foreign.unsqueeze(-1), 0), self._dim)
+        total = all_reduce(found.masked_fill(is_foreign.unsqueeze(-1), 0), self._dim, overwrite=True)
         return self._tracker.mark(total, is_split=False)
 
     def embedding_colwise(self, ids: torch.Tensor) -> torch.Tensor:

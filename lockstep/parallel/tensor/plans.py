@@ -12,6 +12,7 @@ from lockstep.config.parallel_sizes import sizes_dividing
 from lockstep.errors import ConfigError, abridge, suggest
 from lockstep.internals.torch import forward_pre_hooks, plain_name
 from lockstep.models.kinds import without_peft
+from lockstep.models.linear import is_plain_linear, is_transposed
 
 # For each style, the dimension of the weight that it splits.
 LINEAR_STYLES = {
@@ -79,11 +80,6 @@ class Layer:
             return None
         names = ("nf", "nx") if is_transposed(self.module) else ("out_features", "in_features")
         return names[LINEAR_STYLES[self.style]]
-
-
-def is_transposed(module: nn.Module) -> bool:
-    """GPT-2's linear layers."""
-    return any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
 
 
 def find_layers(model: nn.Module, plan: Any, blocks: Sequence[nn.Module]) -> list[Layer]:
@@ -221,7 +217,7 @@ def _checked(layer: Layer) -> Layer:
     if layer.style in EMBEDDING_STYLES:
         fits = isinstance(module, nn.Embedding) and module.max_norm is None and not module.scale_grad_by_freq
     else:
-        fits = type(module).forward is nn.Linear.forward or type(module).__name__ == "Conv1D"
+        fits = is_plain_linear(module)
     has_own_weight = "weight" in dict(module.named_parameters(recurse=False)) and not forward_pre_hooks(
         module
     )
