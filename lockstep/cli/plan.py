@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from lockstep.plan.choosing import Plan, Row
 
 UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
-LABELS = {"activation_checkpointing": "ckpt", "fsdp_config": "reshard", "offload_optimizer": "offload"}
+LABELS = {"fsdp_config": "reshard", "offload_optimizer": "offload"}
 
 
 def plan(
@@ -35,7 +35,7 @@ def plan(
     sequence_length: Annotated[
         int | None, typer.Option(min=1, help="Tokens in one sequence. Default: as many as the model takes.")
     ] = None,
-    mixed_precision: Annotated[str, typer.Option(help="no, bf16 or fp16.")] = "bf16",
+    mixed_precision: Annotated[str, typer.Option(help="no, bf16, fp16 or fp8.")] = "bf16",
     accumulation_steps: Annotated[
         int,
         typer.Option(
@@ -43,6 +43,10 @@ def plan(
         ),
     ] = 1,
     fused_loss: Annotated[bool, typer.Option("--fused-loss", help="Plan for fused_loss=True.")] = False,
+    activation_checkpointing: Annotated[
+        str | None,
+        typer.Option(help="true, false, selective, or a share of the blocks. Default: a row for each."),
+    ] = None,
     tensor_parallel_size: Annotated[int, typer.Option(min=1, help="Ranks that split each layer.")] = 1,
     expert_parallel_size: Annotated[int, typer.Option(min=1, help="Ranks that spread the experts.")] = 1,
     pipeline_parallel_size: Annotated[int, typer.Option(min=1, help="Stages of a pipeline.")] = 1,
@@ -67,6 +71,7 @@ def plan(
             mixed_precision=mixed_precision,
             accumulation_steps=accumulation_steps,
             fused_loss=fused_loss,
+            activation_checkpointing=activation_checkpointing,
             sizes=ParallelSizes(1, tensor_parallel_size, expert_parallel_size, pipeline_parallel_size),
         )
     if as_json:
@@ -87,7 +92,10 @@ def parse_memory(text: str) -> int:
 
 
 def _label(row: "Row") -> str:
-    return " ".join([row.strategy, *(f"+{label}" for key, label in LABELS.items() if key in row.options)])
+    kind = row.options.get("activation_checkpointing")
+    labels = [{True: "ckpt", "selective": "selective"}.get(kind) or f"ckpt {kind:g}"] if kind else []
+    labels += [label for key, label in LABELS.items() if key in row.options]
+    return " +".join([row.strategy, *labels])
 
 
 def _show(result: "Plan") -> None:
@@ -116,7 +124,8 @@ def _show(result: "Plan") -> None:
         verdict = "take" if row is result.choice else "yes" if row.fits else "no"
         table.add_row(_label(row), *sizes, verdict, style="bold" if row is result.choice else None)
     console.print(table)
-    console.print("ckpt: activation checkpointing. sent: network traffic in one update.", soft_wrap=True)
+    legend = "ckpt: activation checkpointing, of all blocks or a share. sent: network traffic in one update."
+    console.print(legend, *result.notes, sep="\n", soft_wrap=True)
     if choice := result.choice:
         options = "".join(f", {key}={value!r}" for key, value in choice.options.items())
         advice = f"Take {choice.strategy}: lockstep.create_strategy({choice.strategy!r}{options})"

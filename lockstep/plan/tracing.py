@@ -23,13 +23,14 @@ from lockstep.internals.torch import (
 )
 from lockstep.internals.transformers import replace_loss
 from lockstep.models.blocks import ShardingUnit, repeated_blocks, split_into_units
-from lockstep.models.parameters import ParamInfo, find_params
+from lockstep.models.parameters import COMPUTE_TYPES, ParamInfo, find_params
 from lockstep.parallel.splits import Placement
 from lockstep.patches import Patches, patched
 from lockstep.plan.splitting import Parts, Traffic
 from lockstep.plan.workload import JOB, Workload
 from lockstep.pytree import tensors_in
 from lockstep.rng import CPU
+from lockstep.transforms.float8 import multiply_with
 from lockstep.transforms.fused_loss import rows_in_chunk
 from lockstep.transforms.language_calls import LanguageModelCalls
 from lockstep.transforms.precision import HalfPrecisionLayers, autocast, widen
@@ -136,23 +137,26 @@ class Tracer:
     def __init__(
         self,
         workload: Workload,
-        compute: torch.dtype,
+        precision: str,
         *,
         fused_loss: bool,
         sizes: ParallelSizes,
         devices: int,
     ) -> None:
+        compute = COMPUTE_TYPES[precision]
         self._workload, self._compute, self._fused_loss = workload, compute, fused_loss
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
         model = workload.model.train()
         self._blocks = repeated_blocks(model)
         self._buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
+        self._patches = Patches()
+        if precision == "fp8":
+            multiply_with(_product_with_casts, model, self._patches)
         self.parts = Parts(model, self._blocks, sizes, devices, workload.splitting)
         # By the id of each fake parameter.
         self._placements: dict[int, Placement] = {}
         self._params = self._make_fake(model, workload.optimized)
         self._units = split_into_units(self._params, self._blocks)
-        self._patches = Patches()
         LanguageModelCalls(compiles=False).apply(model, self._patches)
         if compute != torch.float32:
             HalfPrecisionLayers(CPU).apply(model, self._patches)
@@ -189,11 +193,13 @@ class Tracer:
         with self._fake_mode:
             return torch.empty(shape, dtype=dtype, device=CPU)
 
-    def checkpoint_activations(self) -> None:
-        """For all later traces."""
-        ActivationCheckpointing().apply(self._workload.model, self._patches)
+    def trace(self, activation_checkpointing: bool | float | str) -> Trace:
+        with Patches() as patches:
+            if activation_checkpointing:
+                ActivationCheckpointing(activation_checkpointing).apply(self._workload.model, patches)
+            return self._trace()
 
-    def trace(self) -> Trace:
+    def _trace(self) -> Trace:
         allocations = Allocations(self._fake_mode)
         reporting = patched(self.parts, "report", functools.partial(allocations.mark, "traffic"))
         try:
@@ -275,6 +281,14 @@ class Tracer:
         """As a prepared model computes: under autocast, with fp32 outputs."""
         with autocast(CPU, self._compute):
             return widen(forward(*args, **kwargs))
+
+
+def _product_with_casts(left: torch.Tensor, right: torch.Tensor, _: bool) -> torch.Tensor:
+    """Allocates what a product in fp8 does: a copy of each operand, which is scaled in fp32 first."""
+    copies = [(each.float() * 1).to(torch.float8_e4m3fn) for each in (left, right)]
+    result = left @ right
+    del copies
+    return result
 
 
 class ChunkedLoss(torch.autograd.Function):

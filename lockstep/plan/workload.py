@@ -14,11 +14,14 @@ from torch.optim import Optimizer
 from lockstep.check.job import OTHER_NAMES, find_builder
 from lockstep.deferred import deferring
 from lockstep.errors import ConfigError, LockstepError, require_extra
-from lockstep.models.kinds import transformers_models
+from lockstep.models.kinds import is_four_bit, transformers_models
 from lockstep.pytree import replace_tensors, tensors_in
 
 FORMS = "Give a transformers model's name, its folder or its config.json, or a function as my_model.py:build."
 JOB = '{"model": model, "data": loader, "loss": lambda model, batch: ...}'
+WITHOUT_4_BITS = (
+    "For QLoRA, plan a function that builds the LoRA model in bf16. A 4-bit weight takes 1.5 bytes less."
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,8 @@ class Workload:
     shape: tuple[int, int] | None
     # The job's `tp_plan` and `blocks_per_stage`.
     splitting: dict[str, Any]
+    # What a plan of it leaves out.
+    notes: list[str]
 
 
 def load_workload(target: str, tokens: int | None, length: int | None) -> Workload:
@@ -39,6 +44,15 @@ def load_workload(target: str, tokens: int | None, length: int | None) -> Worklo
         _call_builder(target) if _names_function(target) else {"model": _from_config(target)}
     )
     model = job["model"]
+    if any(map(is_four_bit, model.modules())):
+        raise ConfigError(
+            f"The model of {target} has 4-bit layers, which a plan can't count. {WITHOUT_4_BITS}"
+        )
+    notes = []
+    if getattr(getattr(model, "config", None), "quantization_config", None):
+        notes.append(
+            f"The config's quantization is not counted: these figures are for unquantized weights. {WITHOUT_4_BITS}"
+        )
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ConfigError(f"The model of {target} has no parameter with requires_grad=True to train.")
     optimizer = job.get("optimizer")
@@ -50,7 +64,7 @@ def load_workload(target: str, tokens: int | None, length: int | None) -> Worklo
         tokens = length
     shape = _split_into_sequences(model, tokens, length) if tokens else None
     splitting = {key: job[key] for key in ("tp_plan", "blocks_per_stage") if key in job}
-    given = {"model": model, "optimized": optimized, "splitting": splitting}
+    given = {"model": model, "optimized": optimized, "splitting": splitting, "notes": notes}
     if "data" in job:
         batch = next(iter(job["data"]), None)
         if batch is None:

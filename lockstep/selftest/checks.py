@@ -8,20 +8,22 @@ import math
 import secrets
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from lockstep.checkpointing import read_state_dict
-from lockstep.errors import RankMismatchError
+from lockstep.errors import LockstepWarning, RankMismatchError
 from lockstep.selftest import jobs, speeds
 from lockstep.selftest.jobs import Job, Run, Weights
 from lockstep.strategies.registry import create_strategy
+from lockstep.transforms.float8 import has_fp8
 
 TOLERANCE = 1e-5
-# In bf16, a run may be this many times as far from fp32 as plain PyTorch is under autocast.
-BF16_FACTOR = 5
+# In bf16 or fp8, a run may be this many times as far from fp32 as one process on the CPU is in that precision.
+ROUNDING_FACTORS = {"bf16": 5, "fp8": 2}
 SAVED_UPDATE = 2
 ZERO = ("zero1", "zero2", "zero3")
 
@@ -74,6 +76,7 @@ class SelfTest:
         with create_strategy("ddp", **options) as strategy:
             self._speeds = speeds.measure(strategy.training.comm)
             self._is_coordinator = strategy.is_coordinator()
+            self._has_fp8 = all(strategy.allgather_object(has_fp8(strategy.device)))
             self._job = Job(ranks=strategy.size())
             # Machines share no temporary folder, but often the one that they were started in.
             usual = Path(tempfile.gettempdir()) if strategy.local_size() == strategy.size() else Path.cwd()
@@ -113,16 +116,24 @@ class SelfTest:
         for backend in ["local"] * (job.ranks == 1) + ["ddp", "fsdp", *ZERO]:
             needs = "deepspeed" if backend in ZERO else "torch"
             yield Check("training", backend, partial(self._train, backend, job), needs=needs)
-            yield Check("training", backend, partial(self._train_in_bf16, backend), "bf16", needs)
+            yield Check("training", backend, partial(self._train_rounded, backend, "bf16"), "bf16", needs)
         llama = dataclasses.replace(job, model=jobs.llama)
+        regrouped = dataclasses.replace(llama, max_tokens=2 * jobs.LENGTH)
         for name, run in {
             "fused loss": partial(self._train, "fsdp", llama, fused_loss=True),
             "packing": partial(self._train, "fsdp", dataclasses.replace(llama, collate=jobs.pack)),
-            "max_tokens": partial(
-                self._train, "fsdp", dataclasses.replace(llama, max_tokens=2 * jobs.LENGTH)
+            "max_tokens": partial(self._train, "fsdp", regrouped),
+            "max_tokens, fused loss": partial(self._train, "ddp", regrouped, fused_loss=True),
+            "selective checkpointing": partial(
+                self._train, "fsdp", llama, activation_checkpointing="selective"
             ),
         }.items():
-            yield Check(name, "fsdp", run, needs="transformers")
+            yield Check(name, run.args[0], run, needs="transformers")
+        if job.ranks % 2 == 0:
+            split = partial(self._train, "ddp", llama, tensor_parallel_size=2)
+            yield Check("tensor parallelism", "ddp", split, needs="transformers")
+        if self._has_fp8:
+            yield Check("training", "fsdp", partial(self._train_rounded, "fsdp", "fp8"), "fp8", "torchao")
         yield Check("background save", "fsdp", self._save)
         other = "zero3" if find_spec("deepspeed") else "ddp"
         yield Check("resume", other, partial(self._resume, other))
@@ -138,14 +149,12 @@ class SelfTest:
         with self._running(backend, job, **options) as run:
             return _distance(run.finish(), self._plain(job)[-1]), TOLERANCE
 
-    def _train_in_bf16(self, backend: str) -> tuple[float, float]:
-        difference, _ = self._train(backend, self._job, mixed_precision="bf16")
-        return difference, BF16_FACTOR * self._bf16_floor
-
-    @functools.cached_property
-    def _bf16_floor(self) -> float:
-        rounded = self._job.train_plain(in_bf16=True)
-        return _distance(rounded[-1], self._plain(self._job)[-1])
+    def _train_rounded(self, backend: str, precision: str) -> tuple[float, float]:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Without compile=True", LockstepWarning)
+            difference, _ = self._train(backend, self._job, mixed_precision=precision)
+        floor = _distance(self._plain(self._job, precision)[-1], self._plain(self._job)[-1])
+        return difference, ROUNDING_FACTORS[precision] * floor
 
     def _save(self) -> tuple[float, float]:
         """Training goes on during the save, which must still hold the weights of its own update."""

@@ -11,8 +11,10 @@ from torch.utils.data import DataLoader, default_collate
 
 from lockstep.data.batches import IGNORED_LABEL
 from lockstep.data.counts import count_tokens
+from lockstep.patches import Patches
 from lockstep.rng import ForkedRng
 from lockstep.strategies.base import DistributedStrategy
+from lockstep.transforms.float8 import fp8_product, multiply_with
 
 VOCABULARY, WIDTH, HEADS, LENGTH = 64, 32, 2, 16
 UPDATES, BATCH_SIZE, MICRO_BATCHES = 4, 2, 2
@@ -94,12 +96,14 @@ class Job:
             for row, mask in zip(ids, masks, strict=True)
         ]
 
-    def train_plain(self, *, in_bf16: bool = False) -> list[Weights]:
-        """The weights after each update of one process on the CPU, on padded batches."""
+    def train_plain(self, precision: str = "no") -> list[Weights]:
+        """The weights after each update of one process on the CPU, on padded batches. fp8 is emulated."""
         model, history = self.build(), []
         optimizer = _sgd(model)
+        if precision == "fp8":
+            multiply_with(fp8_product(emulate=True), model, Patches())
         for batch in DataLoader(self.rows(), self.global_batch_size):  # type: ignore[arg-type]
-            with torch.autocast("cpu", torch.bfloat16, enabled=in_bf16):
+            with torch.autocast("cpu", torch.bfloat16, enabled=precision != "no"):
                 loss = model(**batch)["loss"]
             loss.backward()
             optimizer.step()

@@ -92,6 +92,15 @@ def reads_values():
     return job() | {"loss": lambda model, x: model(x).sum() * model(x).max().item()}
 
 
+def four_bit():
+    from bitsandbytes.nn import Linear4bit
+    from lockstep.deferred import not_deferring
+
+    # As `from_pretrained` leaves them, with values.
+    with not_deferring():
+        return nn.Sequential(nn.Embedding(100, 64), Linear4bit(64, 64))
+
+
 def frozen():
     return takes_ids().requires_grad_(False)
 
@@ -138,6 +147,10 @@ def first_rows(result, having="mixed_precision"):
     return {row.strategy: row for row in reversed(result.rows) if having in row.options}
 
 
+def recomputing_rows(result):
+    return {row.options.get("activation_checkpointing"): row for row in result.rows if row.strategy == "ddp"}
+
+
 @pytest.mark.parametrize("target", ["llama", "llama/config.json"])
 def test_a_config_gives_rows_for_each_strategy_and_a_choice(command, target):
     code, output, _ = command(f"{target} --devices 8 --memory 80GB --tokens 8192 --json")
@@ -179,7 +192,7 @@ def test_without_room_to_spare_each_micro_batch_all_gathers_twice_and_reduces():
 
 
 def test_tensor_parallelism_splits_the_state_and_all_reduces_activations():
-    options = {"tokens": 64, "mixed_precision": "no", "devices": 2}
+    options = {"tokens": 64, "mixed_precision": "no", "devices": 2, "activation_checkpointing": False}
     whole, split = (plan("llama", sizes=sizes, **options) for sizes in (None, ParallelSizes(tensor=2)))
     row = first_rows(split)["ddp"]
     assert (split.parameters, row.options["tensor_parallel_size"]) == (whole.parameters, 2)
@@ -202,7 +215,7 @@ def test_tensor_parallelism_splits_the_state_and_all_reduces_activations():
 def test_experts_are_spread_and_their_tokens_travel():
     Path("mixture.json").write_text(json.dumps(LLAMA | {"model_type": "mixtral", "num_key_value_heads": 2}))
     whole, split = (
-        first_rows(plan("mixture.json", tokens=64, sizes=sizes))["ddp"]
+        first_rows(plan("mixture.json", tokens=64, sizes=sizes, activation_checkpointing=False))["ddp"]
         for sizes in (None, ParallelSizes(expert=8))
     )
     experts = 2 * 8 * 3 * 64 * 128
@@ -238,9 +251,48 @@ def test_checkpointing_and_the_fused_loss_save_activations():
     assert first_rows(plain)["ddp"].activations > 2 * logits
     # Three chunks of 2**23 elements, and the output layer's gradient.
     least = 4 * (3 * 2**23 + 65536 * 64)
-    recomputing = first_rows(fused, "activation_checkpointing")["ddp"]
+    recomputing = recomputing_rows(fused)[True]
     assert least < recomputing.activations < first_rows(fused)["ddp"].activations < logits / 4
+    assert recomputing.activations < recomputing_rows(fused)["selective"].activations
+    assert recomputing_rows(fused)["selective"].activations < first_rows(fused)["ddp"].activations
     assert fused.choice.options["fused_loss"] is True
+
+
+@pytest.mark.full
+def test_the_choice_recomputes_as_little_as_fits(command):
+    Path("deep.json").write_text(json.dumps(LLAMA | {"num_hidden_layers": 4, "vocab_size": 32}))
+    rows = recomputing_rows(plan("deep.json", tokens=4096))
+    assert rows[True].activations < rows["selective"].activations < 0.7 * rows[None].activations
+    line = f"deep.json --devices 8 --tokens 4096 --memory {rows['selective'].peak / 0.9e6 + 0.1:.1f}MB"
+    assert "activation_checkpointing='selective')" in command(line)[1]
+    half = recomputing_rows(plan("deep.json", tokens=4096, activation_checkpointing="0.5"))
+    assert list(half) == [0.5]
+    assert rows[True].activations < half[0.5].activations < 0.7 * rows[None].activations
+
+
+@pytest.mark.full
+def test_a_share_of_the_blocks_is_offered_where_selective_checkpointing_is_not_enough():
+    Path("deep.json").write_text(json.dumps(LLAMA | {"num_hidden_layers": 8, "vocab_size": 32}))
+    options = {"tokens": 4096, "devices": 1}
+    most = plan("deep.json", activation_checkpointing=0.75, **options).choice
+    assert plan("deep.json", memory=int(most.peak / 0.89), **options).choice.options == most.options
+
+
+def test_fp8_has_the_state_and_traffic_of_bf16_and_room_for_its_casts():
+    half, eighth = (
+        plan("models.py:long_job", mixed_precision=name, activation_checkpointing=False).choice
+        for name in ("bf16", "fp8")
+    )
+    assert (eighth.state, eighth.sent, eighth.options) == (half.state, half.sent, {"mixed_precision": "fp8"})
+    assert half.activations < eighth.activations < half.activations + 3 * LAYER_OUTPUT
+
+
+def test_it_says_that_it_does_not_count_quantized_weights(command):
+    quantization = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    Path("4bit.json").write_text(json.dumps(LLAMA | {"quantization_config": quantization}))
+    options = "--devices 2 --memory 1GB --tokens 8 --activation-checkpointing false"
+    assert "quantization is not counted" in command(f"4bit.json {options}")[1]
+    assert "has 4-bit layers, which a plan can't count" in command(f"models.py:four_bit {options}")[2]
 
 
 def test_only_the_optimizers_parameters_have_state():

@@ -20,10 +20,13 @@ def without_extras(monkeypatch):
     monkeypatch.setattr(checks, "find_spec", lambda name: name == "torch")
 
 
-def test_every_backend_and_feature_passes_and_leaves_no_file(tmp_path):
+def test_every_backend_and_feature_passes_and_leaves_no_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_EMULATE_FP8", "1")
     result = CliRunner().invoke(app, ["selftest", "--json", "--checkpoints", str(tmp_path)])
     assert result.exit_code == 0, result.output
     assert_all_passed(json.loads(result.stdout), 2)
+    (in_fp8,) = [row for row in json.loads(result.stdout)["results"] if row["precision"] == "fp8"]
+    assert in_fp8["difference"] > in_fp8["allowed"] / 4
     assert not list(tmp_path.iterdir())
 
 
