@@ -168,7 +168,7 @@ class ProcessGroupCommunicator(Communicator):
         """Create what NCCL needs for `isend` to the rank `step` further on, which the first would. Collective."""
         token = torch.zeros(1, device=self.device)
         if 0 <= self.rank - step < self.size:
-            self.recv_(token, self.rank - step)
+            self.irecv(token, self.rank - step)()
             token.item()
         if 0 <= self.rank + step < self.size:
             with self.inside("create_strategy"):
@@ -304,19 +304,26 @@ class ProcessGroupCommunicator(Communicator):
         return received
 
     def isend(self, tensor: torch.Tensor, dst: int) -> Any:
-        """Start sending a contiguous `tensor` to a rank that calls `recv_`. The result has `wait()`."""
+        """Start sending a contiguous `tensor` to a rank that calls `irecv`. The result has `wait()`."""
         # Gloo sends from host memory only.
         sent = tensor if self.transport == "nccl" else tensor.cpu()
         return dist.isend(sent, group_dst=dst, group=self.group_for(sent))
 
-    def recv_(self, tensor: torch.Tensor, src: int) -> None:
-        """Overwrite a contiguous `tensor` with what the rank `src` sends next."""
+    def irecv(self, tensor: torch.Tensor, src: int) -> Callable[[], None]:
+        """Post a receive of what the rank `src` sends next into a contiguous `tensor`. Returns what waits for it."""
         is_direct = self.transport == "nccl" or tensor.is_cpu
         arriving = tensor if is_direct else torch.empty_like(tensor, device="cpu")
-        with self.inside(f"receiving from rank {self.ranks[src]}"):
-            dist.recv(arriving, group_src=src, group=self.group_for(arriving))
-        if not is_direct:
-            tensor.copy_(arriving)
+        call = f"receiving from rank {self.ranks[src]}"
+        with self.inside(call):
+            work: Any = dist.irecv(arriving, group_src=src, group=self.group_for(arriving))
+
+        def wait() -> None:
+            with self.inside(call):
+                work.wait()
+            if not is_direct:
+                tensor.copy_(arriving)
+
+        return wait
 
     def allgather_into(self, output: torch.Tensor, tensor: torch.Tensor) -> None:
         with self.inside("allgather"):

@@ -78,38 +78,86 @@ class StageMessage:
         return self.outline, [(tuple(t.shape), t.dtype, t.is_cpu, t.requires_grad) for t in self.tensors]
 
 
-def send(comm: ProcessGroupCommunicator, message: StageMessage, stage: int) -> list[Any]:
-    """Returns what to wait for."""
-    header = pickle.dumps(message.header())
-    raw = bytearray(len(header).to_bytes(LENGTH_BYTES) + header).ljust(FRAME_BYTES, b"\0")
-    text = torch.frombuffer(raw, dtype=torch.uint8)
-    # Copies, since the model may change its outputs in place while they are under way.
-    copies = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in message.tensors]
-    return send_tensors(comm, [text[:FRAME_BYTES], text[FRAME_BYTES:], *copies], stage)
+class Arrival:
+    """Receives into `blanks` that have been posted."""
 
+    def __init__(self, comm: ProcessGroupCommunicator, blanks: list[torch.Tensor], stage: int) -> None:
+        self._blanks = blanks
+        self._waits = [comm.irecv(as_bytes(blank), stage) for blank in blanks if blank.numel()]
 
-def receive(comm: ProcessGroupCommunicator, stage: int) -> tuple[StageMessage, list[bool]]:
-    """The message, and for each tensor whether the sender waits for its gradient."""
-    (frame,) = receive_tensors(comm, [torch.empty(FRAME_BYTES, dtype=torch.uint8, device="cpu")], stage)
-    length = int.from_bytes(frame[:LENGTH_BYTES].numpy().tobytes())
-    (rest,) = receive_tensors(comm, [frame.new_empty(max(LENGTH_BYTES + length - FRAME_BYTES, 0))], stage)
-    outline, facts = pickle.loads(torch.cat([frame[LENGTH_BYTES:], rest]).numpy().data)
-    specs = [TensorSpec(*each) for each in facts]
-    tensors = receive_tensors(comm, [spec.allocate(comm.device) for spec in specs], stage)
-    return StageMessage(outline, tensors), [spec.requires_grad for spec in specs]
+    def wait(self) -> list[torch.Tensor]:
+        for wait in self._waits:
+            wait()
+        return self._blanks
 
 
 def send_tensors(comm: ProcessGroupCommunicator, tensors: list[torch.Tensor], stage: int) -> list[Any]:
+    """Returns what to wait for."""
     return [comm.isend(as_bytes(tensor.contiguous()), stage) for tensor in tensors if tensor.numel()]
 
 
-def receive_tensors(
-    comm: ProcessGroupCommunicator, blanks: list[torch.Tensor], stage: int
-) -> list[torch.Tensor]:
-    for blank in blanks:
-        if blank.numel():
-            comm.recv_(as_bytes(blank), stage)
-    return blanks
+@dataclasses.dataclass
+class Forecast:
+    """The tensors of the next message: those of the last two if they were alike. Both ends come to the same one."""
+
+    specs: list[TensorSpec] = dataclasses.field(default_factory=list)
+    last: list[TensorSpec] = dataclasses.field(default_factory=list)
+
+    def note(self, specs: list[TensorSpec]) -> None:
+        self.specs, self.last = specs if specs == self.last else [], specs
+
+
+class ActivationLink:
+    """A stage's messages to the next stage, and from the one before.
+
+    A receive needs its shapes. To be posted before the header has come, it goes by the forecast. Where that is wrong,
+    the sender first sends blanks of the expected shapes.
+    """
+
+    def __init__(self, comm: ProcessGroupCommunicator) -> None:
+        self.comm = comm
+        self._outgoing, self._incoming = Forecast(), Forecast()
+        self._posted: Arrival | None = None
+
+    def send(self, message: StageMessage) -> list[Any]:
+        """Returns what to wait for."""
+        outline, facts = message.header()
+        header = pickle.dumps((outline, facts))
+        raw = bytearray(len(header).to_bytes(LENGTH_BYTES) + header).ljust(FRAME_BYTES, b"\0")
+        frame, rest = torch.frombuffer(raw, dtype=torch.uint8).tensor_split([FRAME_BYTES])
+        # Copies, since the model may change its outputs in place while they are under way.
+        copies = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in message.tensors]
+        specs, expected = [TensorSpec(*each) for each in facts], self._outgoing.specs
+        self._outgoing.note(specs)
+        early, late = (copies, []) if specs == expected else (self._blanks(expected), copies)
+        return send_tensors(self.comm, [frame, *early, rest, *late], self.comm.rank + 1)
+
+    def post_receive(self) -> Arrival:
+        """For a message that is sure to come, and that needs nothing more from this stage."""
+        if self._posted is None:
+            frame = torch.empty(FRAME_BYTES, dtype=torch.uint8, device="cpu")
+            self._posted = Arrival(
+                self.comm, [frame, *self._blanks(self._incoming.specs)], self.comm.rank - 1
+            )
+        return self._posted
+
+    def receive(self) -> tuple[StageMessage, list[bool]]:
+        """The message, and for each tensor whether the sender waits for its gradient."""
+        comm, arrival, self._posted = self.comm, self.post_receive(), None
+        frame, *tensors = arrival.wait()
+        length = int.from_bytes(frame[:LENGTH_BYTES].numpy().tobytes())
+        (rest,) = Arrival(
+            comm, [frame.new_empty(max(LENGTH_BYTES + length - FRAME_BYTES, 0))], comm.rank - 1
+        ).wait()
+        outline, facts = pickle.loads(torch.cat([frame[LENGTH_BYTES:], rest]).numpy().data)
+        specs = [TensorSpec(*each) for each in facts]
+        if specs != self._incoming.specs:
+            tensors = Arrival(comm, self._blanks(specs), comm.rank - 1).wait()
+        self._incoming.note(specs)
+        return StageMessage(outline, tensors), [spec.requires_grad for spec in specs]
+
+    def _blanks(self, specs: list[TensorSpec]) -> list[torch.Tensor]:
+        return [spec.allocate(self.comm.device) for spec in specs]
 
 
 def broadcast(comm: Communicator, value: Any, stage: int, cache: Any = None) -> Any:

@@ -65,8 +65,11 @@ class _Sent(torch.autograd.Function):
 
 
 class StagePass:
-    def __init__(self, mesh: ParallelMesh, *, trains: bool, can_be_trial: bool = True) -> None:
+    def __init__(
+        self, mesh: ParallelMesh, link: p2p.ActivationLink, *, trains: bool, can_be_trial: bool = True
+    ) -> None:
         self._onward, self._back = mesh.pipeline_links()
+        self._link = link
         self._stage = mesh.pipeline.rank
         self.trains = trains
         # The model that it runs through, and the last of its blocks that was called.
@@ -98,6 +101,7 @@ class StagePass:
         self._owed: list[tuple[Any, ...]] = []
         self._due: list[tuple[Any, ...]] = []
         self._gradients: list[torch.Tensor] = []
+        self._arriving: p2p.Arrival | None = None
         self._is_in_backward = False
         self._sends: list[Any] = []
 
@@ -107,7 +111,7 @@ class StagePass:
     def handover(self) -> Handover:
         """On later stages, the first call waits for the stage before."""
         if self._handover is None:
-            message, needs_gradient = p2p.receive(self._onward, self._stage - 1)
+            message, needs_gradient = self._link.receive()
             pairs = list(zip(message.tensors, needs_gradient, strict=True))
             wanted = [tensor for tensor, needs in pairs if needs]
             self._owed = [(each.shape, each.dtype, each.device) for each in wanted]
@@ -130,9 +134,9 @@ class StagePass:
         self._missing |= missing
         if self._handover is None:
             self._handover = Handover()
-            p2p.receive(self._onward, self._stage - 1)
+            self._link.receive()
         if not self.is_given_up and self._stage < self._onward.size - 1:
-            self._sends += p2p.send(self._onward, p2p.StageMessage.pack(None), self._stage + 1)
+            self._sends += self._link.send(p2p.StageMessage.pack(None))
         self.is_given_up = True
         raise StageDone
 
@@ -170,7 +174,7 @@ class StagePass:
             before, after = fingerprints(self._first_rng_state), fingerprints(now)
             self.handover().rng_state = {name: now[name] for name in now if before[name] != after[name]}
         message = p2p.StageMessage.pack((self.handover(), p2p.StageMessage.pack(value)))
-        self._sends += p2p.send(self._onward, message, self._stage + 1)
+        self._sends += self._link.send(message)
         outputs = [tensor for tensor in message.tensors if tensor.requires_grad]
         self._due = [(each.shape, each.dtype, each.device) for each in outputs]
         self.loss = _Sent.apply(self._gradients, self._anchor(), *outputs)
@@ -179,9 +183,15 @@ class StagePass:
         """The backward pass holds this object, and needs none of these."""
         self._handover, self.undo = Handover(), []
 
-    def before_backward(self) -> None:
+    def post_receive(self) -> None:
+        """For its gradients, which the next stage sends in the order of the micro-batches."""
         blanks = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in self._due]
-        self._gradients += p2p.receive_tensors(self._back, blanks, self._stage + 1)
+        self._arriving = p2p.Arrival(self._back, blanks, self._stage + 1)
+
+    def before_backward(self) -> None:
+        if self._arriving:
+            self._gradients += self._arriving.wait()
+            self._arriving = None
         self.finish_sending()
         self._is_in_backward = True
 

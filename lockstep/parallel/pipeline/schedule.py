@@ -13,6 +13,7 @@ import torch
 
 from lockstep.errors import ConfigError
 from lockstep.parallel.pipeline import placeholders
+from lockstep.parallel.pipeline.p2p import ActivationLink
 from lockstep.parallel.pipeline.passes import StageDone, StagePass
 from lockstep.patches import patched
 from lockstep.ranks.mesh import ParallelMesh
@@ -37,6 +38,7 @@ class Pipeline:
 
     def __init__(self, mesh: ParallelMesh) -> None:
         self.mesh = mesh
+        self.link = ActivationLink(mesh.pipeline_links()[0])
         self.current: StagePass | None = None
         # The models that have been through a training pass, which showed what their stages read.
         self.tried: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -63,13 +65,19 @@ class Pipeline:
         )
         ahead = mesh.pipeline.size - mesh.pipeline.rank - 1
         in_flight: collections.deque[StagePass] = collections.deque()
-        done = StagePass(mesh, trains=True)
+        done = StagePass(mesh, self.link, trains=True)
         with mesh.comm.inside("forward_backward"), mesh.comm.refusing_roll_calls(NO_COLLECTIVES):
             for turn in range(count + ahead):
                 if turn < count:
                     shared = ForkedRng(derive_seed(seed, turn), comm.device)
                     with contextlib.nullcontext() if is_seeded else shared.active(), batches[turn].current():
                         in_flight.append(self._forward(batches[turn].forward, turn))
+                # The next turn's receives. Any earlier, their senders could still need a pass of this stage, which
+                # NCCL may hold up behind them.
+                if mesh.pipeline.rank and turn + 1 < count:
+                    self.link.post_receive()
+                if ahead and 0 <= turn + 1 - ahead < count:
+                    in_flight[turn >= ahead].post_receive()
                 if turn >= ahead:
                     earlier, done = done, in_flight.popleft()
                     done.before_backward()
@@ -81,7 +89,7 @@ class Pipeline:
 
     def _forward(self, forward: Callable[[], torch.Tensor], number: int) -> StagePass:
         # After the first, the stages are at different micro-batches and can't meet.
-        stage_pass = StagePass(self.mesh, trains=True, can_be_trial=number == 0)
+        stage_pass = StagePass(self.mesh, self.link, trains=True, can_be_trial=number == 0)
         with self.running(stage_pass), contextlib.suppress(StageDone):
             stage_pass.loss = forward()
             if not (self.is_last_stage and stage_pass.has_received):

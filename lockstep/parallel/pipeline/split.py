@@ -154,7 +154,7 @@ class PipelineSplit(ModelSplit):
             if module not in self._around_blocks:
                 source = min(self._layout.stages_of[module])
                 return p2p.broadcast(comm, enter(function) if comm.rank == source else None, source)
-            current = StagePass(self._mesh, trains=False)
+            current = StagePass(self._mesh, self._pipeline.link, trains=False)
             self._begin(current, is_trial=True)
             with self._pipeline.running(current), contextlib.suppress(StageDone):
                 output = enter(functools.partial(self._until_done, function, current))
