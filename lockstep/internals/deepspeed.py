@@ -1,7 +1,7 @@
 """DeepSpeed's private names, and the parts of its ZeRO optimizers that are not meant for callers.
 
 Lockstep never calls the engine's `backward` or `step`: they weight, clip and step in their own way. It
-uses ZeRO's partitioning, bucketed reduction and all-gather, which lie below them.
+uses ZeRO's partitioning and all-gather, and ZeRO-3's bucketed reduction, which lie below them.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from torch import nn
 from lockstep.environment import changed_environment
 from lockstep.errors import ConfigError
 from lockstep.internals.shared_patches import SharedPatches
-from lockstep.internals.torch import all_gather_flat, outside_torch_functions, reduce_scatter_flat
+from lockstep.internals.torch import all_gather_flat, reduce_scatter_flat
 from lockstep.patches import Patches, do_nothing, patched
 from lockstep.transfers import copy_flat, empty_on_host, pin, pin_together, upload
 
@@ -183,11 +183,6 @@ class FlatPartition:
     def __init__(self, engine: Any) -> None:
         self._optimizer = optimizer = engine.optimizer
         _take_over(optimizer)
-        # It has these two only for half precision: an fp32 sum of each full gradient before the reduction,
-        # and one of this rank's partition after it.
-        optimizer.use_grad_accum_attribute = True
-        optimizer._use_compact_grad_partition_buffer = lambda group: True
-        optimizer.zero_grad()
         rank = dist.get_rank(optimizer.real_dp_process_group[0])
         self._weights = optimizer.bit16_groups_flat[0]
         own = optimizer.parallel_partitioned_bit16_groups[0][rank]
@@ -198,60 +193,11 @@ class FlatPartition:
         if self.is_master_live:
             master.data = own.data
         self.master: torch.Tensor = master.data
-        self._host_gradient = master.grad if optimizer.cpu_offload else None
-        # Whether the host's copy is the one that counts, as after clipping in place.
-        self._is_on_host = False
+        # Under offload, memory for the partition's gradient beside it.
+        self.host_gradient: torch.Tensor | None = master.grad if optimizer.cpu_offload else None
 
     def offset_of(self, parameter: torch.Tensor) -> int:
         return int(parameter.storage_offset() - self._weights.storage_offset())
-
-    def accumulate(self, parameter: torch.Tensor) -> None:
-        # DeepSpeed's many uses of `data` are none of the guard's business.
-        with outside_torch_functions():
-            self._optimizer._fill_param_grad_accum_attribute(parameter)
-
-    def accumulate_late(self, parameter: Any, gradient: torch.Tensor) -> None:
-        """After a reduction, start the parameter's next sum with `gradient`."""
-        parameter.grad_accum = gradient.float()
-
-    def reduce(self, parameter: Any) -> None:
-        """Put a gradient into the bucket, which is reduced when full. A missing one counts as zero."""
-        if parameter.grad_accum is None:
-            parameter.grad_accum = torch.zeros(parameter.shape, dtype=torch.float32, device=parameter.device)
-        parameter.grad_accum = parameter.grad_accum.contiguous()
-        if self._is_on_host:
-            self._optimizer._get_compact_grad_partition_buffer(0).flat_partition.copy_(self._host_gradient)
-            self._is_on_host = False
-        with outside_torch_functions():
-            self._optimizer.setup_buckets()
-            self._optimizer.reduce_independent_p_g_buckets_and_remove_grads(parameter, 0)
-
-    def finish_reduction(self) -> None:
-        with _waiting_on_the_gpu(self._optimizer.reduction_stream), outside_torch_functions():
-            self._optimizer.independent_gradient_partition_epilogue()
-        self._optimizer.zero_grad()
-
-    def gradient(self) -> torch.Tensor:
-        """The sum of all reductions so far, beside the master."""
-        gradient = self._optimizer._get_compact_grad_partition_buffer(0).flat_partition
-        if self._host_gradient is None:
-            return gradient
-        if not self._is_on_host:
-            self._host_gradient.copy_(gradient)
-        self._is_on_host = True
-        return self._host_gradient
-
-    def clear_gradients(self) -> None:
-        optimizer = self._optimizer
-        optimizer.zero_grad()
-        optimizer.averaged_gradients[0] = None
-        self._is_on_host = False
-        if optimizer.ready_for_gradients:
-            # A backward pass failed halfway.
-            for bucket in optimizer.ipg_buckets.values():
-                bucket.clear()
-            optimizer.extra_large_param_to_reduce.clear()
-            self.finish_reduction()
 
     def publish(self) -> None:
         from deepspeed import comm

@@ -51,24 +51,28 @@ class ReduceScatter(_Collective):
         op: Any,
         async_op: bool = False,
     ) -> None:
-        # Gloo's own is an all-reduce, which sends twice as much.
         assert op == dist.ReduceOp.SUM
-        rank, size = group.rank(), group.size()
-        parts = input_tensor.chunk(size)
-        for distance in range(1, size):
-            receiver = (rank + distance) % size
-            transfers: list[Any] = [
-                dist.irecv(output_tensor, group=group, group_src=(rank - distance) % size),
-                dist.isend(parts[receiver], group=group, group_dst=receiver),
-            ]
-            for transfer in transfers:
-                transfer.wait()
-            if distance < size - 1:
-                parts[rank].add_(output_tensor)
-        if size > 1:
-            output_tensor.add_(parts[rank])
-        else:
-            output_tensor.copy_(parts[rank])
+        reduce_scatter_pairwise(output_tensor, input_tensor.chunk(group.size()), group)
+
+
+def reduce_scatter_pairwise(output: torch.Tensor, parts: Sequence[torch.Tensor], group: Any) -> None:
+    """Gloo's own is an all-reduce, which sends twice as much. This rank's member of `parts` is overwritten."""
+    rank, size = group.rank(), group.size()
+    for distance in range(1, size):
+        receiver = (rank + distance) % size
+        transfers: list[Any] = []
+        if len(output):
+            transfers.append(dist.irecv(output, group=group, group_src=(rank - distance) % size))
+        if len(parts[receiver]):
+            transfers.append(dist.isend(parts[receiver], group=group, group_dst=receiver))
+        for transfer in transfers:
+            transfer.wait()
+        if distance < size - 1:
+            parts[rank].add_(output)
+    if size > 1:
+        output.add_(parts[rank])
+    else:
+        output.copy_(parts[rank])
 
 
 def copy_in(gradients: list[torch.Tensor], buffer: torch.Tensor, ranks: int) -> None:

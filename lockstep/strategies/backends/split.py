@@ -179,7 +179,7 @@ class SplitEngine(Engine):
             box=where.box,
             replica=own.replica * copies + copy,
             replicas=own.replicas * copies,
-            rank_stride=tensor.size,
+            rank_stride=own.rank_stride * tensor.size,
         )
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -234,12 +234,12 @@ class SplitEngine(Engine):
         return list(self._gradients)
 
     def has_late_gradients(self) -> bool:
-        return self._main.has_late_gradients()
+        return any(engine.has_late_gradients() for engine in self._engines)
 
     def expect_late_gradients(self) -> None:
         self._gradients = None
-        if self._main.trained:
-            self._main.expect_late_gradients()
+        for engine in self._trained_engines():
+            engine.expect_late_gradients()
 
     def clear_gradients(self) -> None:
         self._gradients = None

@@ -14,11 +14,16 @@ from lockstep.models.hooks import GradientHooks
 from lockstep.models.parameters import ParamInfo
 from lockstep.ranks.process_group import ProcessGroupCommunicator
 from lockstep.shards import Shard
-from lockstep.strategies.backends.base import PASS_THROUGH, Backend, BackwardMode, Engine, ModelPlan
+from lockstep.strategies.backends.base import Backend, BackwardMode, Engine, ModelPlan
+from lockstep.strategies.backends.buckets import GradientBuckets, buckets_of_partitions
 from lockstep.strategies.backends.replicated import ReplicatedEngine
 from lockstep.strategies.backends.tracker import UnshardTracker
 from lockstep.strategies.backends.zero3 import Zero3Engine
-from lockstep.strategies.backends.zero_config import gradient_divisor, start_engine
+from lockstep.strategies.backends.zero_config import engine_config, gradient_divisor, start_engine
+
+# Each owner of a part of a bucket takes a collective, whose latency grows with the ranks too. Beyond so many ranks,
+# that would outweigh the bytes that an all-reduce of the bucket wastes.
+MOST_OWNERS = 256
 
 
 class Zero0Engine(ReplicatedEngine):
@@ -64,28 +69,44 @@ class FlatBufferEngine(Engine):
 
 
 class FlatZeroEngine(FlatBufferEngine):
-    """ZeRO-1 and ZeRO-2. The second reduces after every backward pass, and so never holds whole gradients."""
+    """ZeRO-1 and ZeRO-2. The second reduce-scatters in every backward pass, and so never holds whole gradients."""
 
     def __init__(self, plan: ModelPlan) -> None:
         super().__init__(plan)
         self.native = start_engine(plan)
         self._partition = internals.FlatPartition(self.native)
-        self._slices = {info: self._slice_of(info) for info in self.trained}
         self.masters = {info: self._master_of(info) for info in plan.params}
         for info in self.trained:
             info.fill_shard(self.comm, self.masters[info])
         self._partition.publish()
         self.parameters_are_masters = self._partition.is_master_live
         self.grad_hooks = GradientHooks([info.parameter for info in self.trained])
-        self.grad_hooks.after_each(self._on_gradient)
         self._addresses = [leaf.data_ptr() for leaf in self.grad_hooks.leaves]
         self._reduces_each_pass = plan.config.zero_stage == 2
-        self._mode = PASS_THROUGH
-        self._is_reduced = False
-        # Gradients enter the bucket last parameter first, on all ranks alike, whichever were used.
-        self._waiting = 0
-        self._is_ready: list[bool] = []
-        self._late: dict[int, torch.Tensor] = {}
+        self._buckets = self._create_buckets()
+
+    def _create_buckets(self) -> GradientBuckets:
+        zero, comm, partition = (
+            engine_config(self.plan)["zero_optimization"],
+            self.mesh.gradient.comm,
+            self._partition,
+        )
+        offsets = {info: partition.offset_of(info.parameter) for info in self.trained}
+        places = [slice(offset, offset + info.numel) for info, offset in offsets.items()]
+        limit = zero["reduce_bucket_size"] if zero.get("contiguous_gradients", True) else 0
+        is_on_gpu = comm.device.type == "cuda"
+        return GradientBuckets(
+            self.grad_hooks,
+            buckets_of_partitions(places, len(partition.master), comm.size, limit),
+            comm,
+            dtype=torch.float32,
+            divisor=self.gradient_divisor,
+            # On CPUs, a reduction would only take cores from the backward pass.
+            in_flight=int(zero.get("overlap_comm", is_on_gpu)),
+            all_reduces=not zero.get("reduce_scatter", True)
+            or zero.get("use_multi_rank_bucket_allreduce", comm.size > MOST_OWNERS),
+            host=partition.host_gradient if is_on_gpu else None,
+        )
 
     def _slice_of(self, info: ParamInfo) -> slice:
         """Where this rank's shard of a parameter lies in its partition."""
@@ -97,58 +118,26 @@ class FlatZeroEngine(FlatBufferEngine):
         if not info.is_trained:
             return info.as_replica(self.mesh)
         start = min(max(self._partition.start - self._partition.offset_of(info.parameter), 0), info.numel)
-        return self.mesh.sharded(self._partition.master[self._slices[info]], info.shape, start)
+        return self.mesh.sharded(self._partition.master[self._slice_of(info)], info.shape, start)
 
     @contextlib.contextmanager
     def backward_pass(self, mode: BackwardMode) -> Iterator[None]:
-        reduces = mode.is_target and (mode.is_last or self._reduces_each_pass)
-        if mode.is_target:
-            self._reopen_gradients()
-        self._waiting, self._is_ready = len(self.trained), [False] * len(self.trained)
-        self._mode = BackwardMode(
-            is_target=mode.is_target, is_last=reduces, overlaps=reduces and mode.overlaps
+        reducing = self._buckets.backward_pass(
+            reduces=mode.is_last or self._reduces_each_pass, overlaps=mode.overlaps
         )
-        try:
-            with self.compute_weights.in_place_if_kept():
-                yield
-        finally:
-            self._mode = PASS_THROUGH
-        if reduces:
-            self._reduce_rest()
-
-    def _on_gradient(self, index: int) -> None:
-        if not self._mode.is_target:
-            return
-        if index >= self._waiting:
-            # Reentrant checkpointing gave it another. The first may still be in the bucket, so this one waits.
-            leaf, earlier = self.grad_hooks.leaves[index], self._late.get(index)
-            if leaf.grad is not None:
-                self._late[index] = leaf.grad if earlier is None else earlier.float().add_(leaf.grad)
-            leaf.grad = None
-            return
-        self._partition.accumulate(self.grad_hooks.leaves[index])
-        self._is_ready[index] = True
-        while self._mode.overlaps and self._waiting and self._is_ready[self._waiting - 1]:
-            self._waiting -= 1
-            self._partition.reduce(self.grad_hooks.leaves[self._waiting])
-
-    def _reopen_gradients(self) -> None:
-        self._is_reduced = False
-        while self._late:
-            index, gradient = self._late.popitem()
-            self._partition.accumulate_late(self.grad_hooks.leaves[index], gradient)
+        with (
+            reducing if mode.is_target else contextlib.nullcontext(),
+            self.compute_weights.in_place_if_kept(),
+        ):
+            yield
+        # The next forward pass needs the last bucket's memory.
+        self._buckets.wait()
 
     def has_late_gradients(self) -> bool:
-        return bool(self._late)
+        return self._buckets.has_late_gradients()
 
     def expect_late_gradients(self) -> None:
-        self._reopen_gradients()
-
-    def _reduce_rest(self) -> None:
-        for leaf in reversed(self.grad_hooks.leaves[: self._waiting]):
-            self._partition.reduce(leaf)
-        self._partition.finish_reduction()
-        self._is_reduced = True
+        self._buckets.expect_late_gradients()
 
     def gradients(self) -> list[torch.Tensor | None]:
         if self._addresses != [leaf.data_ptr() for leaf in self.grad_hooks.leaves]:
@@ -156,16 +145,10 @@ class FlatZeroEngine(FlatBufferEngine):
                 "A parameter was given new memory, as by `parameter.data = ...`, where ZeRO would no longer "
                 "update it. Change it in place inside `with strategy.edit(model):`."
             )
-        if not self._is_reduced:
-            self._waiting = len(self.trained)
-            self._reduce_rest()
-        flat = self._partition.gradient()
-        return [flat[own] for own in self._slices.values()]
+        return self._buckets.gradients()
 
     def clear_gradients(self) -> None:
-        self._partition.clear_gradients()
-        self._late.clear()
-        self._is_reduced = False
+        self._buckets.clear()
 
     def publish(self, *, everything: bool) -> None:
         self._partition.publish()
@@ -182,7 +165,7 @@ class FlatZeroEngine(FlatBufferEngine):
     def release(self) -> None:
         internals.destroy_engine(self.native)
         super().release()
-        del self._partition
+        del self._partition, self._buckets
         self.native = None
 
 
