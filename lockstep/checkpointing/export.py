@@ -26,6 +26,7 @@ from lockstep.checkpointing.parts.export_recipe import (
 from lockstep.checkpointing.parts.live import LiveModel
 from lockstep.checkpointing.parts.merging import MergedModel
 from lockstep.checkpointing.parts.weights import state_dict_keys
+from lockstep.checkpointing.prefetching import BlockPrefetcher
 from lockstep.checkpointing.storage import Bytes, Folder, Location, open_folder
 from lockstep.checkpointing.storage.folder import final_name, partial_name
 from lockstep.config.values import as_bool
@@ -222,6 +223,7 @@ class Export:
     plan: ExportPlan
     fetch: Callable[[str], torch.Tensor | None]
     call: str = "export"
+    merged: MergedModel | None = None
 
     @classmethod
     def of_live_model(
@@ -231,22 +233,16 @@ class Export:
         model: LiveModel,
         options: ExportOptions,
         *,
-        on_all_ranks: bool = False,
+        prefetcher: BlockPrefetcher | None = None,
     ) -> "Export":
-        """With `on_all_ranks`, every rank gets what is fetched, on its device."""
+        """With a `prefetcher`, every rank gets what is fetched, on its device."""
         shards, extras = model.shards(), tensor_extras(model.extra_state())
 
         def fetch(key: str) -> torch.Tensor | None:
             if key in extras:
-                return extras[key].to(comm.device, copy=True) if on_all_ranks else extras[key]
-            shard = shards[key := model.aliases.get(key, key)]
-            if not on_all_ranks:
-                return comm.gather_full(shard, dst=0)
-            full = comm.gather_full(shard)
-            if key in model.buffer_names:
-                # Buffers may differ between ranks, and the coordinator's count.
-                comm.broadcast_(full)
-            return full
+                return extras[key].to(comm.device, copy=True) if prefetcher else extras[key]
+            key = model.aliases.get(key, key)
+            return prefetcher.fetch(key) if prefetcher else comm.gather_full(shards[key], dst=0)
 
         if options.merge_adapters:
             merged = together(comm, call, lambda: MergedModel(model, fetch))
@@ -257,7 +253,7 @@ class Export:
             plan = on_coordinator(
                 comm, call, lambda: ExportPlan.make(merged_metadata(merged), specs, options)
             )
-            return cls(plan, merged.fetch, call)
+            return cls(plan, merged.fetch, call, merged)
         sources = {
             key: TensorSpec(tuple(shard.shape), model.arrival_dtypes[key]) for key, shard in shards.items()
         }
@@ -268,6 +264,18 @@ class Export:
             comm, call, lambda: ExportPlan.make(export_metadata(model, shards, keys), sources, options)
         )
         return cls(plan, fetch, call)
+
+    def requests(self) -> Iterator[dict[str, torch.dtype | None]]:
+        """For each output, the live model's keys behind it. Those that are only rearranged have the output's type."""
+        for output in itertools.chain.from_iterable(self.plan.weights.values()):
+            if self.merged:
+                yield {
+                    live: output.dtype if is_kept else None
+                    for key in output.keys
+                    for live, is_kept in self.merged.keys_behind(key)
+                }
+            else:
+                yield dict.fromkeys(output.keys, output.dtype)
 
     def file_names(self) -> list[str]:
         return [*self.plan.weights, *self.plan.texts]
@@ -367,7 +375,9 @@ def iter_full_weights(
     model.require_agreed_weights("iter_full_weights")
     options = together(comm, "iter_full_weights", lambda: ExportOptions.parse(given))
     assert options is not None
-    export = Export.of_live_model(comm, "iter_full_weights", model, options, on_all_ranks=True)
+    prefetcher = BlockPrefetcher(comm, "iter_full_weights", model)
+    export = Export.of_live_model(comm, "iter_full_weights", model, options, prefetcher=prefetcher)
+    prefetcher.expect(export.requests())
     # Adapters beside the default one have a folder of their own.
     return (
         (posixpath.join(posixpath.dirname(file), name), tensor)

@@ -33,6 +33,12 @@ def scales_of(layer: Any) -> dict[str, torch.Tensor]:
     return {f"weight.{key}": value for key, value in layer.quant_state.as_dict(packed=True).items()}
 
 
+def live_scales(layer: Any) -> list[torch.Tensor]:
+    """The tensors that grow with its weight. Layers may share the small tables beside them."""
+    state = layer.quant_state
+    return [state.absmax, state.state2.absmax] if state.nested else [state.absmax]
+
+
 def load_scales(layer: Any, scales: dict[str, torch.Tensor], device: torch.device) -> None:
     """In place, since each copy of the weight refers to this one object."""
     loaded = type(layer.quant_state).from_dict({key: value.clone() for key, value in scales.items()}, device)

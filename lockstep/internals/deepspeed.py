@@ -190,7 +190,12 @@ class FlatPartition:
         self.start: int = own.storage_offset() - self._weights.storage_offset()
         master = optimizer.single_partition_of_fp32_groups[0]
         self.is_master_live = master.dtype == own.dtype and not optimizer.cpu_offload
+        # DeepSpeed keeps these for a reduction and a step of its own.
+        self.unused: list[torch.Tensor] = (
+            [optimizer.temp_grad_buffer_for_gpu_offload] if optimizer.cpu_offload else []
+        )
         if self.is_master_live:
+            self.unused.append(master.data)
             master.data = own.data
         self.master: torch.Tensor = master.data
         # Under offload, memory for the partition's gradient beside it.
@@ -198,6 +203,11 @@ class FlatPartition:
 
     def offset_of(self, parameter: torch.Tensor) -> int:
         return int(parameter.storage_offset() - self._weights.storage_offset())
+
+    def addresses_of(self, parameters: list[torch.Tensor]) -> list[int]:
+        """From that of the flat buffer, which changes when the model has been offloaded."""
+        start = self._weights.data_ptr()
+        return [parameter.data_ptr() - start for parameter in parameters]
 
     def publish(self) -> None:
         from deepspeed import comm
@@ -292,6 +302,13 @@ class PiecewisePartition:
     def gradient_of(self, parameter: Any) -> torch.Tensor | None:
         is_written = parameter.ds_id in self._optimizer._offload_boundary_param_ids
         return self._gradients[parameter.ds_id] if is_written else None
+
+    def gradient_shards(self) -> list[torch.Tensor]:
+        return list(self._gradients.values())
+
+    def buckets(self) -> list[torch.Tensor]:
+        """They are empty between passes."""
+        return [each.buffer for each in self._optimizer.ipg_buckets.values() if each.buffer is not None]
 
     def clear_gradients(self) -> None:
         self._optimizer.zero_grad()

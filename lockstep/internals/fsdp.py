@@ -144,6 +144,15 @@ class ParamGroup:
                 if are_accumulated:
                     member.to_accumulated_grad_if_needed()
 
+    def gradients(self) -> list[torch.Tensor]:
+        """Those that FSDP holds, reduced or not."""
+        found = [
+            each
+            for p in self._group.fsdp_params
+            for each in (p.sharded_param.grad, p.unsharded_accumulated_grad)
+        ]
+        return [gradient for gradient in found if gradient is not None]
+
     def clear_gradients(self) -> None:
         for member in self._group.fsdp_params:
             member.sharded_param.grad = member._unsharded_param.grad = None

@@ -148,6 +148,13 @@ class ZenFlow:
             for copy, by_rank in zip(self._host[key], partitions, strict=True):
                 copy.copy_(by_rank[self._rank].data)
 
+    def state_tensors(self) -> list[Any]:
+        """Containers of all that it keeps on the device between steps."""
+        optimizer = self._optimizer
+        flats = [optimizer.bit16_groups_flat, optimizer.parallel_partitioned_bit16_groups]
+        selections = [list(map(vars, self._matrices)), list(optimizer.selective_optimizer.state.values())]
+        return [flats, selections, optimizer.temp_grad_buffer_for_gpu_offload]
+
     def close(self) -> None:
         if self._worker:
             self._worker.close()

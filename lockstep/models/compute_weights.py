@@ -62,6 +62,10 @@ class ComputeWeights:
         needed = self._kept and not self._are_in_place
         return self._swapped_in(self._kept) if needed else contextlib.nullcontext()
 
+    def tensors(self) -> list[torch.Tensor]:
+        """The copies that are kept for the rest of the update."""
+        return list(self._kept)
+
     def drop(self) -> None:
         self._kept = []
 

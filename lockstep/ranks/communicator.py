@@ -4,13 +4,14 @@ import abc
 import contextlib
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 import torch
 from torch.nn import functional as F
 
 from lockstep.errors import LockstepError, RankMismatchError, abridge
+from lockstep.patches import do_nothing
 from lockstep.ranks.shard_layout import ShardLayout, targets_in
 from lockstep.shards import Shard
 from lockstep.transfers import as_bytes
@@ -153,6 +154,16 @@ class Communicator(abc.ABC):
     def allgather_into(self, output: torch.Tensor, tensor: torch.Tensor) -> None:
         """Fill the flat `output` with every rank's flat `tensor`, which are equally long. Collective."""
         torch.cat(self.allgather(tensor), out=output)
+
+    def start_allgather(self, output: torch.Tensor, tensor: torch.Tensor) -> Callable[[], None]:
+        """Start `allgather_into`, whose `tensor` may lie in `output`. Returns what waits for it. Collective."""
+        self.allgather_into(output, tensor)
+        return do_nothing
+
+    def start_broadcast(self, tensor: torch.Tensor, src: int) -> Callable[[], None]:
+        """Start `broadcast_` of a flat tensor of bytes. Returns what waits for it. Collective."""
+        self.broadcast_(tensor, src)
+        return do_nothing
 
     def gather_into(self, outputs: Sequence[torch.Tensor], tensor: torch.Tensor, dst: int) -> None:
         """Send each rank's bytes `tensor` to `dst`, whose `outputs` are CPU tensors of those lengths. Collective.

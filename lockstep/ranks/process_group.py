@@ -314,20 +314,39 @@ class ProcessGroupCommunicator(Communicator):
         is_direct = self.transport == "nccl" or tensor.is_cpu
         arriving = tensor if is_direct else torch.empty_like(tensor, device="cpu")
         call = f"receiving from rank {self.ranks[src]}"
-        with self.inside(call):
-            work: Any = dist.irecv(arriving, group_src=src, group=self.group_for(arriving))
+        wait = self._start(call, dist.irecv, arriving, group_src=src, group=self.group_for(arriving))
 
-        def wait() -> None:
-            with self.inside(call):
-                work.wait()
-            if not is_direct:
-                tensor.copy_(arriving)
+        def wait_and_upload() -> None:
+            wait()
+            tensor.copy_(arriving)
 
-        return wait
+        return wait if is_direct else wait_and_upload
 
     def allgather_into(self, output: torch.Tensor, tensor: torch.Tensor) -> None:
         with self.inside("allgather"):
             all_gather_flat(output, tensor, group=self.group_for(tensor))
+
+    def start_allgather(self, output: torch.Tensor, tensor: torch.Tensor) -> Callable[[], None]:
+        return self._start(
+            "allgather", all_gather_flat, output, tensor, group=self.group_for(tensor), async_op=True
+        )
+
+    def start_broadcast(self, tensor: torch.Tensor, src: int) -> Callable[[], None]:
+        return self._start(
+            "broadcast", dist.broadcast, tensor, group_src=src, group=self.group_for(tensor), async_op=True
+        )
+
+    def _start(
+        self, call: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Callable[[], None]:
+        with self.inside(call):
+            work = function(*args, **kwargs)
+
+        def wait() -> None:
+            with self.inside(call):
+                work.wait()
+
+        return wait
 
     def gather_into(self, outputs: Sequence[torch.Tensor], tensor: torch.Tensor, dst: int) -> None:
         with self.inside("gathering a tensor"):

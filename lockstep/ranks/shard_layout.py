@@ -46,7 +46,7 @@ class ShardLayout(NamedTuple):
 @contextlib.contextmanager
 def targets_in(full: torch.Tensor, layouts: Sequence[ShardLayout]) -> Iterator[list[torch.Tensor]]:
     """A flat tensor for each layout to receive into. After the block, their elements are in place in `full`."""
-    find_box = functools.cache(functools.partial(_box_between, tuple(full.shape)))
+    find_box = functools.cache(functools.partial(box_between, tuple(full.shape)))
     boxes = [find_box(layout.first, layout.last) for layout in layouts]
     views = {box: cut_box(full, box) for box in set(boxes)}
     dense = {box: view.contiguous() for box, view in views.items()}
@@ -59,7 +59,7 @@ def targets_in(full: torch.Tensor, layouts: Sequence[ShardLayout]) -> Iterator[l
             view.copy_(dense[box])
 
 
-def _box_between(shape: tuple[int, ...], first: int, last: int) -> Box:
+def box_between(shape: tuple[int, ...], first: int, last: int) -> Box:
     box = []
     for size in reversed(shape):
         (first, low), (last, high) = divmod(first, size), divmod(last, size)

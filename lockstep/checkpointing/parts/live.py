@@ -27,6 +27,10 @@ class LiveModel(Protocol):
     # Keys of `shards()` that are parameters which no optimizer trains.
     frozen_names: frozenset[str]
 
+    @property
+    def is_offloaded(self) -> bool:
+        """Whether it is inside `strategy.offloaded`. Shards from before a change of that are no longer live."""
+
     def shards(self) -> dict[str, Shard]:
         """This rank's shard of each distinct parameter's master weights and each persistent buffer."""
 

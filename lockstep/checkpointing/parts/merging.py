@@ -70,6 +70,14 @@ class MergedModel:
         pairs = [(alias.removeprefix(root), key.removeprefix(root)) for alias, key in model.aliases.items()]
         self.aliases = {alias: key for alias, key in pairs if alias in kept and key in kept}
 
+    def keys_behind(self, name: str) -> list[tuple[str, bool]]:
+        """The live model's keys that `fetch` reads for `name`, each with whether it is returned as it is."""
+        return (
+            [(self._kept[name], True)]
+            if name in self._kept
+            else [(key, False) for key in self._layers[name].keys]
+        )
+
     def fetch(self, name: str) -> torch.Tensor | None:
         """Collective."""
         if name in self._kept:

@@ -231,6 +231,15 @@ class Engine(abc.ABC):
         """Inside, forward passes don't communicate. Entering is collective."""
         yield
 
+    def state_tensors(self) -> list[torch.Tensor]:
+        """What `strategy.offloaded` moves beside parameters and `masters`, as gradients. Not collective."""
+        gradients = [leaf.grad for leaf in self.grad_hooks.leaves if leaf.grad is not None]
+        return gradients + (self.compute_weights.tensors() if self.compute_weights else [])
+
+    def scratch_tensors(self) -> list[torch.Tensor]:
+        """What `strategy.offloaded` frees, and allocates again with any values. Not collective."""
+        return []
+
     def release(self) -> None:
         """Take the engine's hooks off the model. Not collective."""
         self.grad_hooks.remove()

@@ -247,7 +247,7 @@ class GradientBuckets:
         pairs = zip(self._buckets, self._on_host, strict=True)
         if moving := [(bucket, host) for bucket, host in pairs if bucket.reduced is not host]:
             for bucket, host in moving:
-                bucket.reduced = host.copy_(bucket.reduced, non_blocking=True)  # type: ignore[arg-type]
+                bucket.reduced = host.copy_(bucket.reduced, non_blocking=True)
             wait_for_stream(self._comm.device)
 
     def has_late_gradients(self) -> bool:

@@ -12,6 +12,7 @@ from lockstep.internals.accelerate import wrap_in_ddp
 from lockstep.internals.torch import fix_bucket_order, zero_all
 from lockstep.internals.transport_errors import waiting_in_reducer
 from lockstep.models.parameters import keep_on_first_replica
+from lockstep.patches import patched
 from lockstep.strategies.backends.base import (
     PASS_THROUGH,
     Backend,
@@ -21,6 +22,9 @@ from lockstep.strategies.backends.base import (
     ParameterHolder,
 )
 from lockstep.strategies.backends.replicated import ReplicatedEngine
+
+# DDP's default.
+BUCKET_MB = 25
 
 
 def sum_bucket(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -45,33 +49,53 @@ class DdpEngine(ReplicatedEngine):
         self._latch = torch.nn.Parameter(self.trained[0].parameter.new_empty(0))
         holder = ParameterHolder([*parameters[:-1], self._latch, *parameters[-1:]])
         group = self.mesh.gradient.group
+        self._is_on_cpu = self.comm.device.type == "cpu"
+        # With a size named, DDP makes no small first bucket, whose all-reduce only takes a CPU from the pass.
+        sizes = {"bucket_cap_mb": BUCKET_MB} if self._is_on_cpu else {}
         self.native = wrap_in_ddp(
-            holder, group, self.comm.device, init_sync=False, gradient_as_bucket_view=True
+            holder, group, self.comm.device, init_sync=False, gradient_as_bucket_view=True, **sizes
         )
         if not isinstance(self.native, torch.nn.parallel.DistributedDataParallel):
             raise LockstepError(f"Accelerate built a {type(self.native).__name__} where DDP was asked for.")
         self.native.register_comm_hook(group, sum_bucket)
-        fix_bucket_order(self.native)
-        self._bucket_views: list[torch.Tensor | None] = [None] * len(self._dense)
+        self._bucket_views = self._lay_out_buckets()
         self.grad_hooks.before_repeat = self._on_repeated_gradient
         # Whether a pass gives each parameter one gradient, as the reducer needs. Reentrant checkpointing may not.
         self._may_overlap: bool | None = None
         self._is_overlapping = self._is_late = False
-        # Accumulating in the buckets takes two more passes over memory, which only a CPU is slow at.
-        gradient_bytes = sum(info.parameter.nbytes for info in self.trained)
-        self._spares_memory = self.comm.device.type != "cpu" or not plan.fits_whole(gradient_bytes)
+        # Gradients beside the buckets would take as much memory again. A GPU adds them to zeroed buckets, which
+        # takes the host no hook. A CPU is faster at copying each there while it is in the cache.
+        self._moves_gradients = False
+        if self._is_on_cpu:
+            self._dense_places = {id(parameter): place for place, parameter in enumerate(self._dense)}
+            self.grad_hooks.after_each(self._move_to_bucket)
+
+    def _lay_out_buckets(self) -> list[torch.Tensor | None]:
+        """The reducer shows its buckets only by making a gradient a view of one. A CPU's are left untouched."""
+        if not self._is_on_cpu:
+            for parameter in self._dense:
+                parameter.grad = parameter.new_zeros(()).expand(parameter.shape)
+        fix_bucket_order(self.native)
+        views = [parameter.grad for parameter in self._dense]
+        for parameter in self._dense:
+            parameter.grad = None
+        return views
 
     @contextlib.contextmanager
     def backward_pass(self, mode: BackwardMode) -> Iterator[None]:
         overlaps = mode.is_target and mode.is_last and mode.overlaps and bool(self._may_overlap)
         if mode.is_target:
             self._reopen_gradients()
-        if mode.is_target and not overlaps and self._spares_memory:
+        accumulates = mode.is_target and not overlaps
+        if accumulates and not self._is_on_cpu:
             self._accumulate_in_buckets()
         if overlaps:
             self.native.reducer.prepare_for_backward([])
         self._is_overlapping = overlaps
-        with super().backward_pass(PASS_THROUGH if overlaps else mode):
+        with (
+            super().backward_pass(PASS_THROUGH if overlaps else mode),
+            patched(self, "_moves_gradients", accumulates),
+        ):
             yield
         if self._is_overlapping:
             self._finish_overlapped()
@@ -110,6 +134,9 @@ class DdpEngine(ReplicatedEngine):
         self.native.reducer.prepare_for_backward([])
         self._finish(list(range(len(self.trained))))
 
+    def scratch_tensors(self) -> list[torch.Tensor]:
+        return [view for view in self._bucket_views if view is not None]
+
     def release(self) -> None:
         super().release()
         self.native = None
@@ -125,8 +152,14 @@ class DdpEngine(ReplicatedEngine):
             )
         self._bucket_views = [parameter.grad for parameter in self._dense]
 
+    def _move_to_bucket(self, index: int) -> None:
+        leaf = self.grad_hooks.leaves[index]
+        if self._moves_gradients and leaf.grad is not None and index not in self.grad_hooks.sparse:
+            view = self._bucket_views[self._dense_places[id(leaf)]]
+            if view is not None and leaf.grad is not view:
+                leaf.grad = view.copy_(leaf.grad)
+
     def _accumulate_in_buckets(self) -> None:
-        """New gradients beside the buckets would take as much memory again."""
         pairs = zip(self._dense, self._bucket_views, strict=True)
         empty = [(leaf, view) for leaf, view in pairs if leaf.grad is None and view is not None]
         zero_all([view for _, view in empty])

@@ -260,6 +260,11 @@ class FsdpEngine(ShardedEngine):
             info.parameter.grad = None
         self._are_replicated_reduced = False
 
+    def state_tensors(self) -> list[torch.Tensor]:
+        return super().state_tensors() + [
+            each for group in self._state.groups.values() for each in group.gradients()
+        ]
+
     def release(self) -> None:
         super().release()
         for unit in self.units:

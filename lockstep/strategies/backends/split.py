@@ -273,6 +273,13 @@ class SplitEngine(Engine):
             )
         return self._main.gathered()
 
+    def state_tensors(self) -> list[torch.Tensor]:
+        reduced = [gradient for gradient in self._gradients or () if gradient is not None]
+        return reduced + [tensor for engine in self._engines for tensor in engine.state_tensors()]
+
+    def scratch_tensors(self) -> list[torch.Tensor]:
+        return self._main.scratch_tensors()
+
     def release(self) -> None:
         for engine in self._engines:
             engine.release()

@@ -120,6 +120,9 @@ class SubgroupEngine(Engine):
     def clear_gradients(self) -> None:
         self._buckets.clear()
 
+    def state_tensors(self) -> list[torch.Tensor]:
+        return super().state_tensors() + self._buckets.tensors()
+
     def publish(self, *, everything: bool) -> None:
         self.compute_weights.drop()
         self._all_gather()

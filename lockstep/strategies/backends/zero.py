@@ -81,7 +81,7 @@ class FlatZeroEngine(FlatBufferEngine):
         self._partition.publish()
         self.parameters_are_masters = self._partition.is_master_live
         self.grad_hooks = GradientHooks([info.parameter for info in self.trained])
-        self._addresses = [leaf.data_ptr() for leaf in self.grad_hooks.leaves]
+        self._addresses = self._partition.addresses_of(self.grad_hooks.leaves)
         self._reduces_each_pass = plan.config.zero_stage == 2
         self._buckets = self._create_buckets()
 
@@ -140,7 +140,7 @@ class FlatZeroEngine(FlatBufferEngine):
         self._buckets.expect_late_gradients()
 
     def gradients(self) -> list[torch.Tensor | None]:
-        if self._addresses != [leaf.data_ptr() for leaf in self.grad_hooks.leaves]:
+        if self._addresses != self._partition.addresses_of(self.grad_hooks.leaves):
             raise LockstepError(
                 "A parameter was given new memory, as by `parameter.data = ...`, where ZeRO would no longer "
                 "update it. Change it in place inside `with strategy.edit(model):`."
@@ -149,6 +149,12 @@ class FlatZeroEngine(FlatBufferEngine):
 
     def clear_gradients(self) -> None:
         self._buckets.clear()
+
+    def state_tensors(self) -> list[torch.Tensor]:
+        return super().state_tensors() + self._buckets.tensors()
+
+    def scratch_tensors(self) -> list[torch.Tensor]:
+        return self._partition.unused
 
     def publish(self, *, everything: bool) -> None:
         self._partition.publish()

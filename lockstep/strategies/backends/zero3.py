@@ -233,6 +233,13 @@ class Zero3Engine(ShardedEngine):
         if self.trained:
             self._partition.publish()
 
+    def state_tensors(self) -> list[torch.Tensor]:
+        shards = [internals.shard_of(info.parameter) for info in self.plan.params if info.numel]
+        return super().state_tensors() + shards + (self._partition.gradient_shards() if self.trained else [])
+
+    def scratch_tensors(self) -> list[torch.Tensor]:
+        return self._partition.buckets() if self.trained else []
+
     def release(self) -> None:
         super().release()
         if self.native is not None:

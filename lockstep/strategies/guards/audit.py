@@ -22,8 +22,9 @@ class WriteAudit:
         former: FormerMemory,
         *,
         may_move: bool,
+        on_host: Mapping[ParamInfo, torch.Tensor],
     ) -> None:
-        self._engine, self._records = engine, records
+        self._engine, self._records, self._on_host = engine, records, on_host
         self.former = former
         # Since the last update: a fingerprint of each weight that was written to, and those whose write was lost.
         self.written: dict[str, torch.Tensor] = {}
@@ -120,7 +121,7 @@ class WriteAudit:
         """A fingerprint of each weight that every rank holds whole, and so might change by itself."""
         with outside_torch_functions():
             return {
-                info.name: fingerprint(info.parameter)
+                info.name: fingerprint(self._values_of(info).to(raw_data(info.parameter).device))
                 for info, record in self._records.items()
                 if record.is_master and (info.is_trained or not trained_only)
             }
@@ -130,7 +131,10 @@ class WriteAudit:
         comm = self._engine.plan.comm
         chosen = [info for info, record in self._records.items() if record.is_master and info.name in names]
         with outside_torch_functions():
-            return [info.name for info in chosen if not adopt_values(comm, raw_data(info.parameter), 0)]
+            return [info.name for info in chosen if not adopt_values(comm, self._values_of(info), 0)]
+
+    def _values_of(self, info: ParamInfo) -> torch.Tensor:
+        return raw_data(self._on_host.get(info, info.parameter))
 
     def after_update(self) -> None:
         """Lockstep's own writes don't count."""

@@ -14,7 +14,7 @@ from lockstep.internals.tensor_data import Intercepted, watch_data
 from lockstep.internals.torch import as_subclass, outside_torch_functions
 from lockstep.models.parameters import ParamInfo
 from lockstep.models.records import Holding
-from lockstep.patches import do_nothing, patched
+from lockstep.patches import Patches, do_nothing, patched
 from lockstep.pytree import tensors_in
 from lockstep.ranks.requests import RequestServer
 from lockstep.shards import box_shape
@@ -70,7 +70,9 @@ class ParameterGuard:
         params, patches = self._plan.params, self._plan.patches
         self.records = records = engine.records()
         self._former.note_values({info.name: info.parameter for info in params})
-        self.audit = WriteAudit(engine, records, self._former, may_move=not shards_optimizer)
+        self.audit = WriteAudit(
+            engine, records, self._former, may_move=not shards_optimizer, on_host=self.status.on_host
+        )
         self.weights = {
             info: ShardedWeight(self.requests, index, records[info], engine, self.audit, self.status)
             for index, info in enumerate(params)
@@ -144,6 +146,15 @@ class ParameterGuard:
         """For those of `params` that have none set."""
         tensors = [info.parameter for info in params if not isinstance(info.parameter, Intercepted)]
         return ParamInterceptor((tensor, self._subclass(type(tensor))) for tensor in tensors)
+
+    def hold_on_host(self, values: dict[ParamInfo, torch.Tensor], patches: Patches) -> None:
+        """Until `patches` are undone, all parameters are read from these `values`, and none can be written to."""
+        patches.set(self.status, "is_offloaded", True)
+        self.status.on_host.update(values)
+        patches.on_undo(self.status.on_host.clear)
+        interceptor = self.interceptor(values)
+        interceptor.set()
+        patches.on_undo(interceptor.lift)
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
@@ -291,9 +302,13 @@ class _ParameterLink(access.Link):
             return tensor
         if info in guard.editing or info in guard.resized:
             return guard.editing[info] if info in guard.editing else guard.resized[info]
-        if record.is_master:
+        is_offloaded = guard.status.is_offloaded
+        if record.is_master and (not is_offloaded or use.describes):
             return tensor
-        if record.is_in_pass() or (guard.is_lifted and use.describes):
+        # As for a state dict, which so takes no memory on the device.
+        if record.is_master and use.name in ("data", "detach") and not use.is_setter:
+            return guard.status.on_host[info]
+        if (record.is_in_pass() and not is_offloaded) or (guard.is_lifted and use.describes):
             if use.describes:
                 shape = box_shape(info.shape, record.box)
                 return self.source.blank().new_empty((), dtype=info.compute_dtype).expand(shape)

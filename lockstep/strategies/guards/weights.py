@@ -27,6 +27,9 @@ class ModelStatus:
         self.is_mid_update = False
         # Whether an average stands in for the weights.
         self.is_averaged = False
+        self.is_offloaded = False
+        # While it is, each parameter's values, since its own memory is freed.
+        self.on_host: dict[ParamInfo, torch.Tensor] = {}
         # The weights of which the user holds ordinary copies.
         self.handed_out: dict[ShardedWeight, None] = {}
         self.copies_by_storage: weakref.WeakValueDictionary[object, HandedOut] = weakref.WeakValueDictionary()
@@ -43,6 +46,17 @@ class ModelStatus:
         return False
 
     def require_writable(self) -> None:
+        self.require_on_device("trained, edited or loaded, and neither can its average")
+        self.require_own_weights()
+
+    def require_on_device(self, action: str) -> None:
+        if self.is_offloaded:
+            raise LockstepError(
+                f"Inside `with strategy.offloaded(model):` the model is on the host, so it can't be {action}. Do that "
+                "before or after. It can be saved and exported, and iter_full_weights works."
+            )
+
+    def require_own_weights(self) -> None:
         if self.is_averaged:
             raise LockstepError(
                 "Inside `with ema.applied():` the model holds the average, so it can't be trained, edited or loaded, "
@@ -94,7 +108,7 @@ class ShardedWeight(ShardedTensor):
         return self.shard() if is_shard_all else None
 
     def in_pass(self) -> torch.Tensor | None:
-        return self.record.unshard() if self.is_alive else None
+        return self.record.unshard() if self.is_alive and not self._status.is_offloaded else None
 
     def local_copy(self) -> torch.Tensor | None:
         record, info = self.record, self.info
@@ -106,7 +120,13 @@ class ShardedWeight(ShardedTensor):
         is_served = self.is_alive and self.ranks.is_served and not self._status.is_mid_update
         if is_served and record.holding is Holding.COPY and info.compute_dtype != self.dtype:
             return None
-        return raw_data(info.parameter).to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+        values = raw_data(info.parameter)
+        if self.is_alive and self._status.is_offloaded:
+            values = self._status.on_host[info].to(values.device)
+        return values.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def require_on_device(self) -> None:
+        self._status.require_on_device("differentiated")
 
     def before_write(self) -> None:
         self._status.require_writable()
@@ -160,6 +180,7 @@ class _FullWeight(torch.autograd.Function):
             weight = weight.successor
         if not (weight.info.is_trained and weight.is_alive):
             return None, None, None
+        weight.require_on_device()
         # Autograd accumulates only into a parameter that has its shape.
         weight.record.unshard()
         own = cut_box(gradient, weight.record.box)

@@ -33,16 +33,18 @@ class ExponentialAverage:
         self._comm = model.mesh.comm
         model.require_writable()
         with model.unguarded():
-            self._averages = {info: self._first_average(info) for info in model.trained}
+            self.shards_by_param = {info: self._first_average(info) for info in model.trained}
+        model.averages.add(self)
         follow = weakref.WeakMethod(self._follow)
         model.extensions.append(lambda again: (method := follow()) and method(again))
 
     def _follow(self, model: PreparedModel) -> None:
         """The model has been prepared again. What it newly trains starts from its weights. Collective."""
-        earlier, self.model = {id(info.parameter): each for info, each in self._averages.items()}, model
+        earlier, self.model = {id(info.parameter): each for info, each in self.shards_by_param.items()}, model
+        model.averages.add(self)
         with model.unguarded():
-            self._averages = {info: self._first_average(info) for info in model.trained}
-            for info, average in self._averages.items():
+            self.shards_by_param = {info: self._first_average(info) for info in model.trained}
+            for info, average in self.shards_by_param.items():
                 if (old := earlier.pop(id(info.parameter), None)) and old.shape == average.shape:
                     average.fill_from(self._comm.gather_full(old))
 
@@ -58,7 +60,7 @@ class ExponentialAverage:
 
     def _weights(self, info: ParamInfo) -> torch.Tensor:
         """The master weights that this rank averages."""
-        master, average = self.model.engine.masters[info], self._averages[info]
+        master, average = self.model.engine.masters[info], self.shards_by_param[info]
         return master.data.detach().reshape(-1)[average.start - master.start : average.stop - master.start]
 
     def update(self) -> None:
@@ -71,8 +73,8 @@ class ExponentialAverage:
         self.model.require_writable()
         decay = _checked(self.decay(self.updates) if callable(self.decay) else self.decay)
         with self.model.unguarded():
-            averages = [average.data.view(-1) for average in self._averages.values()]
-            lerp_all(averages, [self._weights(info) for info in self._averages], 1 - decay)
+            averages = [average.data.view(-1) for average in self.shards_by_param.values()]
+            lerp_all(averages, [self._weights(info) for info in self.shards_by_param], 1 - decay)
         self.updates += 1
 
     @contextlib.contextmanager
@@ -114,7 +116,7 @@ class ExponentialAverage:
         comm, model = self._comm, self.model
         wait_for_stream(comm.device)
         with model.unguarded(), comm.inside("ema.applied()"):
-            for info, average in self._averages.items():
+            for info, average in self.shards_by_param.items():
                 master, weights = model.engine.masters[info], self._weights(info).clone()
                 if master.replicas < comm.size:
                     master.data.detach().copy_(average.data)
@@ -125,8 +127,8 @@ class ExponentialAverage:
 
     def shards(self) -> dict[str, Shard]:
         """This rank's shard of each average, by its parameter's name. Not collective."""
-        self.model.require_writable()
-        return {info.name: average for info, average in self._averages.items()}
+        self.model.guard.status.require_own_weights()
+        return {info.name: average for info, average in self.shards_by_param.items()}
 
 
 def _checked(decay: Any) -> float:

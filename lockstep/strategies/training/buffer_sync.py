@@ -270,6 +270,9 @@ class BufferSync:
         self._starts = {}
         self._has_begun = self._has_real_batch = False
 
+    def agreed_values(self) -> list[torch.Tensor]:
+        return [packed for packed in self._agreed.values() if packed is not None]
+
     def _agreed_value(self, entry: Entry) -> torch.Tensor:
         """Zeros for a buffer that is new, or has another size."""
         for group, sizes in self._agreed_sizes.items():

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -17,19 +18,21 @@ from lockstep.errors import CheckpointError, LockstepError
 from lockstep.internals import bitsandbytes
 from lockstep.internals.tensor_data import raw_data
 from lockstep.internals.torch import (
+    node_number,
     outside_subclasses,
     plain_name,
     plain_prefix,
 )
 from lockstep.models.buffers import Buffers
 from lockstep.models.hooks import forget_accumulation_node
+from lockstep.models.host_mirror import HostMirror
 from lockstep.models.kinds import is_four_bit
 from lockstep.models.offloaded import label_device
 from lockstep.models.parameters import COMPUTE_TYPES, ParamInfo
 from lockstep.models.plain_copy import PlainModelBuilder
 from lockstep.models.records import Holding
 from lockstep.models.structure import Structure
-from lockstep.patches import do_nothing
+from lockstep.patches import Patches, do_nothing
 from lockstep.ranks.requests import RequestServer
 from lockstep.ranks.shared_tensors import gather_to_host
 from lockstep.rng import CPU
@@ -82,14 +85,18 @@ class PreparedModel:
         self.refresh: Callable[[], Any] = do_nothing
         # What is to be done again whenever the model is prepared again.
         self.extensions: list[Callable[[PreparedModel], None]] = earlier.extensions if earlier else []
+        self.averages: weakref.WeakSet[Any] = weakref.WeakSet()
+        # For `strategy.offloaded`: the host's memory, what is changed inside, and how many blocks are open.
+        self.mirror = HostMirror(comm.device)
+        self.offload_patches, self.offload_depth = Patches(), 0
         self.frozen_names = frozenset(info.name for info in self.params if not info.is_trained)
         self._untrained = [info for info in self.params if not info.is_trained and info.numel]
         # Those of them that asked for a gradient in a pass of this update.
         self.denied_gradients: set[ParamInfo] = set()
-        self._four_bit = {
+        self.four_bit_layers = {
             plain_prefix(path): layer for path, layer in module.named_modules() if is_four_bit(layer)
         }
-        if self._four_bit:
+        if self.four_bit_layers:
             # The packed weights will be the coordinator's, so their scales must be too.
             self._load_scales(comm.broadcast_object(to_device(self.frozen_extra_state(), CPU)))
         sources = {part: rank for split in plan.splits for part, rank in split.buffer_sources().items()}
@@ -189,6 +196,7 @@ class PreparedModel:
     def _forward_pass(self) -> Iterator[None]:
         if self.guard.editing:
             raise LockstepError("A model can't be called inside strategy.edit. Call it before or after.")
+        self.guard.status.require_on_device("called")
         self.guard.pass_on_writes()
         self.guard.audit.collect(through_data_only=True)
         self.guard.audit.require_values()
@@ -247,6 +255,8 @@ class PreparedModel:
     def backward_pass(
         self, loss: torch.Tensor, mode: BackwardMode, factor: float, has_weight: bool
     ) -> Iterator[None]:
+        if self.is_offloaded:
+            self._require_no_part_in(loss, mode)
         was_inside, self.router.is_inside = self.router.is_inside, bool(self.trained)
         try:
             with (
@@ -262,6 +272,32 @@ class PreparedModel:
                 yield
         finally:
             self.router.is_inside = was_inside
+
+    def _require_no_part_in(self, loss: torch.Tensor, mode: BackwardMode) -> None:
+        """An offloaded model's nodes would read freed memory. Any that is older than its last call may be one."""
+        if mode.is_target:
+            self.guard.status.require_on_device(
+                "trained (to train another model, call backward(loss, that_model))"
+            )
+        pending: list[Any] = [loss.grad_fn]
+        seen = {None}
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                pending += [child for child, _ in node.next_functions]
+                if node_number(node) < self.router.end_of_nodes:
+                    self.guard.status.require_on_device(
+                        "differentiated, as a loss from before the block may ask"
+                    )
+
+    @property
+    def is_offloaded(self) -> bool:
+        return self.guard.status.is_offloaded
+
+    def come_back(self) -> None:
+        """From the host, if it is offloaded. Not collective."""
+        self.mirror.come_back()
+        self.offload_patches.undo()
 
     def publish_update(self, *, everything: bool = False) -> None:
         with self._new_weights(self.params if everything else []):
@@ -294,6 +330,7 @@ class PreparedModel:
 
     def release(self) -> None:
         """Leave a plain model, with blank weights where it was sharded. Not collective."""
+        self.come_back()
         self.patches.undo()
         for info, record in self.guard.records.items():
             if record.holding is Holding.SHARD or record.is_part:
@@ -305,10 +342,12 @@ class PreparedModel:
     def _drop_shards(self) -> None:
         """A checkpoint handle, or the call that found a change, may keep this object alive for a while."""
         self.engine.masters.clear()
+        self.mirror.release()
 
     def dissolve(self) -> None:
         """Leave a plain model with its full master weights, on the CPU where it was sharded. Collective."""
         guard, comm = self.guard, self._comm
+        self.come_back()
         guard.pass_on_writes()
         sharded = [
             i for i, record in guard.records.items() if not record.is_master and i not in guard.resized
@@ -368,7 +407,7 @@ class PreparedModel:
 
     def without_hooked(self, keys: Iterable[str]) -> list[str]:
         hooked = self._hooked_state()
-        return [key for key in keys if not hooked.covers(key) or key.startswith(tuple(self._four_bit))]
+        return [key for key in keys if not hooked.covers(key) or key.startswith(tuple(self.four_bit_layers))]
 
     def _hooked_state(self) -> HookedState:
         def blank(parameter: torch.Tensor) -> nn.Parameter:
@@ -380,7 +419,7 @@ class PreparedModel:
     def frozen_extra_state(self) -> dict[str, torch.Tensor]:
         return {
             prefix + name: scales
-            for prefix, layer in self._four_bit.items()
+            for prefix, layer in self.four_bit_layers.items()
             for name, scales in bitsandbytes.scales_of(layer).items()
         }
 
@@ -389,14 +428,14 @@ class PreparedModel:
             if key in state:
                 module.set_extra_state(state[key])
         if hooked := {
-            key: value for key, value in state.items() if not key.startswith(tuple(self._four_bit))
+            key: value for key, value in state.items() if not key.startswith(tuple(self.four_bit_layers))
         }:
             with self.unguarded():
                 self._hooked_state().load(hooked)
         self._load_scales(state)
 
     def _load_scales(self, state: dict[str, Any]) -> None:
-        for prefix, layer in self._four_bit.items():
+        for prefix, layer in self.four_bit_layers.items():
             names = [name for name in bitsandbytes.scales_of(layer) if prefix + name in state]
             if names:
                 bitsandbytes.load_scales(

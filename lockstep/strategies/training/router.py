@@ -10,7 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from lockstep.internals.torch import CALL_METHOD, forward_pre_hooks, is_in_backward_pass, swap_compiler
+from lockstep.internals.torch import (
+    CALL_METHOD,
+    forward_pre_hooks,
+    is_in_backward_pass,
+    next_node_number,
+    swap_compiler,
+)
 from lockstep.models.blocks import HOLDERS
 from lockstep.models.parameters import COMPUTE_TYPES
 from lockstep.patches import PatchedMethod, do_nothing
@@ -41,6 +47,8 @@ class ForwardRouter:
         self.is_inside = False
         # Whether the last call could have reached a trained parameter, and didn't.
         self.used_nothing_trained = False
+        # Autograd's nodes of all calls so far have lower numbers.
+        self.end_of_nodes = 0
         # Called before each outermost call. The second says whether it has prepared the model again.
         self.before_call: Callable[[str], None] = do_nothing
         self.refresh: Callable[[], bool] = bool
@@ -131,6 +139,8 @@ class ForwardRouter:
                 output = self._engine.call(dataclasses.replace(entry, function=function), *args, **kwargs)
             if torch.is_grad_enabled():
                 self.used_nothing_trained = not any(tensor.requires_grad for tensor in tensors_in(output))
+                if not self.used_nothing_trained:
+                    self.end_of_nodes = next_node_number()
             return output if self._compute == torch.float32 else widen(output)
         except RuntimeError as error:
             point_to_plan(error)

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from lockstep.data.batches import to_device
 from lockstep.errors import ConfigError, LockstepError, abridge, warn
 from lockstep.internals.zenflow import PENDING
+from lockstep.pytree import tensors_in
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import Backend
 from lockstep.strategies.training.model import PreparedModel
@@ -100,6 +101,10 @@ class ZenFlowOptimizer(PreparedOptimizer):
                 self._zenflow.adopt_weights()
                 self._loaded_checksum = None
             self._engine.has_new_weights = False
+
+    def state_tensors(self) -> list[torch.Tensor]:
+        # The engine's sums of gradients are this rank's own, so asking for them takes no collective.
+        return list(tensors_in([self._zenflow.state_tensors(), self._engine.gradients()]))
 
     # What a checkpoint needs: see `LiveOptimizer`.
 

@@ -10,14 +10,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lockstep.errors import LockstepError, abridge
 from lockstep.models.parameters import ParamInfo
-from lockstep.pytree import map_tensors
+from lockstep.pytree import map_tensors, tensors_in
 from lockstep.shards import Shard
 from lockstep.strategies.backends.base import Backend
 from lockstep.strategies.guards.state_dicts import host_values
 from lockstep.strategies.training.model import PreparedModel
 from lockstep.strategies.training.optimizers import kernels
 from lockstep.strategies.training.optimizers.elementwise import class_label, wrapped_optimizers
-from lockstep.strategies.training.optimizers.state_view import Elementwise, StateView
+from lockstep.strategies.training.optimizers.state_view import Elementwise, ParamState, StateView
 from lockstep.strategies.training.optimizers.subclass_state import flatten_subclass, unflatten_subclass
 
 # A parameter with no dimensions has the shape of a counter, so only the name tells its state from one.
@@ -166,6 +166,12 @@ class PreparedOptimizer:
         if self.is_sharded:
             for tensor in self._trained:
                 tensor.grad = None
+
+    def state_tensors(self) -> list[torch.Tensor]:
+        """The live tensors of this rank's state."""
+        states = [state for owner in self.state_owners.values() for state in owner.state.values()]
+        local = [state.local if isinstance(state, ParamState) else state for state in states]
+        return list(tensors_in([local, self.idle_state]))
 
     def _state_of(self, tensor: torch.Tensor) -> dict[str, Any]:
         return {
