@@ -10,7 +10,6 @@ import collections
 import functools
 import gc
 import itertools
-import math
 import statistics
 import sys
 from collections.abc import Callable, Iterator
@@ -139,9 +138,7 @@ def count(workload: LanguageModel, backend: str, kind: str, ranks: int, is_locks
         else:
             is_roll_call = call.name == "allgather" and call.dtype == torch.float64
             column = "roll calls" if is_roll_call else "large" if call.nbytes > SMALL else "small"
-            # As in a ring, where an all-reduce is a reduce-scatter and an all-gather.
-            laps = 2 if call.name.replace("_", "") == "allreduce" else 1
-            sent = math.ceil(laps * call.nbytes * (call.ranks - 1) / call.ranks)
+            sent = call.sent
         counts.update({column: 1, "bytes" if column in ("large", "messages") else "small bytes": sent})
     return counts
 

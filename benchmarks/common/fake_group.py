@@ -1,7 +1,10 @@
 """Rank 0 of a large job on PyTorch's fake backend, which sends nothing, and a record of what it would send."""
 
 import dataclasses
+import functools
+import math
 import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -61,14 +64,23 @@ class Call(NamedTuple):
     # Of its largest argument or result.
     nbytes: int
 
+    @property
+    def sent(self) -> int:
+        """By the mean rank, as in a ring, where an all-reduce is a reduce-scatter and an all-gather."""
+        laps = 2 if self.name.replace("_", "") == "allreduce" else 1
+        return math.ceil(laps * self.nbytes * (self.ranks - 1) / self.ranks)
+
 
 def third_update(contender: Any, windows: list[Any]) -> list[Call]:
     """What reaches a process group once the engine has settled, from C++ too."""
     if isinstance(contender.model, DistributedDataParallel):
         contender.model.register_comm_hook(contender.model.process_group, _all_reduce_bucket)
-    for window in windows[:3]:
-        with _OtherRanks() as others:
-            contender.update(window)
+    return [calls_of(functools.partial(contender.update, window)) for window in windows[:3]][-1]
+
+
+def calls_of(action: Callable[[], object]) -> list[Call]:
+    with _OtherRanks() as others:
+        action()
     return others.calls
 
 

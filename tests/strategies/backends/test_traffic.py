@@ -18,3 +18,11 @@ def test_an_update_sends_no_more_than_the_bare_engine(backend, ranks, blocks_are
         assert ours["large"] <= bare["large"]
     assert ours["small"] <= 2
     assert ours["large"] + ours["small"] <= bare["large"] + bare["small"] + 2
+
+
+@pytest.mark.parametrize("ranks", [8, pytest.param(64, marks=pytest.mark.full)])
+def test_zero2_sends_no_more_than_fsdp_with_the_same_syncs(ranks):
+    *zero2, fsdp = collectives.zero2_and_fsdp(ranks)
+    # Two reduce-scatters and one all-gather, of 16 square matrices.
+    assert zero2 == pytest.approx([3 * 4 * 16 * 1024**2 * (ranks - 1) / ranks] * 2, rel=1e-3)
+    assert max(zero2) <= fsdp
