@@ -18,6 +18,7 @@ import torch.distributed as dist
 import typer
 from torch.utils.data import DataLoader
 
+from benchmarks.common.device_counts import fused_attention
 from benchmarks.common.options import Backends
 from benchmarks.common.reports import print_table
 from benchmarks.common.workloads import MAX_GRAD_NORM, LanguageModel
@@ -87,7 +88,6 @@ ALL_CASES = CASES | GPU_CASES
 
 def predict(case: Case, backends: list[str]) -> dict[str, int]:
     # Imported only now, once the GPUs are hidden from this process.
-    from lockstep.models.parameters import COMPUTE_TYPES
     from lockstep.plan import choosing, ranks, stages, tracing, workload
 
     with tempfile.TemporaryDirectory() as folder:
@@ -95,14 +95,12 @@ def predict(case: Case, backends: list[str]) -> dict[str, int]:
         loaded = workload.load_workload(folder, case.tokens, None)
     tracer = tracing.Tracer(
         loaded,
-        COMPUTE_TYPES[case.mixed_precision],
+        case.mixed_precision,
         fused_loss=case.fused_loss,
         sizes=case.sizes,
         devices=case.ranks,
     )
-    if case.checkpoints:
-        tracer.checkpoint_activations()
-    trace = stages.cut_into_stages(tracer.trace(), tracer.parts.stages)
+    trace = stages.cut_into_stages(tracer.trace(case.checkpoints), tracer.parts.stages)
     setting = ranks.Setting(
         devices=case.ranks,
         sizes=case.sizes,
@@ -118,10 +116,6 @@ def predict(case: Case, backends: list[str]) -> dict[str, int]:
 def like_a_gpu() -> Iterator[None]:
     """Left alone, the simulated device keeps all attention probabilities, and gloo copies whole buffers on it."""
 
-    def flash_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, **_):
-        kernel = torch._scaled_dot_product_flash_attention_for_cpu
-        return kernel(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
-
     def through_host(collective):
         def run(*args, group=None, async_op=False, **kwargs):
             output, source, *rest = *args, *kwargs.values()
@@ -136,7 +130,7 @@ def like_a_gpu() -> Iterator[None]:
     # Smaller groups come with more ranks than devices, and then use gloo.
     host_group = dist.new_group(backend="gloo")
     with (
-        mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", flash_attention),
+        fused_attention(),
         mock.patch.object(dist, "all_gather_single", through_host(dist.all_gather_single)),
         mock.patch.object(dist, "reduce_scatter_single", through_host(dist.reduce_scatter_single)),
     ):
