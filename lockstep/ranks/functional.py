@@ -59,6 +59,11 @@ def all_to_all(tensor: torch.Tensor, mesh_dim: MeshDim, *, scatter: Split, gathe
     return _AllToAll.apply(tensor, mesh_dim, scatter, gather)
 
 
+def _as_output(tensor: torch.Tensor) -> torch.Tensor:
+    """Compiled by torch 2.11, a Function gets a gradient of zero for a tensor that two of its operations returned."""
+    return tensor.clone() if torch.compiler.is_compiling() else tensor
+
+
 class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -71,7 +76,7 @@ class _AllReduce(torch.autograd.Function):
         else:
             total = tensor.clone(memory_format=torch.contiguous_format)
         mesh_dim.all_reduce_(total)
-        return total
+        return _as_output(total)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
@@ -109,7 +114,7 @@ class _Scatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, full: torch.Tensor, mesh_dim: MeshDim, dim: int, sizes: Sequence[int]) -> Any:
         ctx.mesh_dim, ctx.dim, ctx.sizes = mesh_dim, dim, sizes
-        return full.narrow(dim, sum(sizes[: mesh_dim.rank]), sizes[mesh_dim.rank]).contiguous()
+        return _as_output(full.narrow(dim, sum(sizes[: mesh_dim.rank]), sizes[mesh_dim.rank]).contiguous())
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:

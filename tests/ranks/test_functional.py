@@ -73,10 +73,11 @@ def check_compiled(dim):
     def layer(x):
         own = functional.scatter(x, dim, -1).sin()
         total = functional.all_reduce(functional.all_reduce_grad(x, dim) * (dim.rank + 1), dim)
-        return functional.all_gather(own, dim, -1, SIZES) * total
+        rows = functional.all_gather(functional.scatter(x, dim, 0) * 2, dim, 0, [1, 1, 2])
+        return functional.all_gather(own, dim, -1, SIZES) * total + rows
 
     x = random(0, 4, 7)
-    output, expected = torch.compile(layer, backend="aot_eager", fullgraph=True)(x), x.sin() * 6 * x
+    output, expected = torch.compile(layer, backend="aot_eager", fullgraph=True)(x), x.sin() * 6 * x + 2 * x
     torch.testing.assert_close(output, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (output, expected)))
 

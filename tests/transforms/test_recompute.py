@@ -24,7 +24,7 @@ BATCH = default_collate(models.token_rows(2))
 
 
 @torch.library.custom_op(
-    "lockstep_tests::noisy_attention", mutates_args=(), tags=torch.Tag.nondeterministic_seeded
+    "lockstep_tests::noisy_attention", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded]
 )
 def noisy_attention(x: torch.Tensor) -> torch.Tensor:
     """Like a GPU's attention with dropout, which a CPU runs as separate operators."""
