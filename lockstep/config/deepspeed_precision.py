@@ -37,7 +37,7 @@ DATA_TYPES = ("grad_accum_dtype", "param_dtype", "buffer_dtype", "keep_in_fp32_m
 
 def read_precision(json: Mapping[str, Any], said: Statements) -> LossScaling:
     """State `mixed_precision`, and return the loss scaling of the fp16 block."""
-    switched_off = {}
+    switched_off: dict[str, str] = {}
     for name, precision in (("fp16", "fp16"), ("bf16", "bf16"), ("bfloat16", "bf16")):
         block = _checked_block(name, json.get(name), said)
         if not is_concrete(block.get("enabled")):

@@ -132,6 +132,11 @@ class SelfTest:
         if job.ranks % 2 == 0:
             split = partial(self._train, "ddp", llama, tensor_parallel_size=2)
             yield Check("tensor parallelism", "ddp", split, needs="transformers")
+        # On a CPU, Inductor would need a C++ compiler, and minutes.
+        if self._speeds.device != "CPU":
+            options = {"activation_checkpointing": "selective", "tensor_parallel_size": 2 - job.ranks % 2}
+            compiled = partial(self._train, "ddp", llama, compile=True, **options)
+            yield Check("compile", "ddp", compiled, needs="transformers")
         if self._has_fp8:
             yield Check("training", "fsdp", partial(self._train_rounded, "fsdp", "fp8"), "fp8", "torchao")
         yield Check("background save", "fsdp", self._save)
