@@ -38,6 +38,8 @@ class MicroBatchInfo:
     # Set where its loss decides its weight. `share` and `weight` then go by samples.
     estimate: Estimate | None = None
     is_regrouped: bool = False
+    # Whether models that can are to compute on its tokens alone.
+    skips_padding: bool = False
     # Which of the batches that the ranks were given together it is, in the order of one process.
     place: int = 0
 
@@ -143,6 +145,9 @@ class DataContext:
     def is_filler(self) -> bool:
         return bool(self._current) and self._current[-1].info.is_filler
 
+    def skips_padding(self) -> bool:
+        return bool(self._current) and self._current[-1].info.skips_padding
+
     def _batch_of_window(self) -> MicroBatchInfo | None:
         info = next((each.info for each in reversed(self._current) if each.info.share is not None), None)
         return (
@@ -176,6 +181,8 @@ class DataContext:
 
     def for_each_data_rank(self, values: Sequence[Any], complaint: str = DIFFERENT_RESULTS) -> list[Any]:
         """Of one value for each rank, one for each data-parallel rank. Ranks that share a batch must agree."""
+        if self.mesh.batch_sharers == 1:
+            return list(values)
         groups = self.mesh.ranks_by_batch()
         for group in groups:
             if not all(are_alike(values[group[0]], values[rank]) for rank in group[1:]):

@@ -13,7 +13,7 @@ from lockstep.data.context import DIFFERENT_DATA, DataContext, MicroBatchInfo
 from lockstep.data.counts import Counts, Estimate, count_batch, count_samples, guess_samples
 from lockstep.data.iterators import NOTHING, HostWindow
 from lockstep.data.origins import origin_of
-from lockstep.data.regrouping import Regrouper
+from lockstep.data.regrouping import Regrouped, Regrouper
 from lockstep.data.slices import full_batch
 from lockstep.errors import ConfigError, RankMismatchError
 from lockstep.pytree import map_tensors
@@ -31,6 +31,7 @@ class DeviceWindow:
     # How far the position moves: one entry, or one for each rank where each has its own data.
     advance: list[int]
     is_last: bool
+    regrouped: Regrouped | None = None
 
 
 class Agreement(NamedTuple):
@@ -79,9 +80,10 @@ def distribute_window(
             "The `weight` function of accumulate returned a negative or non-finite number on some rank "
             f"(here: {weights}). It must return a batch's count of samples or tokens."
         )
-    if regroup and agreed.rounds:
-        host, weights, rounds = regroup(host, weights)
-        agreed = agreed._replace(rounds=rounds)
+    regrouped = regroup(host.batches, weights, host.spare) if regroup and agreed.rounds else None
+    if regrouped:
+        host = dataclasses.replace(host, batches=regrouped.batches, spare=regrouped.spare)
+        weights, agreed = list(regrouped.weights), agreed._replace(rounds=regrouped.rounds)
     batches = _with_filler(host, agreed.rounds)
     weights += [0.0] * (len(batches) - len(weights))
     estimate = functools.partial(Estimate, total=total, is_given=weight is not None)
@@ -93,11 +95,14 @@ def distribute_window(
             weight=mine,
             estimate=estimate(host_batch=batch, samples=mine) if is_estimated else None,
             is_regrouped=regroup is not None,
+            skips_padding=bool(regrouped and regrouped.skips_padding),
             place=(context.rank - host.first_rank) % context.size + index * context.size,
         )
         for index, (batch, mine) in enumerate(zip(batches, weights, strict=False))
     ]
-    return _on_device(batches, infos, agreed, context)
+    window = _on_device(batches, infos, agreed, context)
+    window.regrouped = regrouped
+    return window
 
 
 def distribute_round(host: HostWindow, context: DataContext, *, is_first: bool) -> DeviceWindow:

@@ -27,3 +27,10 @@ def host_copy(tensor: object) -> torch.Tensor | None:
         return tensor
     copy, then = _copies.get(tensor, (None, None))
     return copy if then == version(tensor) else None
+
+
+def read_on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """It waits for the device where there is no copy, and then keeps one."""
+    if (copy := host_copy(tensor)) is None:
+        remember(tensor, copy := tensor.detach().cpu())
+    return copy

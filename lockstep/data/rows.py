@@ -1,170 +1,204 @@
-"""Taking padded batches apart into rows, and joining rows into other batches, without changing any row's loss."""
+"""Taking padded batches apart into samples, and joining samples into other batches, without changing any one's loss."""
 
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from lockstep.data import images
 from lockstep.data.batches import IGNORED_LABEL
-from lockstep.data.counts import count_targets
-from lockstep.data.origins import origin_of
-from lockstep.data.slices import TOKEN_FIELDS
-from lockstep.errors import ConfigError
+from lockstep.data.layouts import IDS, Field, Layout, Path, beside, flatten, layout_of, refuse, unflatten
 
-PER_TOKEN = (*TOKEN_FIELDS, "assistant_masks", "completion_mask", "loss_mask", "special_tokens_mask")
 LABELS = ("labels", "shift_labels")
-# Families with nothing but attention between positions, and kernels that take packed rows apart at no cost.
-PACKING_FAMILIES = ("gemma", "gemma2", "granite", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3")
-PACKING_ATTENTION = ("flash_attention_2", "flash_attention_3", "flex_attention")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelTraits:
-    """What is known of all the trained models. The defaults assume nothing."""
+    """What is known of all the models that may get the batches. The defaults assume nothing."""
 
     # Moving a row to the left changes nothing, as with rotary positions.
     has_relative_positions: bool = False
     # The output at a position of left padding doesn't depend on other positions.
     isolates_padding: bool = False
-    keeps_packed_rows_apart: bool = False
-    has_two_sequences: bool = False
+    # Its layers compute on the tokens alone, so padding costs next to nothing.
+    skips_padding: bool = False
+    encodes_and_decodes: bool = False
     # The results depend on the padding of batches that are wider than this, so their rows keep it.
     trims_up_to: float = math.inf
     # Padding may be added up to this width, where that is known.
     most_positions: int | None = None
     pad_token: int = 0
+    # By their names in the config, the tokens that stand for images and videos.
+    media_tokens: Mapping[str, int | None] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
-    # As arrays, whose pickles are small.
-    tokens: dict[str, np.ndarray]
-    others: dict[str, Any]
+class Sample:
+    # Tensors are arrays here, whose pickles are small.
+    values: dict[Path, Any]
+    media: dict[str, torch.Tensor]
+    # That of its longest sequence.
+    width: int
+    tokens: int
+    labels: int
 
-    def __len__(self) -> int:
-        return len(self.tokens["attention_mask"])
+
+class Span(NamedTuple):
+    """Where one sequence of each sample lay in its padded batch."""
+
+    starts: np.ndarray
+    stops: np.ndarray
+    is_real: np.ndarray
+
+    @property
+    def width(self) -> int:
+        return self.is_real.shape[-1]
 
 
-def refuse(cause: str) -> NoReturn:
-    raise ConfigError(
-        f"accumulate(max_tokens=...) can't regroup these batches: {cause}, or leave max_tokens out."
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SplitBatch:
+    layout: Layout
+    samples: list[Sample]
+    spans: dict[Path, Span]
+    # What each field has at padding, where the batch shows one value.
+    fills: dict[Path, Any]
+    is_left_padded: bool
+    # Whether a label is predicted from left padding.
+    reads_padding: bool
+
+
+def split(batch: Any, traits: ModelTraits) -> SplitBatch:
+    """The samples, without the padding that they can do without."""
+    leaves = flatten(batch)
+    layout = layout_of(leaves, encodes_and_decodes=traits.encodes_and_decodes)
+    arrays = {
+        path: to_array(leaves[path]) if field.dtype else leaves[path] for path, field in layout.fields.items()
+    }
+    is_real = {mask: arrays[mask] != 0 for mask in layout.masks}
+    trimmed = {mask: _trim(mask, is_real[mask], arrays, traits) for mask in layout.masks}
+    spans = {mask: span for mask, (span, _) in trimmed.items()}
+    count = len(next(iter(is_real.values())))
+    has_media = (IDS,) in leaves and not images.FIELDS.isdisjoint(batch)
+    media = images.split(batch, traits.media_tokens) if has_media else [{}] * count
+    labels = [arrays[path] for mask in spans if (path := _labels_of(mask, layout))]
+    label_counts = sum((each != IGNORED_LABEL).reshape(count, -1).sum(1) for each in labels) + np.zeros(
+        count, int
+    )
+    token_counts = sum(each.reshape(count, -1).sum(1) for each in is_real.values()) + np.zeros(count, int)
+    widths = np.max([span.stops - span.starts for span in spans.values()], 0)
+
+    def value(path: Path, field: Field, row: int) -> Any:
+        if field.mask is None:
+            return arrays[path][row]
+        span = spans[field.mask]
+        return arrays[path][row][_at(layout, field, span.starts[row], span.stops[row] - field.is_shifted)]
+
+    samples = [
+        Sample(
+            {path: value(path, field, row) for path, field in layout.fields.items()},
+            media[row],
+            *(int(each[row]) for each in (widths, token_counts, label_counts)),
+        )
+        for row in range(count)
+    ]
+    return SplitBatch(
+        layout=layout,
+        samples=samples,
+        spans=spans,
+        fills=_fills(layout, arrays, is_real),
+        is_left_padded=not all(each[..., 0].all() for each in is_real.values()),
+        reads_padding=any(reads for _, reads in trimmed.values()),
     )
 
 
-def split(batch: Any, traits: ModelTraits) -> tuple[list[Row], int | None]:
-    """The rows without the padding that they can do without, and the token that it was made of."""
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    if not isinstance(mask, torch.Tensor) or mask.ndim != 2 or "input_ids" not in batch or not mask.numel():
-        refuse("one is no mapping with input_ids and an attention_mask of two dimensions. Collate them so")
-    if origin_of(mask):
-        refuse("they are slices of sequences already. Pass the prepared loader itself")
-    if traits.has_two_sequences:
-        refuse(
-            "the model is an encoder and a decoder, with two lengths for each row. Group by length in the sampler"
-        )
-    tokens, others = _sort_fields(batch, mask.shape)
-    is_real = tokens["attention_mask"] != 0
-    starts, stops = is_real.argmax(1), is_real.shape[1] - is_real[:, ::-1].argmax(1)
-    stops[~is_real.any(1)] = 1
-    for name in tokens.keys() & LABELS:
-        if (tokens[name][~is_real] != IGNORED_LABEL).any():
+def _at(layout: Layout, field: Field, start: int, stop: int) -> tuple[slice, ...]:
+    """The index of some positions in one sample's value."""
+    return (*[slice(None)] * len(layout.masks[field.mask or ()]), slice(start, stop))
+
+
+def _labels_of(mask: Path, layout: Layout) -> Path | None:
+    paths = (beside(mask, name) for name in LABELS)
+    return next((path for path in paths if layout.fields.get(path, Field()).mask), None)
+
+
+def _trim(mask: Path, is_real: np.ndarray, arrays: dict[Path, Any], traits: ModelTraits) -> tuple[Span, bool]:
+    width = is_real.shape[-1]
+    is_needed, reads_padding = is_real.copy(), False
+    for name in LABELS:
+        labels = arrays.get(beside(mask, name))
+        if getattr(labels, "shape", None) != is_real.shape:
+            continue
+        is_labelled = labels != IGNORED_LABEL
+        if (is_labelled & ~is_real).any():
             refuse(f"the padding has {name}, so the loss depends on how much there is. Set those to -100")
-    if "labels" in tokens:
-        # Such a label is predicted from the padding before it.
-        starts -= (
-            needs_padding := (starts > 0) & (tokens["labels"][range(len(starts)), starts] != IGNORED_LABEL)
-        )
-        if needs_padding.any() and not traits.isolates_padding and is_real.shape[1] <= traits.trims_up_to:
-            refuse(
-                "a row's first token has a label, which would be predicted from left padding. Set it to -100"
-            )
+        if name == "labels":
+            # Each label is predicted from the position before it.
+            is_needed[..., :-1] |= is_labelled[..., 1:]
+            reads_padding = bool((is_needed & ~is_real).any())
+    is_used = is_needed.reshape(len(is_needed), -1, width).any(1)
+    starts, stops = is_used.argmax(1), width - is_used[:, ::-1].argmax(1)
+    stops[~is_used.any(1)] = 1
+    is_read_from_the_left = (is_needed & (is_real.cumsum(-1) == 0)).any()
+    if is_read_from_the_left and not traits.isolates_padding and width <= traits.trims_up_to:
+        refuse("a row's first token has a label, which would be predicted from left padding. Set it to -100")
     if not traits.has_relative_positions:
         starts[:] = 0
-    if is_real.shape[1] > traits.trims_up_to:
-        if traits.trims_up_to and "position_ids" in tokens:
+    if width > traits.trims_up_to:
+        if traits.trims_up_to and beside(mask, "position_ids") in arrays:
             refuse("the model's rotary frequencies follow each batch's largest position_ids. Drop that field")
-        starts[:], stops[:] = 0, is_real.shape[1]
-    rows = [
-        Row(
-            {name: array[row, start:stop] for name, array in tokens.items()},
-            {k: v[row] for k, v in others.items()},
-        )
-        for row, (start, stop) in enumerate(zip(starts, stops, strict=True))
+        starts[:], stops[:] = 0, width
+    return Span(starts, stops, is_real), reads_padding
+
+
+def _fills(layout: Layout, arrays: dict[Path, Any], is_real: dict[Path, np.ndarray]) -> dict[Path, Any]:
+    fills = {}
+    for path, field in layout.fields.items():
+        if field.mask:
+            at_padding = arrays[path][~is_real[field.mask][..., field.is_shifted :]]
+            if at_padding.size and (at_padding == at_padding.flat[0]).all():
+                fills[path] = at_padding.flat[0]
+    return fills
+
+
+def usual_fills(layout: Layout, pad_token: int) -> dict[Path, Any]:
+    """For fields whose padding no batch shows. The others get 0."""
+    classes = [
+        path
+        for path, field in layout.fields.items()
+        if field.dtype == torch.int64 and "mask" not in str(path)
     ]
-    return rows, next(iter(tokens["input_ids"][~is_real][:1].tolist()), None)
-
-
-def count_labels(row: Row) -> int:
-    name = next((name for name in LABELS if name in row.tokens), None)
-    return int(count_targets(row.tokens[name])) if name else 0
-
-
-def is_left_padded(batch: Any) -> bool:
-    return not batch["attention_mask"][:, 0].all()
-
-
-def _sort_fields(batch: Mapping[str, Any], shape: torch.Size) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    tokens, others = {}, dict[str, Any]()
-    for name, value in batch.items():
-        is_tensor = (
-            isinstance(value, torch.Tensor) and value.dtype != torch.bfloat16 and not value.requires_grad
-        )
-        if is_tensor and name in PER_TOKEN and value.shape == shape:
-            tokens[name] = value.cpu().numpy()
-        elif is_tensor and value.shape == shape[:1]:
-            others[name] = value.cpu().numpy()
-        elif isinstance(value, list) and len(value) == shape[0] and all(type(each) is str for each in value):
-            others[name] = value
-        else:
-            refuse(
-                f"{name!r} is neither one of {', '.join(PER_TOKEN)}, nor one number or text for each row. Drop it"
-            )
-    if "input_ids" not in tokens:
-        refuse("input_ids has not the shape of attention_mask. Collate them alike")
-    return tokens, others
-
-
-def padded(rows: Sequence[Row], pad_token: int, at_least: int = 1) -> dict[str, Any]:
-    """Padded on the right, which moves no token."""
-    width, batch = max(at_least, *map(len, rows)), dict[str, Any]()
-    fills = {"input_ids": pad_token} | dict.fromkeys(LABELS, IGNORED_LABEL)
-    for name, first in rows[0].tokens.items():
-        array = np.full((len(rows), width), fills.get(name, 0), first.dtype)
-        for line, row in zip(array, rows, strict=True):
-            line[: len(row)] = row.tokens[name]
-        batch[name] = torch.from_numpy(array)
-    for name, first in rows[0].others.items():
-        values = [row.others[name] for row in rows]
-        batch[name] = values if type(first) is str else torch.from_numpy(np.array(values))
-    return batch
-
-
-def can_be_packed(row: Row) -> bool:
-    is_plain = not row.others and row.tokens.keys() == {"attention_mask", "input_ids", "labels"}
-    return is_plain and bool(row.tokens["attention_mask"].all())
-
-
-def packed(rows: Sequence[Row]) -> dict[str, Any]:
-    """One long row. transformers tells its parts by their positions, where there is neither a mask nor a cache."""
-    ids, labels = (np.concatenate([row.tokens[name] for row in rows]) for name in ("input_ids", "labels"))
-    positions = np.concatenate([np.arange(len(row)) for row in rows])
-    labels[positions == 0] = IGNORED_LABEL
-    fields = {"input_ids": ids, "labels": labels, "position_ids": positions}
-    batch = {name: torch.from_numpy(array)[None] for name, array in fields.items()}
-    return batch | document_lengths(batch["position_ids"][0]) | {"use_cache": False}
-
-
-def document_lengths(positions: torch.Tensor) -> dict[str, Any]:
-    """FlashAttention's arguments for one packed row. Without them, each layer reads the positions from the device."""
-    (starts,) = (positions.diff() != 1).nonzero(as_tuple=True)
-    bounds = torch.tensor([0, *(starts + 1).tolist(), len(positions)], dtype=torch.int32, device="cpu")
-    longest = int(bounds.diff().max())
-    return {
-        "cu_seq_lens_q": bounds,
-        "cu_seq_lens_k": bounds,
-        "max_length_q": longest,
-        "max_length_k": longest,
+    fills = {
+        path: IGNORED_LABEL for path in classes if any(word in str(path[-1]) for word in ("label", "target"))
     }
+    return fills | {beside(mask, IDS): pad_token for mask in layout.masks}
+
+
+def join(samples: Sequence[Sample], like: Any, layout: Layout, fills: Mapping[Path, Any], width: int) -> Any:
+    """A batch in the containers of `like`, padded on the right, which moves no token."""
+    leaves: dict[Path, Any] = {}
+    for path, field in layout.fields.items():
+        values = [sample.values[path] for sample in samples]
+        if field.mask:
+            rows = layout.masks[field.mask]
+            shape = (len(samples), *rows, width - field.is_shifted, *field.shape)
+            array = np.full(shape, fills.get(path, 0), values[0].dtype)
+            for line, value in zip(array, values, strict=True):
+                line[_at(layout, field, 0, value.shape[len(rows)])] = value
+            leaves[path] = to_tensor(array, field.dtype)
+        else:
+            leaves[path] = to_tensor(np.array(values), field.dtype) if field.dtype else values
+    media = images.join([sample.media for sample in samples])
+    return unflatten(like, leaves | layout.constants | {(name,): each for name, each in media.items()})
+
+
+def to_array(tensor: torch.Tensor) -> np.ndarray:
+    """NumPy has no bfloat16, so that becomes fp32, which holds it exactly."""
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def to_tensor(array: np.ndarray, dtype: torch.dtype | None) -> torch.Tensor:
+    return torch.from_numpy(array).to(dtype)

@@ -126,7 +126,7 @@ class Windows:
             yield from self._batches.device_windows(self._window_size, self._distribute, self._drops_last)
             return
         # Nothing is read ahead: the next batch may depend on this update, as a policy's rollouts do.
-        stream = Peekable(_marking_filler(self._batches, self._context))
+        stream = Peekable(marking_filler(self._batches, self._context))
         own = OwnStreamIterator(stream, self._window_size, self._context, looks_ahead=False)
         while True:
             on_device = self._distribute(own.next_window())
@@ -136,7 +136,7 @@ class Windows:
                 return
 
 
-def _marking_filler(batches: Iterable[Any], context: DataContext) -> Iterator[Any]:
+def marking_filler(batches: Iterable[Any], context: DataContext) -> Iterator[Any]:
     """Filler stays filler when a prepared loader is wrapped, as in `tqdm(loader)` or `zip(one, other)`."""
     iterator = iter(batches)
     while True:

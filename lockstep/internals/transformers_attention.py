@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils, modeling_utils
 
+from lockstep.internals.shared_patches import SharedPatches
 from lockstep.patches import do_nothing, patched
 
 # Before the name of an attention implementation: that one, between two all-to-alls.
@@ -22,6 +23,9 @@ _PREPROCESS_SIGNATURE = inspect.signature(masking_utils._preprocess_mask_argumen
 _observer: contextvars.ContextVar[tuple[Callable[..., Any], Callable[[bool], None]]] = contextvars.ContextVar(
     "mask_observer", default=(masking_utils._preprocess_mask_arguments, do_nothing)
 )
+
+
+_interception = SharedPatches()
 
 
 def plain_name(config: Any) -> str:
@@ -213,6 +217,46 @@ def _isolating(attend: Callable[..., Any]) -> Callable[..., Any]:
 
     vars(isolating)["isolates"] = True
     return isolating
+
+
+def intercept_attention(attend: Callable[..., Any]) -> Callable[[], None]:
+    """Each layer's call goes to `attend`, with the usual function first. Returns what ends that."""
+    functions = modeling_utils.ALL_ATTENTION_FUNCTIONS
+
+    def find(name: str, default: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(attend, type(functions).get_interface(functions, name, default))
+
+    return _interception.acquire(lambda: _interception.set(functions, "get_interface", find))
+
+
+def building_masks_with(config: Any, build: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    functions = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+    return patched(functions, "_local_mapping", functions._local_mapping | {plain_name(config): build})
+
+
+def window_of(mask_function: Any) -> tuple[int, int]:
+    """How many keys a query sees to its left and to its right, or -1 for all. No short trial would show a window."""
+    if mask_function is masking_utils.causal_mask_function:
+        return -1, 0
+    if mask_function is masking_utils.bidirectional_mask_function:
+        return -1, -1
+    maker, held = (
+        mask_function.__qualname__.partition(".")[0],
+        inspect.getclosurevars(mask_function).nonlocals,
+    )
+    if maker == "sliding_window_overlay":
+        return held["sliding_window"] - 1, -1
+    if maker == "sliding_window_bidirectional_overlay":
+        return held["sliding_window"], held["sliding_window"]
+    if maker == "and_masks":
+        sides = zip(*map(window_of, held["mask_functions"]), strict=True)
+        left, right = (min((each for each in side if each >= 0), default=-1) for side in sides)
+        return left, right
+    raise NotImplementedError(f"The mask of {maker} is no window.")
+
+
+def is_causal(model: nn.Module) -> bool:
+    return any(getattr(module, "is_causal", False) is True for module in model.modules())
 
 
 def _forward_of(module: nn.Module) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from lockstep.data import rows
+from lockstep.data import images, rows
 from lockstep.internals.transformers import is_cache
 from lockstep.models.kinds import (
     is_transformers_model,
@@ -42,25 +42,24 @@ def traits_of(models: list[nn.Module], *, sees_padding: bool) -> rows.ModelTrait
         return rows.ModelTraits(trims_up_to=0 if sees_padding else math.inf)
     configs = [model.config for model in inner]
     # Recurrent and convolutional layers see the padding, and prompts are put before it.
-    is_plain = all(map(_has_only_attention, inner)) and not any(
+    is_plain = all(map(has_only_attention, inner)) and not any(
         getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False) for model in models
     )
     from lockstep.internals.transformers_attention import plain_name
 
     attention = {plain_name(config) for config in configs}
-    is_known = is_plain and all(config.model_type in rows.PACKING_FAMILIES for config in configs)
     return rows.ModelTraits(
         has_relative_positions=is_plain and all(map(_has_plain_rotary_positions, configs)),
         isolates_padding=is_plain and attention == {"sdpa"},
-        keeps_packed_rows_apart=is_known and attention <= set(rows.PACKING_ATTENTION),
-        has_two_sequences=any(config.is_encoder_decoder for config in configs),
-        trims_up_to=0 if sees_padding else min(map(_longest_with_fixed_positions, configs)),
+        encodes_and_decodes=any(config.is_encoder_decoder for config in configs),
+        trims_up_to=0 if sees_padding else min(map(longest_with_fixed_positions, configs)),
         most_positions=min(getattr(c, "max_position_embeddings", None) or 0 for c in configs) or None,
         pad_token=getattr(configs[0], "pad_token_id", None) or 0,
+        media_tokens={each.token: getattr(configs[0], each.token, None) for each in images.MEDIA},
     )
 
 
-def _longest_with_fixed_positions(config: Any) -> float:
+def longest_with_fixed_positions(config: Any) -> float:
     """Beyond it, LongRoPE and dynamic scaling change all positions' frequencies, which no short trial shows."""
     config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
@@ -74,7 +73,7 @@ def _longest_with_fixed_positions(config: Any) -> float:
     return min(limits)
 
 
-def _has_only_attention(model: Any) -> bool:
+def has_only_attention(model: Any) -> bool:
     kinds = set(getattr(model.config, "layer_types", None) or ())
     has_convolutions = any(isinstance(module, nn.Conv1d) for module in model.modules())
     return not has_convolutions and kinds <= {"full_attention", "sliding_attention"}

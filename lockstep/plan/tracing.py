@@ -31,8 +31,8 @@ from lockstep.plan.workload import JOB, Workload
 from lockstep.pytree import tensors_in
 from lockstep.rng import CPU
 from lockstep.transforms.float8 import multiply_with
-from lockstep.transforms.fused_loss import rows_in_chunk
 from lockstep.transforms.language_calls import LanguageModelCalls
+from lockstep.transforms.output_layer import rows_in_chunk
 from lockstep.transforms.precision import HalfPrecisionLayers, autocast, widen
 from lockstep.transforms.recompute import ActivationCheckpointing
 

@@ -31,11 +31,12 @@ from lockstep.data.context import DataContext
 from lockstep.data.counts import count_labels, count_tokens
 from lockstep.data.distribute import Weight
 from lockstep.data.loader import PreparedLoader
+from lockstep.data.mapping import map_batches
 from lockstep.data.regrouping import Regrouper
 from lockstep.data.windows import Windows, updates_per_epoch
 from lockstep.errors import ConfigError, RankMismatchError, suggest, warn
 from lockstep.models.buffer_rules import RULES
-from lockstep.models.language_models import has_shifted_labels, has_unshifted_labels, traits_of
+from lockstep.models.language_models import has_shifted_labels, has_unshifted_labels
 from lockstep.parallel.sequence.group import unsplit
 from lockstep.ranks import live
 from lockstep.ranks.communicator import Communicator
@@ -48,13 +49,13 @@ from lockstep.strategies.backends.replicated import ReplicatedBackend
 from lockstep.strategies.backends.split import SplitBackend
 from lockstep.strategies.current import also_on_class
 from lockstep.strategies.tracking import Trackers
-from lockstep.strategies.training import editing, sync
+from lockstep.strategies.training import editing, scoring, sync
 from lockstep.strategies.training.average import Decay, ExponentialAverage
-from lockstep.strategies.training.costs import estimate_costs
 from lockstep.strategies.training.gather_for_loss import join_rows, refusing_gradients
 from lockstep.strategies.training.optimizers import recipes, schedules
 from lockstep.strategies.training.planning import PrepareOptions
 from lockstep.strategies.training.preparation import Models, Optimizers
+from lockstep.strategies.training.regrouping import create_regrouper
 from lockstep.strategies.training.router import FORWARD_PREFIX
 from lockstep.strategies.training.state import TrainingState
 from lockstep.strategies.training.step import StepResult
@@ -668,31 +669,28 @@ class DistributedStrategy(abc.ABC):
         if steps is not None:
             _require_count(steps, "accumulate's steps")
         _require(drop_last, bool, "accumulate(loader, drop_last=True)")
-        prepared = [update.model for update in self._training.updates]
-        trained = [model.module for model in prepared]
+        trained = [update.model.module for update in self._training.updates]
         # One of the two counts a causal language model's labels, and the other those of all other kinds.
         misfits = {count_tokens: has_unshifted_labels, count_labels: has_shifted_labels}
         is_misfit = any(weight is count and any(map(is_kind, trained)) for count, is_kind in misfits.items())
-        regroup = None
-        max_tokens = self.config.max_tokens if max_tokens is None else max_tokens
-        if max_tokens is not None:
-            _require_count(max_tokens, "accumulate's max_tokens")
-            costs = estimate_costs(prepared, fuses_loss=self.config.fused_loss)
-            traits = traits_of(trained, sees_padding=any(model.sees_padding for model in prepared))
-            regroup = Regrouper(
-                limit=max_tokens, weight=weight, traits=traits, costs=costs, context=self._data
-            )
         windows = Windows(
             batches,
             weight=weight,
             steps=steps,
             context=self._data,
             drop_last=drop_last,
-            regroup=regroup,
+            regroup=self._regrouper(max_tokens, weight),
             yields_to_own_loss=is_misfit,
         )
         self._training.backend.epoch_length = functools.partial(updates_per_epoch, windows)
         return windows
+
+    def _regrouper(self, max_tokens: int | None, weight: Weight | None) -> Regrouper | None:
+        limit = self.config.max_tokens if max_tokens is None else max_tokens
+        if limit is None:
+            return None
+        _require_count(limit, "max_tokens")
+        return create_regrouper(self._training.models, limit, weight, self._data)
 
     def no_sync(self, model: Models = None) -> contextlib.AbstractContextManager[None]:
         """A context whose backward passes put off their gradient reduction. Results don't change.
@@ -907,6 +905,71 @@ class DistributedStrategy(abc.ABC):
         """
         self._training.update_of(optimizer, "prepare_optimizer_update(optimizer)")
         return contextlib.nullcontext()
+
+    # Post-training
+
+    def log_probs(
+        self, model: nn.Module, batch: Mapping[str, Any], *, temperature: float = 1.0, entropy: bool = False
+    ) -> Any:
+        """Each token's log-probability given those before it, without whole logits. Differentiable and collective.
+
+        Args:
+            model: A prepared causal language model, trained or frozen.
+            batch: Its `input_ids`, and any other fields that the model takes, such as `attention_mask`,
+                `position_ids` and images. Tokens whose `labels` are -100 are not scored.
+            temperature: The logits are divided by it.
+            entropy: Also return the entropy of the distribution that each token was scored under.
+
+        Returns:
+            An fp32 tensor shaped like `input_ids`, or with `entropy` a pair of them. They are 0 at a row's first
+            token, on padding, and where the labels are -100.
+
+        Raises:
+            ConfigError: The model is not prepared, has no output layer or needs its whole logits, the batch lacks
+                `input_ids`, or `temperature` is not above 0.
+
+        Examples:
+            >>> bigrams = strategy.prepare_eval(nn.Sequential(nn.Embedding(8, 4), nn.Linear(4, 8)))
+            >>> strategy.log_probs(bigrams, {"input_ids": torch.tensor([[3, 1, 4]])}) < 0
+            tensor([[False,  True,  True]])
+        """
+        prepared = self._training.current(model, "log_probs(model, batch)")
+        if not (_is_number(temperature) and 0 < temperature < math.inf):
+            raise ConfigError(f"log_probs' temperature must be a number above 0, not {temperature!r}.")
+        _require(entropy, bool, "log_probs(model, batch, entropy=True)")
+        group = self._training.sequence_group
+        scores = scoring.log_probs(prepared, batch, group, temperature=float(temperature), entropy=entropy)
+        return (scores["log_probs"], scores["entropy"]) if entropy else scores["log_probs"]
+
+    def map(
+        self, fn: Callable[[Any], T], batches: Iterable[Any], *, max_tokens: int | None = None
+    ) -> list[T]:
+        """Call `fn` without gradients on this rank's `batches`, of which ranks may have any number. Collective.
+
+        Args:
+            fn: Takes a batch on the device. With `max_tokens` it returns a tensor or a list with an entry for each
+                row, or a container of those.
+            batches: A prepared loader, or any iterable of this rank's own batches.
+            max_tokens: Regroup the rows as `accumulate` does. None is the strategy's option.
+
+        Returns:
+            One result for each of `batches`, as if `fn` had been called on it. After regrouping, a result for each
+            position has the batch's own shape again, with 0 at its padding.
+
+        Raises:
+            ConfigError: A batch can't be regrouped, or a result has no entry for each row.
+
+        Examples:
+            >>> ids = torch.tensor([[5, 6, 7], [8, 0, 0]])
+            >>> batch = {"input_ids": ids, "attention_mask": ids > 0}
+            >>> strategy.map(lambda batch: batch["input_ids"] + 1, [batch], max_tokens=3)
+            [tensor([[6, 7, 8],
+                    [9, 0, 0]])]
+        """
+        self._training.require_running()
+        if not callable(fn):
+            raise ConfigError(f"map's first argument is a function, not {fn!r}. Call it as map(fn, batches).")
+        return map_batches(fn, batches, self._regrouper(max_tokens, None), self._data)
 
     # Evaluation
 

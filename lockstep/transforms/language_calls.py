@@ -12,7 +12,6 @@ from lockstep.data.batches import IGNORED_LABEL, to_device
 from lockstep.data.counts import count_targets
 from lockstep.data.host_copies import host_copy
 from lockstep.data.origins import is_as_added, origin_of
-from lockstep.data.rows import document_lengths
 from lockstep.internals.torch import swap_compiler
 from lockstep.internals.transformers import CACHE_ARGUMENTS, replace_loss, uses_the_standard_loss
 from lockstep.models.divisors import Count, find_terms, mark_divisor
@@ -108,6 +107,19 @@ class LanguageModelCalls(ModelTransform):
         has_padding = None if known is None or known.ndim != 2 else not known.all()
         with internals.told_by_the_host(mask, has_padding=has_padding, is_packed=is_packed):
             yield changed
+
+
+def document_lengths(positions: torch.Tensor) -> dict[str, Any]:
+    """FlashAttention's arguments for one packed row. Without them, each layer reads the positions from the device."""
+    (starts,) = (positions.diff() != 1).nonzero(as_tuple=True)
+    bounds = torch.tensor([0, *(starts + 1).tolist(), len(positions)], dtype=torch.int32, device="cpu")
+    longest = int(bounds.diff().max())
+    return {
+        "cu_seq_lens_q": bounds,
+        "cu_seq_lens_k": bounds,
+        "max_length_q": longest,
+        "max_length_k": longest,
+    }
 
 
 def _unsliced(tensor: Any) -> Any:

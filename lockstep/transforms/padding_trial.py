@@ -1,6 +1,8 @@
 """Whether a model's results depend on its padding, told by trying it on two short rows."""
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,11 +12,30 @@ from lockstep.models.kinds import (
     is_transformers_model,
     without_peft,
 )
+from lockstep.patches import Patches
 from lockstep.pytree import tensors_in
 from lockstep.ranks.communicator import Communicator
-from lockstep.rng import ForkedRng
+from lockstep.rng import ForkedRng, restoring_rng_state
 
 WIDTH, LENGTH = 8, 4
+
+
+@contextlib.contextmanager
+def on_trial(model: nn.Module) -> Iterator[None]:
+    """In eval mode, uncompiled and without gradients. The RNG state stays as it was."""
+    with (
+        Patches() as patches,
+        torch.no_grad(),
+        torch.compiler.set_stance("force_eager"),
+        restoring_rng_state(),
+    ):
+        for module in model.modules():
+            patches.set(module, "training", False)
+        yield
+
+
+def has_experts(model: nn.Module) -> bool:
+    return any("expert" in name for name, _ in model.named_modules())
 
 
 def sees_padding(model: nn.Module, comm: Communicator, compute: torch.dtype) -> bool:
@@ -31,20 +52,14 @@ def sees_padding(model: nn.Module, comm: Communicator, compute: torch.dtype) -> 
     }
     if not is_callable or getattr(config, "is_encoder_decoder", False):
         return False
-    modes = {module: module.training for module in model.modules()}
     try:
-        for module in modes:
-            module.training = False
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        with on_trial(model):
             is_seen = _try(model, config, comm.device, compute)
     except Exception:
         # A model of the user's own may need more than these two arguments, whatever its signature says.
         if is_transformers_model(inner):
             raise
         is_seen = False
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
     return any(flag for (flag,) in comm.roll_call("accumulate, trying the model's padding", [is_seen]))
 
 
@@ -72,6 +87,5 @@ def _try(model: nn.Module, config: Any, device: torch.device, compute: torch.dty
     # At one shape there is no rounding to hide behind, unless experts group the tokens anew. A classifier may find
     # a row's end by its padding tokens, so those can only be changed under a model with a result for each position.
     if usual and usual[0].ndim > 2:
-        has_experts = any("expert" in name for name, _ in model.named_modules())
-        is_seen |= differ(usual, outputs(ids, WIDTH), rounding if has_experts else 0)
+        is_seen |= differ(usual, outputs(ids, WIDTH), rounding if has_experts(model) else 0)
     return is_seen

@@ -24,9 +24,10 @@ from tests.support.ranks import on_ranks
 )
 def test_each_row_goes_to_one_micro_batch_within_the_limit(lengths, ranks, limit, pads):
     levelled = balance.balance_loads(lengths, ranks, limit, overhead=8, pads=pads)
+    packed = balance.balance_loads(lengths, ranks, limit, overhead=8, extras=lengths, is_padding_free=True)
     for plan, positions in [
         (levelled, lambda x: len(x) * max(x)),
-        (balance.pack(lengths, ranks, limit), sum),
+        (packed, lambda x: len(x) * max(x)),
     ]:
         groups = list(itertools.chain(*plan))
         assert len(plan) == ranks
@@ -80,7 +81,7 @@ def test_what_cannot_be_regrouped_raises_on_every_rank():
     good = default_collate(ragged(2))
     cases = {
         "attention_mask": ({"input_ids": good["input_ids"], "labels": good["labels"]}, lockstep.count_tokens),
-        "'pixel_values'": (good | {"pixel_values": torch.ones(2, 24)}, lockstep.count_tokens),
+        "'pixel_values'": (good | {"pixel_values": torch.ones(3, 24)}, lockstep.count_tokens),
         "the padding has labels": (good | {"labels": good["input_ids"]}, lockstep.count_tokens),
         "predicted from left padding": (default_collate(ragged(2, "left", 0)), lockstep.count_tokens),
         "different fields": (good | {"source": torch.ones(2)}, lockstep.count_tokens),

@@ -7,8 +7,6 @@ import torch
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-import lockstep
-from lockstep.data import rows
 from lockstep.patches import patched
 from tests.support import models
 from tests.support.gpu_activity import counting_waits
@@ -49,8 +47,6 @@ def test_an_update_of_a_llama_waits_once_and_matches(backend, size, options):
 
     def run(strategy):
         waits = {name: count(strategy, *case) for name, case in CASES.items()}
-        with patched(rows, "PACKING_ATTENTION", ("sdpa",)):
-            waits["packing"] = count(strategy, ragged(36), 32, lockstep.count_tokens)
         return waits, {name: train(strategy, each) for name, each in jobs.items()}
 
     def without_cache(model, batch):

@@ -1,7 +1,6 @@
 """`max_tokens` and `fused_loss` give the update of plain PyTorch on the padded batches."""
 
 import contextlib
-import dataclasses
 
 import pytest
 import torch
@@ -9,9 +8,8 @@ import transformers
 from torch.utils.data import DataLoader, default_collate
 
 import lockstep
-from lockstep.data import rows
 from lockstep.patches import patched
-from lockstep.transforms import fused_loss
+from lockstep.transforms import output_layer
 from tests.support import models
 from tests.support.less_work import BOTH, family, job, lora_on_the_head, own_loss, ragged
 from tests.support.parity import (
@@ -30,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings("error::lockstep.LockstepWarning")
 
 @pytest.fixture(autouse=True)
 def _several_chunks(monkeypatch):
-    monkeypatch.setattr(fused_loss, "rows_in_chunk", lambda *_: 5)
+    monkeypatch.setattr(output_layer, "rows_in_chunk", lambda *_: 5)
 
 
 @pytest.mark.default_cases("zero3-2", "fsdp-tight-2")
@@ -73,19 +71,6 @@ def test_rows_keep_what_their_loss_depends_on():
         "absolute positions": job(max_tokens=20, build=models.tiny_gpt2),
     }
     assert_all_match(jobs, "ddp")
-
-
-def test_packed_rows_match(monkeypatch):
-    # This kernel keeps them apart too, by a mask, and it runs on a CPU.
-    monkeypatch.setattr(rows, "PACKING_ATTENTION", ("sdpa",))
-
-    def loss(model, batch):
-        assert batch["input_ids"].shape[0] == 1 == batch["position_ids"].shape[0]
-        return own_loss(model, batch)
-
-    plain = job(max_tokens=30)
-    packing = dataclasses.replace(plain, loss=loss)
-    assert_matches(on_ranks("fsdp", 2, train, packing, global_batch_size=12, fused_loss=True)[0], plain)
 
 
 @pytest.mark.parametrize(("backend", "size"), [("fsdp", 2), pytest.param("ddp", 4, marks=pytest.mark.full)])
@@ -198,7 +183,7 @@ def test_in_fp16_a_fused_loss_skips_the_updates_that_a_plain_one_does():
             strategy.zero_grad(optimizer)
         return found
 
-    with patched(fused_loss, "rows_in_chunk", lambda *_: 2000):
+    with patched(output_layer, "rows_in_chunk", lambda *_: 2000):
         plain, fused = (
             on_ranks("local", 1, skips, mixed_precision="fp16", fused_loss=on)[0] for on in (False, True)
         )
@@ -266,10 +251,3 @@ def test_packed_documents_never_see_each_other(options):
 
     for logits in on_ranks("ddp", 2, run, **options)[0]:
         assert distance(logits, apart) <= TOLERANCE
-
-
-def test_packed_rows_carry_their_lengths():
-    parts, _ = rows.split(default_collate(ragged(3)), rows.ModelTraits())
-    batch, lengths = rows.packed(parts), [len(part) for part in parts]
-    assert batch["cu_seq_lens_q"].diff().tolist() == batch["cu_seq_lens_k"].diff().tolist() == lengths
-    assert (batch["cu_seq_lens_q"].dtype, batch["max_length_q"]) == (torch.int32, max(lengths))

@@ -16,7 +16,7 @@ from lockstep.checkpointing.numbered import saved_at
 from lockstep.errors import CheckpointError, ConfigError, warn
 from lockstep.integrations.accelerate import Accelerator
 from lockstep.integrations.bridge.core import make_plain, prepared_relatives
-from lockstep.integrations.transformers import callbacks, resuming
+from lockstep.integrations.transformers import callbacks, regrouping, resuming
 from lockstep.internals import trainer as internals
 from lockstep.models.kinds import is_peft_model, is_transformers_model
 from lockstep.patches import Patches, do_nothing, patched
@@ -80,6 +80,9 @@ class _LockstepTrainer(Trainer):
 
     _strategy_spec: Any
     _lacks_saved_weights = True
+    # Whether `max_tokens` regroups the rows of each update, once that is known.
+    _regroups: bool | None = None
+    _waiting_batches: list[Any]
     model: Any
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -143,6 +146,11 @@ class _LockstepTrainer(Trainer):
                 f"TrainingArguments set a global batch of {batch}, and its accumulation. Leave global_batch_size and "
                 'gradient_accumulation_steps out of the strategy ("auto" in a file).'
             )
+        if config.max_tokens and self.args.neftune_noise_alpha is not None:
+            raise ConfigError(
+                "NEFTune's noise depends on the padded length of a batch, which max_tokens changes. Leave one of them "
+                "out."
+            )
         accelerator.leave_batches_to_the_caller()
         accelerator.wraps_models = False
         return accelerator
@@ -193,7 +201,7 @@ class _LockstepTrainer(Trainer):
             )
         elif resume_from_checkpoint:
             resuming.require_checkpoint(Path(resume_from_checkpoint))
-        self._lacks_saved_weights = False
+        self._lacks_saved_weights, self._regroups = False, None
         with callbacks.keeping_ranks_together(self.callback_handler, bridge):
             output = super().train(resume_from_checkpoint, *args, **kwargs)
         self.accelerator.wait_for_everyone()
@@ -226,6 +234,23 @@ class _LockstepTrainer(Trainer):
                 bridge.add_model(model)
                 bridge.add_model(nn.ParameterList(others))
         return super()._wrap_model(model, training, *args, **kwargs)
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        if self._regroups is None:
+            self._regroups = bool(self.accelerator.strategy.config.max_tokens) and self.is_in_train
+            self._regroups = self._regroups and regrouping.has_summed_loss(self, num_items_in_batch)
+        if not (self._regroups and self.is_in_train):
+            return super().training_step(model, inputs, num_items_in_batch)
+        self._waiting_batches.append(inputs)
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        batches, self._waiting_batches = self._waiting_batches, []
+        return regrouping.train_on_regrouped(self, super().training_step, model, batches, num_items_in_batch)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        # A callback may have stopped the last update halfway.
+        self._waiting_batches = []
+        return super().get_batch_samples(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         if not self.is_in_train:

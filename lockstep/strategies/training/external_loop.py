@@ -14,7 +14,9 @@ from lockstep.checkpointing import CheckpointHandle
 from lockstep.checkpointing.parts.export_recipe import export_metadata
 from lockstep.checkpointing.parts.state_dict import memory_of
 from lockstep.checkpointing.parts.weights import state_dict_keys
-from lockstep.errors import ConfigError
+from lockstep.data.mapping import restore
+from lockstep.data.regrouping import Regrouped
+from lockstep.errors import ConfigError, warn
 from lockstep.models.parameters import ParamInfo
 from lockstep.patches import Patches, patched
 from lockstep.strategies.guards.access import link_of
@@ -22,9 +24,13 @@ from lockstep.strategies.guards.state_dicts import host_values
 from lockstep.strategies.training.model import PreparedModel
 from lockstep.strategies.training.norms import norm_term
 from lockstep.strategies.training.optimizers.prepared import parameters_of
+from lockstep.strategies.training.regrouping import create_regrouper, skip_padding
 from lockstep.strategies.training.state import TrainingState
 from lockstep.strategies.training.step import StepResult, StepState
 from lockstep.strategies.training.sync import sync_optimizer
+from lockstep.strategies.training.trl_head import serve_fused_heads
+from lockstep.transforms.fused_loss import find_heads
+from lockstep.transforms.output_layer import chunked_layers
 
 
 class ExternalLoop:
@@ -35,7 +41,8 @@ class ExternalLoop:
         self.steps_in_its_own_way = state.backend.keeps_own_weights
         self.on_shutdown = state.on_shutdown
         self.is_mid_update = state.is_mid_update
-        self._state = state
+        self._state, self._data = state, state.data
+        self._has_checked_options = self._has_regrouped = False
 
     @property
     def is_over(self) -> bool:
@@ -47,9 +54,16 @@ class ExternalLoop:
 
     # Models
 
-    def preparing(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
         """What is prepared inside keeps the other library's seeding and buffers, and serves calls of single ranks."""
-        return patched(self._state, "is_bridged", True)
+        earlier = [model.module for model in self._state.models]
+        with patched(self._state, "is_bridged", True):
+            yield
+        for model in self._state.models:
+            if model.module not in earlier and (self._data.config.max_tokens or self._data.config.fused_loss):
+                model.extend(serve_fused_heads)
+        self._skip_padding()
 
     def extend(self, module: nn.Module, change: Callable[[Patches], None]) -> None:
         """Change a prepared model until it is released, also where it is prepared again meanwhile."""
@@ -96,9 +110,13 @@ class ExternalLoop:
         """Of a model's several optimizers, this one alone. Collective."""
         update = self._state.update_of(optimizer, "prepare(model, optimizer), and then step()")
         only = self._state.live_optimizer(optimizer) if len(update.given) > 1 else None
+        self._check_options()
         self.requests.go_on()
         result = self._state.step(update, max_grad_norm, only)
         self.requests.is_amid_update = self.is_mid_update() or only is not None
+        if not self.requests.is_amid_update:
+            # A model may have been prepared again.
+            self._skip_padding()
         return result
 
     def is_local(self, optimizer: Optimizer) -> bool:
@@ -181,6 +199,47 @@ class ExternalLoop:
             for update in self._state.updates
         }
         return {update: params for update, params in chosen.items() if params}
+
+    # Less work
+
+    def _skip_padding(self) -> bool:
+        """Whether any model does. Only a gradient shows whether the loop reads padding, so others keep theirs."""
+        if not (limit := self._data.config.max_tokens):
+            return False
+        models = list(self._state.models)
+        return any(
+            [skip_padding(each, torch.is_grad_enabled, self._data.warn_once, limit) for each in models]
+        )  # noqa: C419
+
+    def _check_options(self) -> None:
+        """Before the first update."""
+        if self._has_checked_options:
+            return
+        config = self._data.config
+        if config.max_tokens and not (self._has_regrouped or self._skip_padding()):
+            raise ConfigError(
+                "max_tokens can do nothing here: this loop's batches can't be regrouped without changing its result, "
+                "and none of its models can skip padding. Leave it out, or use Lockstep's own loop."
+            )
+        heads = [head for model in self._state.models if model.trained for head in find_heads(model.module)]
+        if config.fused_loss and heads and chunked_layers.isdisjoint(heads):
+            warn(
+                "fused_loss has had no effect on this update: the loop computes its loss by itself, and not by calling "
+                "the model with labels."
+            )
+        self._has_checked_options = True
+
+    def regroup(self, batches: list[Any]) -> Regrouped:
+        """All of this rank's batches for one update. Collective."""
+        self._has_regrouped = True
+        self.requests.sync()
+        regrouper = create_regrouper(self._state.models, self._data.config.max_tokens or 0, None, self._data)
+        return regrouper(batches, None, batches[0])
+
+    def restore(self, results: list[dict[str, Any]], regrouped: Regrouped) -> list[dict[str, Any]]:
+        """From values for each position of this rank's rounds, to those of the batches that it gave. Collective."""
+        kinds: dict[Any, int | None] = {(name,): 0 for name in results[0]}
+        return restore(results[: len(regrouped.batches)], regrouped, kinds, results[0], self._data)
 
     # Checkpoints
 

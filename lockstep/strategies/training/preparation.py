@@ -61,7 +61,7 @@ class PreparedModels:
         self.is_over = False
         # Whether the models that are prepared now are for another library's loop.
         self.is_bridged = False
-        self._data = data
+        self.data = self._data = data
         self._options: dict[nn.Module, PrepareOptions] = {}
 
     @property

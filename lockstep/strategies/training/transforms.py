@@ -35,7 +35,9 @@ def transforms_for(plan: ModelPlan, backend: Backend, loss_factor: Callable[[], 
         KeepRecurrentLayout() if backend.shards_optimizer else None,
         *(split for split in plan.splits if split.cuts_weights),
         HalfPrecisionLayers(plan.comm.device) if is_half else None,
-        FusedLoss(sharded_blocks, loss_factor, compiles=config.compile) if fuses_loss else None,
+        FusedLoss(sharded_blocks, loss_factor, plan.mesh.tensor, compiles=config.compile)
+        if fuses_loss
+        else None,
         *(split for split in plan.splits if not split.cuts_weights),
         LanguageModelCalls(config.compile, fuses_loss=fuses_loss, separates_documents=not plan.is_bridged),
         CompileBlocks(recomputes, has_collectives=plan.mesh.tensor.size > 1) if config.compile else None,
