@@ -1,4 +1,4 @@
-"""Which of a vision-language batch's images and videos belong to which row, in the layouts of transformers' processors."""
+"""Which of a batch's images and videos belong to which row, in the layouts of transformers' processors."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

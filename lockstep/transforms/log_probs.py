@@ -109,8 +109,8 @@ class Targets:
 
     def select(self, output: Any) -> LazyLogits:
         """The model's logits at these positions. A learned prompt may come before them."""
-        logits = getattr(output, "logits", output)
-        logits = next((each for each in (children(logits) or {0: logits}).values() if _is_lazy(each)), None)
+        members = [getattr(output, "logits", output), *(children(output) or {}).values()]
+        logits = next((each for each in members if isinstance(each, LazyLogits)), None)
         if logits is None or len(logits.shape) != 3:
             raise ConfigError(NO_LOGITS.format("it returns something else"))
         hidden = logits.hidden[:, -self.shape[1] :].flatten(0, 1).index_select(0, self.places)
@@ -128,7 +128,3 @@ class Targets:
             name: each.new_zeros(self.shape.numel()).index_copy(0, self.places, each).view(self.shape)
             for name, each in scores.items()
         }
-
-
-def _is_lazy(value: object) -> bool:
-    return isinstance(value, LazyLogits)

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from lockstep.errors import ConfigError
 from lockstep.internals.torch import forward_pre_hooks, keeps_graph, own_parameters
 from lockstep.parallel.splits import LAYER_WEIGHTS
-from lockstep.patches import patched
+from lockstep.patches import Hook, patched
 from lockstep.ranks.functional import all_reduce_grad
 from lockstep.ranks.mesh import MeshDim
 from lockstep.rng import capture_torch_rng_state, restore_torch_rng_state, restoring_rng_state
@@ -54,7 +54,7 @@ def check_output_layer(head: nn.Module, sharded_blocks: Sequence[nn.Module], fea
             f"{feature} needs the output layer until the pass ends, but fsdp_config shards it by itself. Wrap by "
             "transformer_layer_cls_to_wrap."
         )
-    if any(map(forward_pre_hooks, head.modules())):
+    if any(not isinstance(hook, Hook) for module in head.modules() for hook in forward_pre_hooks(module)):
         raise ConfigError(f"{feature} can't run the output layer's forward pre-hooks. Remove them.")
 
 

@@ -1,5 +1,6 @@
 """Rows of unequal lengths, and language models whose output layers differ."""
 
+import contextlib
 import functools
 
 import peft
@@ -69,3 +70,30 @@ BOTH = {
     "soft-capping": job(max_tokens=20, build=family("gemma2", head_dim=4, final_logit_softcapping=0.2)),
     "LoRA on the head": job(max_tokens=20, build=lora_on_the_head),
 }
+
+
+@contextlib.contextmanager
+def counting_positions(model):
+    """The positions of each call of the model's first block in training."""
+    first = next(each for each in model.modules() if isinstance(each, torch.nn.ModuleList))[0]
+    counts = []
+
+    def count(_, args):
+        counts.extend([args[0].shape[:2].numel()] * torch.is_grad_enabled())
+
+    with first.register_forward_pre_hook(count):
+        yield counts
+
+
+def plain_log_probs(model, batch, temperature=1.0):
+    """Each token's log-probability and entropy, from whole logits."""
+    ids, mask, positions = batch["input_ids"], batch.get("attention_mask"), batch.get("position_ids")
+    given = {name: batch[name] for name in ("attention_mask", "position_ids") if name in batch}
+    every = (model(ids, **given, use_cache=False).logits[:, -ids.shape[1] : -1] / temperature).log_softmax(-1)
+    is_scored = batch.get("labels", ids)[:, 1:] != -100
+    if mask is not None:
+        is_scored &= (mask[:, 1:] * mask[:, :-1]).bool()
+    elif positions is not None:
+        is_scored &= positions[:, 1:] > 0
+    scores = every.gather(2, ids[:, 1:, None])[..., 0], -(every.exp() * every).sum(-1)
+    return [torch.nn.functional.pad(each * is_scored, (1, 0)) for each in scores]

@@ -1,6 +1,7 @@
 """What `max_tokens` needs to know of the prepared models: what their parts cost, and what their padding does."""
 
 import dataclasses
+import inspect
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -27,9 +28,8 @@ def create_regrouper(
 ) -> Regrouper:
     """For batches that the trained `models` get, and perhaps frozen language models too. Collective."""
     trained = [model for model in models if model.trained]
-    readers = [model for model in models if model.trained or _takes_one_sequence(model.module)] or list(
-        models
-    )
+    frozen = [model for model in models if not model.trained and _takes_one_sequence(model.module)]
+    readers = trained + frozen or list(models)
     skips = [skip_padding(model, data.skips_padding) for model in readers]
     traits = traits_of(
         [model.module for model in readers], sees_padding=any(each.sees_padding for each in readers)
@@ -44,9 +44,9 @@ def create_regrouper(
 
 
 def _takes_one_sequence(module: nn.Module) -> bool:
-    inner = without_peft(module)
-    is_text_model = is_transformers_model(inner) and inner.main_input_name == "input_ids"
-    return is_text_model and not inner.config.is_encoder_decoder
+    inner = transformers_models(module)
+    takes_ids = any("input_ids" in inspect.signature(type(each).forward).parameters for each in [module, *inner])
+    return takes_ids and not any(each.config.is_encoder_decoder for each in inner)
 
 
 def skip_padding(
