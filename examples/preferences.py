@@ -20,23 +20,19 @@ LENGTH = 32
 BETA = 0.1
 
 
-def build_pairs(count: int) -> list[dict[str, torch.Tensor]]:
+def build_pairs(count: int) -> list[dict]:
     text = " ".join(topics["types"].split()).encode("ascii", "ignore")
     passages = [text[start : start + LENGTH] for start in range(0, count * LENGTH, LENGTH)]
-    return [{"chosen": torch.tensor(list(p)), "rejected": torch.tensor(list(p.upper()))} for p in passages]
-
-
-def log_probability(model: torch.nn.Module, ids: torch.Tensor) -> torch.Tensor:
-    logits = model(ids).logits[:, :-1]
-    return -F.cross_entropy(logits.transpose(1, 2), ids[:, 1:], reduction="none").sum(dim=1)
+    sides = [{"chosen": passage, "rejected": passage.upper()} for passage in passages]
+    return [{side: {"input_ids": torch.tensor(list(text))} for side, text in pair.items()} for pair in sides]
 
 
 def margin(
-    policy: torch.nn.Module, reference: torch.nn.Module, batch: dict[str, torch.Tensor]
+    strategy: lockstep.DistributedStrategy, policy: torch.nn.Module, reference: torch.nn.Module, batch: dict
 ) -> torch.Tensor:
     """How much more than the reference the policy prefers the chosen text."""
     chosen, rejected = (
-        log_probability(policy, batch[side]) - log_probability(reference, batch[side])
+        (strategy.log_probs(policy, batch[side]) - strategy.log_probs(reference, batch[side])).sum(dim=1)
         for side in ("chosen", "rejected")
     )
     return BETA * (chosen - rejected)
@@ -54,13 +50,15 @@ def main(strategy_name: str) -> list[float]:
         losses = []
         for window in strategy.accumulate(training):
             for batch in window:
-                strategy.backward(-F.logsigmoid(margin(policy, reference, batch)).mean(), policy)
+                strategy.backward(-F.logsigmoid(margin(strategy, policy, reference, batch)).mean(), policy)
             losses.append(strategy.step(optimizer, max_grad_norm=1.0).loss)
             strategy.zero_grad(optimizer)
             strategy.print(f"update {len(losses):2d}  loss {losses[-1]:.5f}")
 
         with torch.no_grad():
-            margins = torch.cat([strategy.gather_for_metrics(margin(policy, reference, b)) for b in held_out])
+            margins = torch.cat(
+                [strategy.gather_for_metrics(margin(strategy, policy, reference, b)) for b in held_out]
+            )
         strategy.print(
             f"The policy prefers the chosen text in {int((margins > 0).sum())} of {len(margins)} new pairs."
         )

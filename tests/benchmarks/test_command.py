@@ -71,8 +71,19 @@ def test_less_work_has_each_part_and_its_losses_agree(run):
     assert rows(output, "Accelerate")[0][0] == "1.00 (1.00 to 1.00)"
     ways = ("group_by_length", "batch_rebalance", "flattened")
     assert max(number(rows(output, f"Trainer, {way}")[0][1]) for way in ways) == 1
-    for name in ("Lockstep, both options, fsdp", "16 tokens, 256 words", "a list", "a prepared loader"):
+    for name in ("Lockstep, both options, fsdp", "SFTTrainer under Lockstep, ddp", "16 tokens, 256 words"):
         assert number(rows(output, name)[0][-1]) > 0
+
+
+def test_rollouts_has_each_part_and_its_losses_agree(run):
+    output = run("rollouts --tiny --updates 1 --rounds 1")
+    for name in ("TRL under Lockstep, ddp", "Lockstep's loop, fsdp", "16 tokens, 256 words"):
+        assert number(rows(output, name)[0][-1]) > 0
+
+
+def test_regrouping_levels_the_ranks_of_a_large_job(run):
+    [[_, _, before, after]] = rows(run("regrouping --ranks 8,64 --rounds 1"), "64")
+    assert number(after) < 1.1 < number(before)
 
 
 def test_model_parallel_has_a_row_for_each_kind_and_its_peers_agree(run):

@@ -56,16 +56,24 @@ PAIRS = [{"chosen": one, "rejected": other} for one, other in zip(ragged(12), ra
 task = job(weight=lockstep.count_samples, max_tokens=50)
 JOBS = {
     **{side: dataclasses.replace(task, rows=rollouts(side), loss=rollout_loss) for side in ("left", "right")},
-    "nested pairs": dataclasses.replace(task, rows=PAIRS, loss=lambda model, batch: preference_loss(model, **batch)),
+    "nested pairs": dataclasses.replace(
+        task, rows=PAIRS, loss=lambda model, batch: preference_loss(model, **batch)
+    ),
     "prefixed pairs": dataclasses.replace(
         task,
-        rows=[{f"{side}_{name}": each for side in pair for name, each in pair[side].items()} for pair in PAIRS],
-        loss=lambda model, batch: preference_loss(model, prefixed(batch, "chosen_"), prefixed(batch, "rejected_")),
+        rows=[
+            {f"{side}_{name}": each for side in pair for name, each in pair[side].items()} for pair in PAIRS
+        ],
+        loss=lambda model, batch: preference_loss(
+            model, prefixed(batch, "chosen_"), prefixed(batch, "rejected_")
+        ),
     ),
     "stacked pairs": dataclasses.replace(
         task,
         rows=[default_collate(list(pair.values())) for pair in PAIRS],
-        loss=lambda model, batch: preference_loss(model, *({k: v[:, n] for k, v in batch.items()} for n in (0, 1))),
+        loss=lambda model, batch: preference_loss(
+            model, *({k: v[:, n] for k, v in batch.items()} for n in (0, 1))
+        ),
     ),
 }
 
@@ -106,7 +114,9 @@ def batch_with_images(build, first):
             sizes = [1 + (build is qwen_vl) * (first + each) % 2 for each in range(count)]
             grids += [[1, 2, 2 * size] for size in sizes]
             text = torch.randint(IMAGE + 1, models.VOCABULARY, (int(torch.randint(2, 9, ())),))
-            rows.append(torch.tensor([token for size in sizes for token in [IMAGE] * size + [2]] + text.tolist()))
+            rows.append(
+                torch.tensor([token for size in sizes for token in [IMAGE] * size + [2]] + text.tolist())
+            )
         ids, grid = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True), torch.tensor(grids)
         batch = {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.where(ids > IMAGE, -100)}
         if build is llava:
@@ -150,7 +160,10 @@ def scores(model, batch):
     log_probs, _ = plain_log_probs(model, batch)
     return {
         "positions": log_probs,
-        "rows": (log_probs.sum(1).double(), [f"{int(count)} tokens" for count in batch["attention_mask"].sum(1)]),
+        "rows": (
+            log_probs.sum(1).double(),
+            [f"{int(count)} tokens" for count in batch["attention_mask"].sum(1)],
+        ),
         "vectors": log_probs.sum(1, keepdim=True).expand(-1, 24).bfloat16(),
     }
 
@@ -201,7 +214,9 @@ def test_map_tells_positions_from_vectors_and_refuses_other_results():
         (found,) = strategy.map(lambda own: torch.ones(len(own["labels"]), width), [batch], max_tokens=200)
         assert torch.equal(found, torch.ones(4, width))
         pairs = default_collate(PAIRS[:4])
-        (found,) = strategy.map(lambda own: {k: v["labels"] + 100 for k, v in own.items()}, [pairs], max_tokens=40)
+        (found,) = strategy.map(
+            lambda own: {k: v["labels"] + 100 for k, v in own.items()}, [pairs], max_tokens=40
+        )
         torch.testing.assert_close(found, {side: each["labels"] + 100 for side, each in pairs.items()})
         for fn in (lambda own: own["labels"].sum(), lambda own: own["labels"][:, 1:]):
             with pytest.raises(lockstep.ConfigError, match="can't put back"):

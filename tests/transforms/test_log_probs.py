@@ -51,7 +51,9 @@ def policy(build=models.tiny_llama, rows=None, **changes):
     )
 
 
-PACKED = [{"input_ids": row["input_ids"], "position_ids": torch.arange(9) % 4} for row in models.token_rows(12)]
+PACKED = [
+    {"input_ids": row["input_ids"], "position_ids": torch.arange(9) % 4} for row in models.token_rows(12)
+]
 JOBS = {
     "regrouped": policy(rows=ragged(12, "left"), max_tokens=30),
     "a tied head": policy(family("llama", tie_word_embeddings=True)),
@@ -167,7 +169,9 @@ def test_each_rank_keeps_its_slice_of_the_vocabulary():
         strategy.release(model)
         return sum(size for _, size in traffic.calls)
 
-    few, many = on_ranks("ddp", 2, lambda s: (sent(s, 101), sent(s, 1101)), tensor_parallel_size=2, fused_loss=True)[0]
+    few, many = on_ranks(
+        "ddp", 2, lambda s: (sent(s, 101), sent(s, 1101)), tensor_parallel_size=2, fused_loss=True
+    )[0]
     # Each of the two calls gathers one position's logits, to learn their count and type.
     assert many - few <= 2 * 1000 * 4
 
@@ -184,7 +188,10 @@ def test_what_cannot_be_scored_raises():
         cases = {
             "not a model that this strategy prepared": (models.tiny_llama(), batch),
             "with an output layer": (strategy.prepare_eval(models.tiny_llama().model), batch),
-            "more than scaling": (strategy.prepare_eval(Normalizing(*layers)), {"input_ids": batch["input_ids"]}),
+            "more than scaling": (
+                strategy.prepare_eval(Normalizing(*layers)),
+                {"input_ids": batch["input_ids"]},
+            ),
             "takes no attention_mask": (own, batch),
             "input_ids of two dimensions": (llama, batch["input_ids"]),
             "labels in the shape": (llama, batch | {"labels": torch.ones(2)}),

@@ -48,7 +48,10 @@ PACKED = {
     "a pooler": classifying(encoder("bert", "SequenceClassification", **NO_DROPOUT)),
 }
 MORE = {
-    **{name: decoder(name) for name in ("cohere", "gpt_neox", "granite", "olmo2", "phi", "smollm3", "stablelm")},
+    **{
+        name: decoder(name)
+        for name in ("cohere", "gpt_neox", "granite", "olmo2", "phi", "smollm3", "stablelm")
+    },
     **{name: decoder(name, head_dim=4, sliding_window=3) for name in ("gemma3_text", "qwen3", "starcoder2")},
     "experts": decoder("mixtral", num_local_experts=2),
     "sinks": decoder("gpt_oss", head_dim=4, num_local_experts=2, num_experts_per_tok=1, sliding_window=3),
@@ -84,7 +87,9 @@ def assert_packs(jobs, backend, size=2, *, packs=True, **options):
     def run(strategy):
         return {name: train_counting(strategy, task) for name, task in jobs.items()}
 
-    for name, (trained, positions) in on_ranks(backend, size, run, global_batch_size=12, **options)[0].items():
+    for name, (trained, positions) in on_ranks(backend, size, run, global_batch_size=12, **options)[
+        0
+    ].items():
         with named(name):
             assert_matches(trained, jobs[name])
             assert (positions == TOKENS) == packs
@@ -116,7 +121,10 @@ def test_a_model_that_fails_the_trial_keeps_its_padding():
 
 
 def test_outputs_keep_their_shapes_and_a_loss_on_padding_raises():
-    build, batch = family("mixtral", num_local_experts=2, output_router_logits=True), default_collate(ragged(4))
+    build, batch = (
+        family("mixtral", num_local_experts=2, output_router_logits=True),
+        default_collate(ragged(4)),
+    )
 
     def run(strategy):
         model, _ = strategy.prepare(build(), models.sgd)
@@ -136,7 +144,9 @@ def test_outputs_keep_their_shapes_and_a_loss_on_padding_raises():
     on_ranks("local", 1, run)
 
 
-def flash_attention(query, key, value, bounds, _, longest, __, dropout, is_causal, *___, scale=None, **window):
+def flash_attention(
+    query, key, value, bounds, _, longest, __, dropout, is_causal, *___, scale=None, **window
+):
     """The operator's meaning, by PyTorch's documentation, through one mask for all rows."""
     row = torch.arange(len(bounds) - 1).repeat_interleave(bounds.diff())
     assert bounds.dtype == torch.int32

@@ -209,7 +209,7 @@ class ExternalLoop:
         models = list(self._state.models)
         return any(
             [skip_padding(each, torch.is_grad_enabled, self._data.warn_once, limit) for each in models]
-        )  # noqa: C419
+        )
 
     def _check_options(self) -> None:
         """Before the first update."""

@@ -11,7 +11,7 @@ from torch import nn
 
 from lockstep.data.context import DataContext
 from lockstep.data.regrouping import Costs, Regrouper
-from lockstep.models.kinds import is_transformers_model, transformers_models, without_peft
+from lockstep.models.kinds import transformers_models
 from lockstep.models.language_models import traits_of
 from lockstep.models.parameters import COMPUTE_TYPES
 from lockstep.patches import do_nothing
@@ -45,7 +45,9 @@ def create_regrouper(
 
 def _takes_one_sequence(module: nn.Module) -> bool:
     inner = transformers_models(module)
-    takes_ids = any("input_ids" in inspect.signature(type(each).forward).parameters for each in [module, *inner])
+    takes_ids = any(
+        "input_ids" in inspect.signature(type(each).forward).parameters for each in [module, *inner]
+    )
     return takes_ids and not any(each.config.is_encoder_decoder for each in inner)
 
 

@@ -53,7 +53,9 @@ def with_logs(trainer, backend, folder, resume):
 def causal(backend, folder, resume=None):
     settings = SETTINGS | {"include_num_input_tokens_seen": "all"}
     arguments = {"model": models.tiny_llama(), "train_dataset": ragged(26)}
-    trainer = build(transformers.Trainer, backend, args=transformers.TrainingArguments(folder, **settings), **arguments)
+    trainer = build(
+        transformers.Trainer, backend, args=transformers.TrainingArguments(folder, **settings), **arguments
+    )
     return with_logs(trainer, backend, folder, resume)
 
 
@@ -81,7 +83,13 @@ def sft_dft(backend, folder, resume=None):
 def dpo(backend, folder, resume=None):
     pairs = PROMPTS | {"chosen": texts(26, 5), "rejected": [text[:2] for text in texts(26, 2)]}
     trainer = from_trl(
-        "DPO", backend, folder, pairs, {"use_weighting": True}, {"max_tokens": 64}, ref_model=models.tiny_llama(1)
+        "DPO",
+        backend,
+        folder,
+        pairs,
+        {"use_weighting": True},
+        {"max_tokens": 64},
+        ref_model=models.tiny_llama(1),
     )
     return with_logs(trainer, backend, folder, resume)
 
@@ -90,7 +98,13 @@ def grpo(backend, folder, resume=None):
     def letter_sum(completions, **_):
         return [sum(map(ord, text)) / 100 for text in completions]
 
-    settings = {"max_completion_length": 4, "num_generations": 2, "beta": 0.5, "temperature": 0.8, "entropy_coef": 0.1}
+    settings = {
+        "max_completion_length": 4,
+        "num_generations": 2,
+        "beta": 0.5,
+        "temperature": 0.8,
+        "entropy_coef": 0.1,
+    }
     policy = str(folder.parent / "base")
     trainer = from_trl("GRPO", backend, folder, PROMPTS, settings, model=policy, reward_funcs=letter_sum)
     return with_logs(trainer, backend, folder, resume)
