@@ -22,7 +22,7 @@ from lockstep.ranks.functional import all_reduce_grad
 from lockstep.ranks.mesh import MeshDim
 from lockstep.rng import capture_torch_rng_state, restore_torch_rng_state, restoring_rng_state
 from lockstep.shards import split_sizes
-from lockstep.transforms.softmax import Scores, Vocabulary, score_chunk
+from lockstep.transforms.softmax import Scores, Vocabulary, score_chunk, score_in_cache
 
 # What the model does to the logits after its output layer, such as soft-capping. Each is elementwise.
 Step = Callable[[torch.Tensor], torch.Tensor]
@@ -133,6 +133,8 @@ class _Sweep:
         # An adapter may have dropout.
         self._rng_state = None if self._is_linear else capture_torch_rng_state(self._device)
         self._score_chunk = _compiled(score_chunk) if layer.compiles else score_chunk
+        if kind == "cpu" and not layer.compiles and not self._vocabulary.dim:
+            self._score_chunk = score_in_cache
         self._run_steps = _compiled(_run_steps) if layer.compiles and steps else _run_steps
 
     def apply(self, function: Any, *args: Any) -> tuple[torch.Tensor, ...]:
@@ -179,9 +181,8 @@ class _Sweep:
                 with torch.set_grad_enabled(bool(seeds)):
                     raw = self._logits(rows, leaves)
                     logits = self._run_steps(raw.requires_grad_(), self._steps) if self._steps else raw
-                # Autograd may need the logits, and only those in fp32 are overwritten.
-                is_needed = bool(seeds) and logits.grad_fn is not None and logits.dtype == torch.float32
-                spare = logits.detach().clone() if is_needed else logits.detach()
+                # They are overwritten, and autograd may need them.
+                spare = logits.detach() if logits.grad_fn is None else logits.detach().clone()
                 scores, gradient = self._score_chunk(
                     spare, target[own], self._vocabulary, self._temperature, self.names, own_seeds
                 )

@@ -118,15 +118,10 @@ def attend(
         return varlen.flash_kernel(query, key, value, rows.bounds, rows.longest, rows.window, scale)[
             None
         ], None
-    if is_plain and rows.has_reference:
-        return _by_rows(query, key, value, rows, scale)[None], None
+    # A loop over the rows would be compiled anew for each list of lengths.
+    if is_plain and rows.has_reference and not torch.compiler.is_compiling():
+        return varlen.reference_kernel(query, key, value, rows.lengths, rows.window, scale)[None], None
     return _padded(usual, layer, (query, key, value), rows, args[1:], options), None
-
-
-@torch.compiler.disable
-def _by_rows(query: Any, key: Any, value: Any, rows: PackedRows, scale: float | None) -> torch.Tensor:
-    """Compiled code would be made anew for each list of lengths."""
-    return varlen.reference_kernel(query, key, value, rows.lengths, rows.window, scale)
 
 
 def _padded(usual: Any, layer: Any, tensors: Any, rows: PackedRows, args: Any, options: Any) -> torch.Tensor:

@@ -12,12 +12,36 @@ from lockstep.ranks.mesh import MeshDim
 # logs "mean_logits", "log_sum_sq_probs" and "is_top1".
 Scores = dict[str, torch.Tensor]
 
+CACHE_ELEMENTS = 2**19
+
 
 class Vocabulary(NamedTuple):
     size: int
     # Under tensor parallelism, the dimension that it is split along, and the first word of this rank's slice.
     dim: MeshDim | None = None
     start: int = 0
+
+
+def score_in_cache(
+    logits: torch.Tensor,
+    target: torch.Tensor,
+    vocabulary: Vocabulary,
+    temperature: float,
+    names: Collection[str],
+    seeds: Mapping[str, torch.Tensor],
+) -> tuple[Scores, torch.Tensor | None]:
+    """`score_chunk` for a CPU: a few rows at a time, which stay in its cache from one operation to the next."""
+    size, found = max(CACHE_ELEMENTS // logits.shape[1], 1), []
+    for start in range(0, max(len(logits), 1), size):
+        own = slice(start, start + size)
+        own_seeds = {name: seed[own] for name, seed in seeds.items()}
+        scores, gradient = score_chunk(logits[own], target[own], vocabulary, temperature, names, own_seeds)
+        found.append(scores)
+        if gradient is not None and gradient.data_ptr() != logits[own].data_ptr():
+            logits[own] = gradient
+    return {
+        name: torch.cat([scores[name] for scores in found]) for name in found[0]
+    }, logits if seeds else None
 
 
 def score_chunk(

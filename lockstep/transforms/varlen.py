@@ -35,7 +35,6 @@ def flash_kernel(
     return varlen_attn(query, key, value, bounds, bounds, longest, longest, **options)  # type: ignore[arg-type, return-value]
 
 
-@torch.compiler.disable
 def reference_kernel(
     query: torch.Tensor,
     key: torch.Tensor,

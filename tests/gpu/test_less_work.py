@@ -5,14 +5,16 @@ import dataclasses
 import pytest
 import torch
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
+import lockstep
 from lockstep.patches import patched
+from lockstep.transforms import varlen
 from tests.support import models
 from tests.support.gpu_activity import counting_waits
 from tests.support.gpu_ranks import on_gpus
-from tests.support.less_work import job, own_loss, ragged
-from tests.support.parity import assert_matches, train
+from tests.support.less_work import counting_positions, family, job, own_loss, plain_log_probs, ragged
+from tests.support.parity import TOLERANCE, assert_matches, distance, train
 
 FULL_ROWS = [row | {"attention_mask": torch.ones_like(row["attention_mask"])} for row in ragged(36)]
 CASES = {
@@ -91,7 +93,9 @@ def test_a_long_run_has_few_shapes_and_little_padding():
             yield {"input_ids": mask, "attention_mask": mask}
 
     def run(strategy):
-        strategy.prepare(models.tiny_llama(max_position_embeddings=1000), models.sgd)
+        # Its positions leave out padding, so it fails the trial for packed rows.
+        build = family("opt", ffn_dim=16, word_embed_proj_dim=16, max_position_embeddings=1000)
+        strategy.prepare(build(), models.sgd)
         windows = strategy.accumulate(batches(), steps=8, max_tokens=4096)
         return [tuple(batch["input_ids"].shape) for window in windows for batch in window]
 
@@ -103,3 +107,32 @@ def test_a_long_run_has_few_shapes_and_little_padding():
     assert len({width for _, width in shapes}) <= 8 + 4 * 4
     assert len(set(shapes)) <= len(shapes) / 4
     assert sum(count * width for count, width in shapes) <= 1.6 * lengths.sum()
+
+
+@pytest.mark.default_cases("fsdp-1")
+@pytest.mark.parametrize(("backend", "size"), [("fsdp", 1), ("ddp", 2), ("zero3", 2)])
+def test_an_update_from_log_probs_skips_padding_and_waits_once(backend, size):
+    batch = default_collate(ragged(6, "left"))
+
+    def run(strategy):
+        model, optimizer = strategy.prepare(models.tiny_llama(), models.sgd)
+        (scores,) = strategy.map(lambda own: strategy.log_probs(model, own), [batch])
+        assert scores.is_cuda
+        windows = strategy.accumulate([batch | {"old": scores.cpu()}] * 3, lockstep.count_tokens)
+        for _ in range(3):
+            with counting_waits() as waits, counting_positions(model) as positions:
+                for own in next(windows):
+                    strategy.backward((strategy.log_probs(model, own) - own["old"]).square().sum(), model)
+                strategy.step(optimizer)
+                strategy.zero_grad(optimizer)
+        return scores.cpu(), waits.count, sum(strategy.allgather_object(sum(positions)))
+
+    scores, waits, positions = on_gpus(backend, size, run, max_tokens=32, process_group_backend="nccl")[0]
+    assert distance(scores, plain_log_probs(models.tiny_llama(), batch)[0].detach()) <= TOLERANCE
+    assert waits == 1
+    assert positions <= size * (batch["attention_mask"].sum() + batch["attention_mask"].sum(1).min())
+
+
+@pytest.mark.real_gpu
+def test_pytorchs_variable_length_attention_agrees_with_the_reference():
+    assert on_gpus("local", 1, lambda strategy: varlen.flash_is_right(strategy.device)) == [True]

@@ -172,3 +172,23 @@ def test_pytorchs_kernel_gets_the_arguments_that_mean_the_references_attention()
             torch.testing.assert_close(found, varlen.reference_kernel(*tensors, lengths, window, 0.3))
 
     lockstep.launch(run, 1)
+
+
+@pytest.mark.full
+def test_a_model_that_its_user_compiled_serves_new_lengths():
+    def run(strategy):
+        from torch._dynamo.utils import counters
+
+        compiled = {}
+
+        def loss(model, batch):
+            if not compiled:
+                compiled[model] = torch.compile(model, backend="aot_eager")
+            return own_loss(compiled[model], batch)
+
+        return train(strategy, dataclasses.replace(many, loss=loss)), counters["stats"]["unique_graphs"]
+
+    many = job(max_tokens=30, rows=ragged(96))
+    trained, graphs = on_ranks("ddp", 1, run, global_batch_size=12, timeout=900)[0]
+    assert_matches(trained, many)
+    assert 2 <= graphs <= 30

@@ -206,10 +206,9 @@ class ExternalLoop:
         """Whether any model does. Only a gradient shows whether the loop reads padding, so others keep theirs."""
         if not (limit := self._data.config.max_tokens):
             return False
-        models = list(self._state.models)
-        return any(
-            [skip_padding(each, torch.is_grad_enabled, self._data.warn_once, limit) for each in models]
-        )
+        notify, models = self._data.warn_once, list(self._state.models)
+        verdicts = [skip_padding(model, torch.is_grad_enabled, notify, limit) for model in models]
+        return any(verdicts)
 
     def _check_options(self) -> None:
         """Before the first update."""
