@@ -49,6 +49,7 @@ nav:
           - docs/training.md
           - docs/data.md
           - docs/less-work.md
+          - docs/post-training.md
           - docs/recipes.md
       - Checkpoints:
           - docs/checkpoints.md
