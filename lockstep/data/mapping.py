@@ -1,5 +1,6 @@
 """`map`: a function on regrouped batches, with its results put back where their rows came from."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -47,7 +48,7 @@ def map_batches(
         if regrouped := window.regrouped:
             filler = MicroBatchInfo(is_filler=True, is_regrouped=True, skips_padding=regrouped.skips_padding)
             kinds = _learn_kinds(
-                found, window.batches, regrouped, lambda b, info=filler: call(b, info), context
+                found, window.batches, regrouped, functools.partial(call, info=filler), context
             )
             results += restore(found[: len(regrouped.batches)], regrouped, kinds, found[0], context)
         else:

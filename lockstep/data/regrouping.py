@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import zlib
 from collections.abc import Callable
@@ -149,7 +150,7 @@ class Regrouper:
         try:
             given = [rows.split(batch, self.traits) for batch in batches]
             like = given[0] if given else rows.split(spare, self.traits)
-            weighed = zip(given, batches, totals or [None] * len(given), strict=True)
+            weighed = zip(given, batches, totals or itertools.repeat(None), strict=False)
             own = [pair for each in weighed for pair in self._weigh(*each)]
             widths = [{span.width for span in each.spans.values()} for each in given or [like]]
             facts = Facts(

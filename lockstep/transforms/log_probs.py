@@ -51,7 +51,7 @@ def find_output_layer(model: nn.Module) -> nn.Module:
 
 def model_arguments(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of `batch` that the model takes beside `input_ids`, such as its mask, positions and images."""
-    owner = next(outermost_transformers_models(model), None)
+    owner: Any = next(outermost_transformers_models(model), None)
     own = inspect.signature(type(model).forward).parameters
     passes_on = owner is not None and any(each.kind is each.VAR_KEYWORD for each in own.values())
     names = {*own, *inspect.signature(type(owner).forward).parameters, *ROW_BOUNDS} if passes_on else {*own}

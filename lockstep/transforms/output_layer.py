@@ -28,7 +28,7 @@ from lockstep.transforms.softmax import Scores, Vocabulary, score_chunk, score_i
 Step = Callable[[torch.Tensor], torch.Tensor]
 
 CHUNK_ELEMENTS = 2**23
-# A chunk takes about ten bytes for each element, and so a fiftieth of a GPU.
+# A chunk takes about ten bytes for each element, and so at most a fiftieth of a GPU.
 GPU_BYTES_FOR_ELEMENT = 512
 # The rows of a tile in a GPU's matrix product.
 GPU_TILE = 128
@@ -42,7 +42,8 @@ def rows_in_chunk(vocabulary: int, width: int, rows: int = 0, gpu_memory: int = 
 
     A CPU is fastest with small chunks. A GPU takes up to a quarter of the `rows` at once, as its memory allows.
     """
-    on_gpu = min(gpu_memory // GPU_BYTES_FOR_ELEMENT // vocabulary, -(-rows // 4))
+    # Rounded to a power of two, since ranks that split the vocabulary must agree, and their GPUs may differ a little.
+    on_gpu = min((1 << gpu_memory.bit_length() >> 1) // GPU_BYTES_FOR_ELEMENT // vocabulary, -(-rows // 4))
     return max(
         CHUNK_ELEMENTS // vocabulary, width // 2, -(-on_gpu // GPU_TILE) * GPU_TILE * (on_gpu > GPU_TILE)
     )

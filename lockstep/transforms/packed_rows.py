@@ -41,6 +41,8 @@ class PackedRows:
     has_flash: bool
     has_reference: bool
     window: varlen.Window = varlen.CAUSAL
+    # Whether the backward pass waits for the device, to raise an ordinary error if the loss has read padding.
+    may_wait: bool = False
 
     @classmethod
     def of(cls, mask: torch.Tensor, device: torch.device, implementation: str) -> "PackedRows":
@@ -86,7 +88,7 @@ class _Unpack(torch.autograd.Function):
             size = torch.linalg.vector_norm(gradient.detach().flatten(1), torch.inf, dim=1)
             # An overflow is left to the step, which skips it.
             is_read = ((size > 0) & size.isfinite() & ~rows.is_real.flatten()).any()
-            if not is_read.is_cpu:
+            if not (is_read.is_cpu or rows.may_wait):
                 assert_on_device(~is_read, READS_PADDING)
             elif is_read:
                 raise ConfigError(READS_PADDING)

@@ -70,7 +70,10 @@ def _try(backbone: Any, device: torch.device, compute: torch.dtype) -> bool:
     pad = getattr(backbone.config, "pad_token_id", None) or 0
     words = torch.tensor([word for word in range(3, 12) if word != pad][:8], device=device)
     ids = words[torch.arange(is_real.numel(), device=device).view(is_real.shape) * 3 % len(words)]
-    given = {"input_ids": ids.masked_fill(~rows.is_real, pad), "attention_mask": rows.is_real.long()}
+    given: dict[str, Any] = {
+        "input_ids": ids.masked_fill(~rows.is_real, pad),
+        "attention_mask": rows.is_real.long(),
+    }
     given["return_dict"] = True
     other_middle = given["input_ids"].clone()
     other_middle[1] = other_middle[1].roll(1)

@@ -33,6 +33,7 @@ class Unpadding:
 
     def __init__(self, is_wanted: Callable[[], bool], notify: Callable[[str], None], limit: float) -> None:
         self._is_wanted, self._notify, self._limit = is_wanted, notify, limit
+        self._is_first = True
 
     def apply(self, model: nn.Module, backbones: list[nn.Module], patches: Patches) -> None:
         patches.on_undo(internals.intercept_attention(attend))
@@ -67,11 +68,12 @@ class Unpadding:
                 "A batch has more tokens than max_tokens. Its padding is skipped, but this loop decides the batches, "
                 "so it runs in one piece. To use less memory, make the batches smaller."
             )
-        return (
-            PackedRows.of(is_real, mask.device, internals.plain_name(backbone.config))
-            if is_real.any()
-            else None
-        )
+        if not is_real.any():
+            return None
+        rows = PackedRows.of(is_real, mask.device, internals.plain_name(backbone.config))
+        if self._is_first and torch.is_grad_enabled() and not is_real.all():
+            self._is_first, rows = False, dataclasses.replace(rows, may_wait=True)
+        return rows
 
 
 def _noting_labels(names: list[str], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

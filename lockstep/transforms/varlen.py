@@ -98,7 +98,7 @@ def flash_error(device: torch.device) -> float:
         for window in (CAUSAL, BIDIRECTIONAL, (3, 0), (2, 2)):
             narrow = query, key, value = [each.clone().requires_grad_() for each in given]
             found = flash_kernel(query, key, value, bounds, max(lengths), window, 0.2)
-            expected = reference_kernel(*(each.float() for each in narrow), lengths, window, 0.2)
+            expected = reference_kernel(query.float(), key.float(), value.float(), lengths, window, 0.2)
             results = [
                 (each, *torch.autograd.grad(each, narrow, seed.to(each.dtype))) for each in (found, expected)
             ]

@@ -1,10 +1,12 @@
 """`log_probs`: one pass of a prepared language model that ends in each token's scores."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 from lockstep.data.batches import to_device
@@ -21,7 +23,7 @@ from lockstep.transforms.softmax import Scores
 
 @contextlib.contextmanager
 def without_logits(
-    model: PreparedModel, head: torch.nn.Module, feature: str, is_scored: torch.Tensor
+    model: PreparedModel, head: nn.Module, feature: str, is_scored: torch.Tensor
 ) -> Iterator[None]:
     plan = model.engine.plan
     check_output_layer(head, [unit.block for unit in plan.units if unit.block], feature)
@@ -29,10 +31,10 @@ def without_logits(
         yield
 
 
-def in_one_pass(model: PreparedModel, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """With the output layer's weights still in place after the model has returned."""
-    entry = EntryPoint(function, model.module, "forward", "the model", is_whole_model=True)
-    return model.router.call_part(entry, *args, **kwargs)
+def in_one_pass(model: PreparedModel, module: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as one call of `module`, so that the output layer's weights stay in place until it ends."""
+    entry = EntryPoint(function, module, "forward", "the model", is_whole_model=module is model.module)
+    return functools.partial(model.router.call_part, entry)
 
 
 def log_probs(
@@ -75,4 +77,4 @@ def log_probs(
         group.last_output_was_full = not is_sliced
         return cut(whole, group.rank, group.size) if is_sliced else whole
 
-    return {name: at_own_tokens(each) for name, each in in_one_pass(model, run).items()}
+    return {name: at_own_tokens(each) for name, each in in_one_pass(model, model.module, run)().items()}

@@ -41,7 +41,9 @@ def _call(
     if needs_trl or not model.engine.plan.config.fused_loss:
         with reading(Reads.of_call(kwargs, are_all=True)):
             return forward(*args, **kwargs)
-    return in_one_pass(model, functools.partial(_score, model, owner, settings, forward), *args, **kwargs)
+    return in_one_pass(model, owner, functools.partial(_score, model, owner, settings, forward))(
+        *args, **kwargs
+    )
 
 
 def _score(

@@ -20,7 +20,7 @@ from tests.support.ranks import TIGHT
 pytestmark = pytest.mark.filterwarnings("error::lockstep.LockstepWarning")
 
 # Imported once, before the ranks are forked.
-TRAINERS = {name: getattr(trl, f"{name}Trainer") for name in ["SFT", "DPO", "GRPO", "KTO", "Reward"]}
+TRAINERS = {name: getattr(trl, f"{name}Trainer") for name in ["SFT", "DPO", "GRPO", "KTO"]}
 PROMPTS = {"prompt": texts(26)}
 TIMES = ("time", "second", "mfu")
 
@@ -94,6 +94,12 @@ def dpo(backend, folder, resume=None):
     return with_logs(trainer, backend, folder, resume)
 
 
+def kto(backend, folder, resume=None):
+    columns = PROMPTS | {"completion": texts(26, 5), "label": [n % 2 == 0 for n in range(26)]}
+    trainer = from_trl("KTO", backend, folder, columns, ref_model=models.tiny_llama(1))
+    return with_logs(trainer, backend, folder, resume)
+
+
 def grpo(backend, folder, resume=None):
     def letter_sum(completions, **_):
         return [sum(map(ord, text)) / 100 for text in completions]
@@ -110,7 +116,9 @@ def grpo(backend, folder, resume=None):
     return with_logs(trainer, backend, folder, resume)
 
 
-@cases([causal, balanced_experts, sft, sft_lora, sft_dft, dpo, grpo], "sft-fsdp-tight", "dpo-zero3-tight")
+@cases(
+    [causal, balanced_experts, sft, sft_lora, sft_dft, dpo, kto, grpo], "sft-fsdp-tight", "dpo-zero3-tight"
+)
 def test_a_trainer_logs_and_resumes_as_the_real_class_with_fewer_positions(script, backend, tmp_path):
     models.tiny_llama().save_pretrained(tmp_path / "base")
     expected, padded = run(script, None, tmp_path / "peer")
