@@ -263,7 +263,8 @@ def of_fsdp(engine):
         _comm_ctx.all_gather_copy_in_stream"""
     on_group = """unshard wait_for_unshard _to_sharded is_unsharded post_backward use_training_state modules
         reshard_after_backward _training_state _all_gather_process_group _module_to_pre_save_state_dict_hook_handle
-        _module_to_pre_load_state_dict_hook_handle _all_gather_comm _reduce_scatter_comm"""
+        _module_to_pre_load_state_dict_hook_handle _all_gather_comm _reduce_scatter_comm
+        _partial_reduce_output all_reduce_grads comm_ctx.reduce_scatter_stream"""
     on_parameter = """sharded_param._local_tensor _sharded_param_data _unsharded_param unsharded_accumulated_grad
         to_accumulated_grad_if_needed init_all_gather_outputs init_unsharded_param free_unsharded_param
         offload_to_cpu to_sharded_dtensor accumulate_unsharded_grad_if_needed _post_load_hook_handle
@@ -274,14 +275,8 @@ def of_fsdp(engine):
 
 def of_flat_zero(engine):
     names = """_grad_acc_hooks set_gradient_accumulation_boundary real_dp_process_group bit16_groups_flat
-        parallel_partitioned_bit16_groups single_partition_of_fp32_groups _fill_param_grad_accum_attribute
-        setup_buckets reduce_independent_p_g_buckets_and_remove_grads independent_gradient_partition_epilogue
-        _get_compact_grad_partition_buffer averaged_gradients ready_for_gradients ipg_buckets
-        extra_large_param_to_reduce reduction_stream"""
-    # Lockstep sets this one on the object, so the class must have it.
-    return missing(engine.optimizer, names.split()) + missing(
-        type(engine.optimizer), ["_use_compact_grad_partition_buffer"]
-    )
+        parallel_partitioned_bit16_groups single_partition_of_fp32_groups"""
+    return missing(engine.optimizer, names.split())
 
 
 def of_zero3(engine):
