@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -105,8 +105,16 @@ class ParamGroup:
         self._group._all_gather_comm, self._group._reduce_scatter_comm = all_gather, reduce_scatter
         self._copy_in = copy_in
 
+    @property
+    def partial_sum(self) -> torch.Tensor | None:
+        """Under HSDP, the reduce-scattered gradients that have yet to be all-reduced."""
+        return self._group._partial_reduce_output
+
     def reduce(self) -> None:
         self._group.reshard_after_backward = False
+        if self.partial_sum is not None and self.partial_sum.is_cuda:
+            # FSDP counts on its memory being that stream's, which it isn't once the model has been offloaded.
+            self.partial_sum.record_stream(self._group.comm_ctx.reduce_scatter_stream)
         name = "foreach_reduce_scatter_copy_in"
         with patched(_fsdp_collectives, name, self._copy_in) if self._copy_in else contextlib.nullcontext():
             self._group.post_backward()
@@ -151,9 +159,10 @@ class ParamGroup:
             for p in self._group.fsdp_params
             for each in (p.sharded_param.grad, p.unsharded_accumulated_grad)
         ]
-        return [gradient for gradient in found if gradient is not None]
+        return [gradient for gradient in (*found, self.partial_sum) if gradient is not None]
 
     def clear_gradients(self) -> None:
+        self._group._partial_reduce_output = None
         for member in self._group.fsdp_params:
             member.sharded_param.grad = member._unsharded_param.grad = None
             member.unsharded_accumulated_grad = None
@@ -241,6 +250,13 @@ class RootState:
                 kind: Any = type(module)
                 module.__class__ = ours = _copyable(kind, plain)
                 patches.on_undo(_restore_class, module, ours, plain)
+
+    @contextlib.contextmanager
+    def without_all_reduce(self) -> Iterator[None]:
+        with Patches() as patches:
+            for group in self._groups:
+                patches.set(group, "all_reduce_grads", False)
+            yield
 
     def finish_backward(self) -> None:
         """Have the current stream wait for all reductions, and free their inputs."""

@@ -67,6 +67,10 @@ class FsdpUnit(BlockUnit):
         self._keeps_own_gradients = plan.mesh.gradient.size == 1 and not offloads
         self._prefetches_forward = plan.config.fsdp.forward_prefetch
 
+    @property
+    def awaits_all_reduce(self) -> bool:
+        return self.group is not None and self.group.partial_sum is not None
+
     def prefetch_size(self, is_backward: bool) -> float:
         return is_backward or self._prefetches_forward
 
@@ -109,6 +113,9 @@ class FsdpEngine(ShardedEngine):
         self._keeps_gradients = (
             fits_gradients if settings.sync_each_batch is None else not settings.sync_each_batch
         )
+
+        # Under offload, the sums that wait for HSDP's all-reduce would take the memory that it is meant to save.
+        self._all_reduces_once = self.mesh.replicate.size > 1 and not offloads
 
         attributes = {module: (type(module), set(vars(module))) for module in plan.module.modules()}
         self._replicated = self._shard(offloads)
@@ -213,8 +220,20 @@ class FsdpEngine(ShardedEngine):
         if mode.is_target:
             self._reopen_replicated()
         self._is_accumulating = self._keeps_gradients and (self._owes_reduction or not mode.is_last)
-        with super().backward_pass(mode):
+        with self._deferring_all_reduce(mode), super().backward_pass(mode):
             yield
+
+    @contextlib.contextmanager
+    def _deferring_all_reduce(self, mode: BackwardMode) -> Iterator[None]:
+        """Under HSDP, passes before the last only reduce-scatter within the shard group, which is one machine."""
+        defers = self._all_reduces_once and mode.is_target and not mode.is_last
+        if self._all_reduces_once and mode.is_target and mode.is_last:
+            # Also a block that no rank uses in this pass.
+            for unit in self.units:
+                unit.has_gradient |= isinstance(unit, FsdpUnit) and unit.awaits_all_reduce
+        with self._state.without_all_reduce() if defers else contextlib.nullcontext():
+            yield
+        self._owes_reduction |= defers and self.may_be_differentiated
 
     def _reopen_replicated(self) -> None:
         if self._are_replicated_reduced:
