@@ -52,6 +52,7 @@ from lockstep.strategies.tracking import Trackers
 from lockstep.strategies.training import editing, scoring, sync
 from lockstep.strategies.training.average import Decay, ExponentialAverage
 from lockstep.strategies.training.gather_for_loss import join_rows, refusing_gradients
+from lockstep.strategies.training.offloading import offloaded
 from lockstep.strategies.training.optimizers import recipes, schedules
 from lockstep.strategies.training.planning import PrepareOptions
 from lockstep.strategies.training.preparation import Models, Optimizers
@@ -1039,6 +1040,23 @@ class DistributedStrategy(abc.ABC):
         with self._training.current(model, "gathered(model)").engine.gathered(), unsplit():
             yield
 
+    def offloaded(self, *models: nn.Module) -> contextlib.AbstractContextManager[None]:
+        """A context in which `models` are in host memory, and the device is free for others. Entering is collective.
+
+        Their weights, gradients, optimizer state, buffers and averages move. Inside, `iter_full_weights`, `export`
+        and saving work. Training goes on afterwards as if they had never left.
+
+        Raises:
+            ConfigError: A model is not prepared.
+            LockstepError: Inside, one of the models is called, trained, edited or loaded.
+
+        Examples:
+            >>> model = strategy.prepare_eval(nn.Linear(4, 2))
+            >>> with strategy.offloaded(model):
+            ...     weights = dict(strategy.iter_full_weights(model))
+        """
+        return offloaded(self._training, models)
+
     # State
 
     def create_checkpoint_handle(
@@ -1151,7 +1169,7 @@ class DistributedStrategy(abc.ABC):
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Each name and whole tensor of an export, on every rank's device, as for a rollout engine. Collective.
 
-        It holds one layer at a time. All ranks must iterate equally far.
+        It all-gathers one block at a time, while the next is under way. All ranks must iterate equally far.
 
         Args:
             model: A prepared model.
