@@ -78,7 +78,9 @@ class Windows:
         self._start: list[int] | None = None
         if not isinstance(batches, PreparedLoader):
             own = count_full_batches(batches) if drop_last else length_of(batches)
-            lengths = context.comm.exchange("accumulate, at its start", own)
+            # A loop may call this for each update, and a roll call takes a tenth of the time of a pickle's all-gather.
+            rows = context.comm.roll_call("accumulate, at its start", [-1 if own is None else own])
+            lengths = [None if length < 0 else int(length) for (length,) in rows]
             self._lengths = context.for_each_data_rank(lengths, DIFFERENT_DATA)
 
     def __len__(self) -> int:
