@@ -23,14 +23,18 @@ from lockstep.transforms.selective import KeepResults, ReuseResults, Trial
 
 
 class ActivationCheckpointing(ModelTransform):
-    def __init__(self, how: bool | float | str = True, *, compiles: bool = False) -> None:
+    def __init__(
+        self, how: bool | float | str = True, *, compiles: bool = False, blocks: list[nn.Module] | None = None
+    ) -> None:
+        """Give it the `blocks` where an engine comes first: under ZeRO-3, their parameters then have no elements."""
+        self._blocks = blocks
         self._is_selective = how == "selective"
         self._share = 1.0 if self._is_selective else float(how)
         self._compiles = compiles
         self._trials: dict[type, Trial] = collections.defaultdict(Trial)
 
     def apply(self, model: nn.Module, patches: Patches) -> None:
-        blocks = repeated_blocks(model)
+        blocks = repeated_blocks(model) if self._blocks is None else self._blocks
         spared = {module for block in _spared(blocks, self._share) for module in block.modules()}
         compiled = {module for block in blocks if self._compiles for module in block.modules()}
         # transformers must do it itself, as it also has to turn off the key-value cache.

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from lockstep.models.blocks import repeated_blocks
 from lockstep.models.parameters import COMPUTE_TYPES, HALF_TYPES
 from lockstep.models.transform import ModelTransform
 from lockstep.strategies.backends.base import Backend, ModelPlan
@@ -43,5 +44,8 @@ def transforms_for(plan: ModelPlan, backend: Backend, loss_factor: Callable[[], 
         CompileBlocks(recomputes, has_collectives=plan.mesh.tensor.size > 1) if config.compile else None,
     ]
     # A recomputation must go through the engine's hooks too.
-    outside = [ActivationCheckpointing(recomputes, compiles=config.compile) if recomputes else None]
+    blocks = repeated_blocks(plan.module) if recomputes else []
+    outside = [
+        ActivationCheckpointing(recomputes, compiles=config.compile, blocks=blocks) if recomputes else None
+    ]
     return Transforms(list(filter(None, inside)), list(filter(None, outside)))
