@@ -94,10 +94,20 @@ def test_model_parallel_has_a_row_for_each_kind_and_its_peers_agree(run):
 
 
 def test_overhead_compares_with_both_peers(run):
-    output = run("overhead --backends fsdp,zero2 --updates 1")
+    output = run("overhead --backends fsdp,zero2 --updates 1 --rounds 1")
     for backend in ("fsdp", "zero2"):
         [[over_bare, over_accelerate]] = rows(output, backend)
         assert min(number(over_bare), number(over_accelerate)) > 0
+    for name in ("a new accumulate for each update", "a prepared loader"):
+        assert number(rows(output, name)[0][0]) > 0
+
+
+@pytest.mark.skipif(not gpus.IS_SIMULATED, reason="It needs two devices.")
+def test_offloaded_frees_the_device_and_gathers_each_weight_once(run):
+    (_, left, *times), ratios = rows(run("offloaded --tiny --backends fsdp --rounds 1"), "fsdp")
+    assert float(left.removesuffix("%")) < 1
+    assert min(map(number, times)) > 0
+    assert ratios == ["1.000", "1.000"]
 
 
 @pytest.mark.skipif(not gpus.IS_SIMULATED, reason="The case is sized for the simulated device.")
