@@ -133,6 +133,7 @@ def like_a_gpu() -> Iterator[None]:
         fused_attention(),
         mock.patch.object(dist, "all_gather_single", through_host(dist.all_gather_single)),
         mock.patch.object(dist, "reduce_scatter_single", through_host(dist.reduce_scatter_single)),
+        mock.patch("lockstep.strategies.backends.buckets.reduce_scatter_flat", dist.reduce_scatter_single),
     ):
         yield
     dist.destroy_process_group(host_group)

@@ -5,6 +5,7 @@ Each class replays a trace's events, and allocates what its engine in `strategie
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterable
 
 from lockstep.config.parallel_sizes import ParallelSizes
@@ -13,6 +14,7 @@ from lockstep.models.parameters import ParamInfo
 from lockstep.plan.splitting import Traffic
 from lockstep.plan.tracing import Trace
 from lockstep.strategies.backends.base import SPARE_MEMORY
+from lockstep.strategies.backends.buckets import Bucket, buckets_of_partitions
 from lockstep.strategies.backends.zero_config import LARGEST_BUCKET
 
 FP32 = 4
@@ -111,7 +113,8 @@ class Rank:
         for holders in set(self._holders.values()) - {1}:
             params = [info for info, count in self._holders.items() if count == holders and info.is_trained]
             size = FP32 * count_trained(params)
-            self.allocate_briefly(size + size // holders)
+            # Each parameter's shard is copied out of its gradient, which is then freed.
+            self.allocate_briefly(FP32 * max((info.numel for info in params), default=0) // holders)
             self.traffic(Traffic("reduce-scatter", size, holders))
             self.traffic(Traffic("all-gather", compute_bytes(params), holders))
 
@@ -213,7 +216,11 @@ class Zero1Rank(Rank):
     def __init__(self, trace: Trace, setting: Setting) -> None:
         super().__init__(trace, setting)
         self.shard = self.numel // self.devices
-        self.bucket = min(LARGEST_BUCKET, self.numel)
+        *starts, end = itertools.accumulate((info.numel for info in self.trained), initial=0)
+        places = [slice(start, start + info.numel) for start, info in zip(starts, self.trained, strict=True)]
+        self.buckets = buckets_of_partitions(places, end, 1, LARGEST_BUCKET)
+        self.bucket_of = {self.trained[index]: bucket for bucket in self.buckets for index in bucket.members}
+        self.in_flight: Bucket | None = None
         self.state += compute_bytes(self.trained) + self.frozen_bytes + _copied(self.frozen)
         # DeepSpeed keeps its master weights even in fp32, where the optimizer steps on the weights themselves.
         self.place((FP32 + MOMENTS) * self.shard)
@@ -223,42 +230,31 @@ class Zero1Rank(Rank):
             self.state += FP32 * max((info.numel for info in self.trained), default=0)
 
     def backward(self) -> None:
-        self.waiting = list(self.trained) if self.is_last or self.reduces_each_pass else []
-        self.ready: set[ParamInfo] = set()
-        self.in_bucket: list[ParamInfo] = []
-        self.filled = 0
+        reduces = self.devices > 1 and (self.is_last or self.reduces_each_pass)
+        self.waiting = {each: {self.trained[i] for i in each.members} for each in self.buckets if reduces}
 
     def gradient(self, info: ParamInfo) -> None:
-        self.allocate_briefly(FP32 * info.numel + _copied([info]))
-        self.hold(info, FP32 * info.numel)
-        self.ready.add(info)
-        while self.waiting and self.waiting[-1] in self.ready:
-            self._put_in_bucket(self.waiting.pop())
+        bucket = self.bucket_of[info]
+        self.hold(bucket, FP32 * sum(bucket.parts))
+        self.allocate_briefly(compute_bytes([info]))
+        self.waiting.get(bucket, set()).discard(info)
+        while self.waiting and not next(reversed(self.waiting.values())):
+            self._reduce(self.waiting.popitem()[0])
 
-    def _put_in_bucket(self, info: ParamInfo) -> None:
-        self.hold("bucket", FP32 * self.bucket)
-        if self.filled + info.numel > self.bucket:
-            self._reduce_bucket()
-        if info.numel <= self.bucket:
-            self.free(info)
-        self.in_bucket.append(info)
-        self.filled += info.numel
-
-    def _reduce_bucket(self) -> None:
-        if self.filled:
+    def _reduce(self, bucket: Bucket | None) -> None:
+        """Start reducing `bucket`, and end the reduction before."""
+        if bucket:
+            self.hold(bucket, FP32 * sum(bucket.parts))
+            self.send("reduce-scatter", FP32 * sum(bucket.parts))
+        if self.in_flight:
             self.hold("gradient shard", FP32 * self.shard)
-            # DeepSpeed flattens the bucket into a copy, and all-reduces that.
-            self.allocate_briefly(FP32 * self.filled)
-            self.send("all-reduce", FP32 * self.filled)
-        while self.in_bucket:
-            self.free(self.in_bucket.pop())
-        self.filled = 0
+            self.free(self.in_flight)
+        self.in_flight = bucket
 
     def end(self) -> None:
         while self.waiting:
-            self._put_in_bucket(self.waiting.pop())
-        self._reduce_bucket()
-        self.free("bucket")
+            self._reduce(self.waiting.popitem()[0])
+        self._reduce(None)
 
     def step(self) -> None:
         self.send("all-gather", compute_bytes(self.trained))
