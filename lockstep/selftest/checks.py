@@ -132,6 +132,15 @@ class SelfTest:
         if job.ranks % 2 == 0:
             split = partial(self._train, "ddp", llama, tensor_parallel_size=2)
             yield Check("tensor parallelism", "ddp", split, needs="transformers")
+            stages = partial(self._train, "ddp", llama, pipeline_parallel_size=2)
+            yield Check("pipeline parallelism", "ddp", stages, needs="transformers")
+            hybrid = {"shard_size": job.ranks // 2, "sync_each_batch": True}
+            yield Check("HSDP", "fsdp", partial(self._train, "fsdp", job, fsdp_config=hybrid))
+        buckets = {"zero_optimization": {"stage": 2, "reduce_bucket_size": 100, "overlap_comm": True}}
+        overlapped = partial(self._train, "zero2", job, deepspeed_config=buckets)
+        yield Check("overlapped buckets", "zero2", overlapped, needs="deepspeed")
+        for backend in ("ddp", "fsdp"):
+            yield Check("offloaded", backend, partial(self._train_with_pauses, backend))
         # On a CPU, Inductor would need a C++ compiler, and minutes.
         if self._speeds.device != "CPU":
             options = {"activation_checkpointing": "selective", "tensor_parallel_size": 2 - job.ranks % 2}
@@ -153,6 +162,11 @@ class SelfTest:
     def _train(self, backend: str, job: Job, **options: Any) -> tuple[float, float]:
         with self._running(backend, job, **options) as run:
             return _distance(run.finish(), self._plain(job)[-1]), TOLERANCE
+
+    def _train_with_pauses(self, backend: str) -> tuple[float, float]:
+        with self._running(backend, self._job) as run:
+            *_, last = (run.weights_while_offloaded() for _ in run.updates())
+        return _distance(self._plain(self._job)[-1], last), TOLERANCE
 
     def _train_rounded(self, backend: str, precision: str) -> tuple[float, float]:
         with warnings.catch_warnings():

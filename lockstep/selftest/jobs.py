@@ -135,6 +135,10 @@ class Run:
             pass
         return self._strategy.broadcast_object(self._strategy.full_state_dict(self.model))
 
+    def weights_while_offloaded(self) -> Weights:
+        with self._strategy.offloaded(self.model):
+            return {name: tensor.cpu() for name, tensor in self._strategy.iter_full_weights(self.model)}
+
     def handle(self) -> Any:
         return self._strategy.create_checkpoint_handle(
             self.model, optimizer=self._optimizer, loader=self._loader

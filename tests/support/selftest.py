@@ -14,7 +14,8 @@ def assert_all_passed(report, ranks):
     rows = [row for row in rows if row["precision"] != "fp8"]
     trained = [each for each in trained if each != ("fsdp", "fp8")]
     assert trained == [(backend, precision) for backend in backends for precision in ("fp32", "bf16")]
-    features = [*FEATURES, *["tensor parallelism"] * (ranks % 2 == 0)]
+    splits = ["tensor parallelism", "pipeline parallelism", "HSDP"] * (ranks % 2 == 0)
+    features = [*FEATURES, *splits, "overlapped buckets", "offloaded", "offloaded"]
     features += [*["compile"] * (report["speeds"]["device"] != "CPU"), "background save", "resume"]
     assert [row["check"] for row in rows[len(trained) :]] == features
     assert all(row["difference"] > 1e-5 for row in rows if row["precision"] == "bf16")
