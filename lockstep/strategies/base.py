@@ -680,18 +680,20 @@ class DistributedStrategy(abc.ABC):
             steps=steps,
             context=self._data,
             drop_last=drop_last,
-            regroup=self._regrouper(max_tokens, weight),
+            regroup=self._regrouper(max_tokens, weight, self._training.models),
             yields_to_own_loss=is_misfit,
         )
         self._training.backend.epoch_length = functools.partial(updates_per_epoch, windows)
         return windows
 
-    def _regrouper(self, max_tokens: int | None, weight: Weight | None) -> Regrouper | None:
+    def _regrouper(
+        self, max_tokens: int | None, weight: Weight | None, models: list[Any]
+    ) -> Regrouper | None:
         limit = self.config.max_tokens if max_tokens is None else max_tokens
         if limit is None:
             return None
         _require_count(limit, "max_tokens")
-        return create_regrouper(self._training.models, limit, weight, self._data)
+        return create_regrouper(models, limit, weight, self._data)
 
     def no_sync(self, model: Models = None) -> contextlib.AbstractContextManager[None]:
         """A context whose backward passes put off their gradient reduction. Results don't change.
@@ -970,7 +972,8 @@ class DistributedStrategy(abc.ABC):
         self._training.require_running()
         if not callable(fn):
             raise ConfigError(f"map's first argument is a function, not {fn!r}. Call it as map(fn, batches).")
-        return map_batches(fn, batches, self._regrouper(max_tokens, None), self._data)
+        callable_models = [model for model in self._training.models if not model.is_offloaded]
+        return map_batches(fn, batches, self._regrouper(max_tokens, None, callable_models), self._data)
 
     # Evaluation
 

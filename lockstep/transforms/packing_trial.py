@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lockstep.errors import LockstepError
 from lockstep.internals import transformers_attention as internals
 from lockstep.models.kinds import adapter_configs, transformers_models
 from lockstep.models.language_models import has_only_attention
@@ -33,6 +34,8 @@ def packable_backbones(model: nn.Module, comm: Communicator, compute: torch.dtyp
             patches.on_undo(internals.intercept_attention(attend))
             try:
                 is_same = _try(backbone, comm.device, compute)
+            except LockstepError:
+                raise
             except (
                 AttributeError,
                 IndexError,

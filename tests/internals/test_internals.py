@@ -13,6 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import lockstep
 from lockstep.internals import zenflow
 from lockstep.internals.fsdp import _groups_of
+from lockstep.internals.trl import fused_head_of
 from tests.internals.private_names import foreign_names, mentioned_in, private_words
 from tests.support import models
 from tests.support.ranks import on_ranks
@@ -118,6 +119,7 @@ BY_MODULE = {
     "transformers.core_model_loading": ["revert_weight_conversion"],
     "transformers.modeling_utils": [
         "safe_open",
+        "ALL_ATTENTION_FUNCTIONS.get_interface",
         "convert_and_load_state_dict_in_model",
         "PreTrainedModel._no_split_modules",
         "PreTrainedModel._keys_to_ignore_on_save",
@@ -130,6 +132,9 @@ BY_MODULE = {
         "fast_all",
         "packed_sequence_mask_function",
         "find_packed_sequence_indices",
+        "ALL_MASK_ATTENTION_FUNCTIONS._local_mapping",
+        "sliding_window_overlay",
+        "sliding_window_bidirectional_overlay",
     ],
     "transformers": ["AttentionInterface._global_mapping", "AttentionMaskInterface._global_mapping"],
     "transformers.utils.output_capturing": ["_active_collector.get"],
@@ -151,6 +156,16 @@ def missing(owner, names):
 @pytest.mark.parametrize("module", BY_MODULE)
 def test_names_in_modules(module):
     assert missing(importlib.import_module(module), BY_MODULE[module]) == []
+
+
+def test_the_settings_of_trls_fused_head():
+    from trl.trainer.utils import add_fused_lm_head
+
+    model = models.tiny_llama()
+    assert fused_head_of(model) is None
+    add_fused_lm_head(model, 0.5, True, ("log_probs", "entropy"))
+    assert model.forward.__func__.__code__.co_name == "_fused_forward"
+    assert fused_head_of(model)[:3] == (0.5, ("log_probs", "entropy"), True)
 
 
 def test_names_on_torchs_objects():

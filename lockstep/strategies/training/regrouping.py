@@ -28,8 +28,8 @@ def create_regrouper(
 ) -> Regrouper:
     """For batches that the trained `models` get, and perhaps frozen language models too. Collective."""
     trained = [model for model in models if model.trained]
-    frozen = [model for model in models if not model.trained and _takes_one_sequence(model.module)]
-    readers = trained + frozen or list(models)
+    frozen = [model for model in models if not (model.trained or model.is_offloaded)]
+    readers = trained + [model for model in frozen if _takes_one_sequence(model.module)] or frozen
     skips = [skip_padding(model, data.skips_padding) for model in readers]
     traits = traits_of(
         [model.module for model in readers], sees_padding=any(each.sees_padding for each in readers)
