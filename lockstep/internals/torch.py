@@ -240,6 +240,10 @@ def lerp_all(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: floa
     torch._foreach_lerp_(tensors, ends, weight)
 
 
+def copy_all(tensors: list[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    torch._foreach_copy_(tensors, list(sources))
+
+
 def zero_all(tensors: list[torch.Tensor]) -> None:
     if tensors:
         torch._foreach_zero_(tensors)

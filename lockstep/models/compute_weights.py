@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from lockstep.internals.torch import run_as_soon_as_ready, version
+from lockstep.internals.torch import copy_all, run_as_soon_as_ready, version
 from lockstep.models.parameters import ParamInfo, laid_out
 from lockstep.transfers import upload
+
+# In place of a parameter's version.
+STALE = -1
 
 
 class ComputeWeights:
@@ -43,6 +46,11 @@ class ComputeWeights:
         states = [(version(info.parameter), info.parameter.requires_grad) for info in self.params]
         if self._kept and states == self._kept_for:
             return self._swapped_in(self._kept)
+        if self._kept and self._can_refill(states):
+            with torch.no_grad():
+                copy_all(self._kept, [info.parameter for info in self.params])
+            self._kept_for = states
+            return self._swapped_in(self._kept)
         self.drop()
         pinned = [info for info in self.params if info.is_pinned]
         uploaded = dict(
@@ -59,7 +67,7 @@ class ComputeWeights:
 
     def in_place_if_kept(self) -> contextlib.AbstractContextManager[None]:
         """For a backward pass, in which activation checkpointing runs parts of the forward pass again."""
-        needed = self._kept and not self._are_in_place
+        needed = self._kept and not self._are_in_place and self._kept_for[0][0] != STALE
         return self._swapped_in(self._kept) if needed else contextlib.nullcontext()
 
     def tensors(self) -> list[torch.Tensor]:
@@ -68,6 +76,14 @@ class ComputeWeights:
 
     def drop(self) -> None:
         self._kept = []
+
+    def mark_stale(self) -> None:
+        """The next pass refills the copies with one kernel, where new ones would take one each."""
+        self._kept_for = [(STALE, requires_grad) for _, requires_grad in self._kept_for]
+
+    def _can_refill(self, states: list[tuple[int, bool]]) -> bool:
+        is_stale = self._kept_for == [(STALE, requires_grad) for _, requires_grad in states]
+        return is_stale and all(info.parameter.device == self._device for info in self.params)
 
     def _copy(self, weight: torch.Tensor, info: ParamInfo) -> torch.Tensor:
         copy = weight.to(self._device, info.compute_dtype, non_blocking=True)

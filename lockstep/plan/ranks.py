@@ -200,11 +200,18 @@ class DdpRank(Rank):
 
     def __init__(self, trace: Trace, setting: Setting) -> None:
         super().__init__(trace, setting)
-        # Gradients are views of DDP's buckets, which are never freed.
-        self.state += (FP32 + MOMENTS + FP32) * self.numel + self.frozen_bytes + _copied(self.trace.params)
+        # Gradients are views of DDP's buckets, which are never freed. One device has no buckets.
+        self.has_buckets = setting.devices > 1
+        self.state += (
+            (FP32 + MOMENTS + FP32 * self.has_buckets) * self.numel
+            + self.frozen_bytes
+            + _copied(self.trace.params)
+        )
 
     def gradient(self, info: ParamInfo) -> None:
         self.allocate_briefly(FP32 * info.numel + _copied([info]))
+        if not self.has_buckets:
+            self.hold(info, FP32 * info.numel)
 
     def step(self) -> None:
         self.send("all-reduce", FP32 * self.numel)

@@ -50,6 +50,7 @@ BY_MODULE = {
         "_utils._rebuild_tensor_v3",
         "_utils.is_compiling",
         "serialization._get_layout",
+        "_foreach_copy_",
         "_foreach_lerp_",
         "_foreach_mul_",
         "_foreach_zero_",

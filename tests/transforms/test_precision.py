@@ -154,3 +154,20 @@ def test_a_gradient_that_is_not_finite_on_one_rank_skips_the_update_on_all(backe
     optimizer.step()
     assert all(skipped == [True, True, False] for skipped, _ in everyone)
     assert distance(everyone[0][1], plain.state_dict()) < 1e-5
+
+
+def test_compute_copies_are_refilled_in_place_after_an_update():
+    def run(strategy):
+        model, optimizer = strategy.prepare(models.mlp(), models.sgd)
+        seen = []
+        model[0].register_forward_pre_hook(lambda layer, _: seen.append(layer.weight))
+        for _ in range(3):
+            strategy.backward(models.regression_loss(model, BATCH), model)
+            assert torch.equal(seen[-1], model[0].weight.bfloat16())
+            strategy.step(optimizer)
+            strategy.zero_grad(optimizer)
+            with torch.inference_mode():
+                model(BATCH[0])
+        return len({weight.data_ptr() for weight in seen})
+
+    assert on_ranks("ddp", 1, run, mixed_precision="bf16") == [1]

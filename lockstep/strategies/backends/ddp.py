@@ -167,8 +167,23 @@ class DdpEngine(ReplicatedEngine):
             leaf.grad = view
 
 
+class OneRankDdpEngine(ReplicatedEngine):
+    """There is nothing to reduce, so the wrapper holds no parameter, and no gradient is copied to a bucket."""
+
+    def __init__(self, plan: ModelPlan) -> None:
+        super().__init__(plan)
+        holder = ParameterHolder([torch.nn.Parameter(self.trained[0].parameter.new_empty(1))])
+        self.native = wrap_in_ddp(holder, self.mesh.gradient.group, self.comm.device, init_sync=False)
+
+    def release(self) -> None:
+        super().release()
+        self.native = None
+
+
 class DdpBackend(Backend):
     reduces_sparse_gradients = True
 
     def create_engine(self, plan: ModelPlan) -> Engine:
-        return DdpEngine(plan) if plan.trained else ReplicatedEngine(plan)
+        if not plan.trained:
+            return ReplicatedEngine(plan)
+        return DdpEngine(plan) if plan.mesh.comm.size > 1 else OneRankDdpEngine(plan)

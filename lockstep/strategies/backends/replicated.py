@@ -92,7 +92,7 @@ class ReplicatedEngine(Engine):
         self._is_reduced = False
 
     def publish(self, *, everything: bool) -> None:
-        self.compute_weights.drop()
+        self.compute_weights.mark_stale()
 
     def release(self) -> None:
         super().release()
