@@ -421,7 +421,7 @@ class DistributedStrategy(abc.ABC):
         Args:
             model: A plain module. FSDP and ZeRO-3 shard it.
             offload: Keep its weights in host memory between uses.
-            mixed_precision: "no", "bf16" or "fp16" for this model. None is the strategy's.
+            mixed_precision: "no", "bf16", "fp16" or "fp8" for this model. None is the strategy's.
             tp_plan: As in `prepare`.
             blocks_per_stage: As in `prepare`.
 

@@ -44,6 +44,7 @@ BY_MODULE = {
         "autograd.Variable._execution_engine.queue_callback",
         "_assert_async",
         "_dynamo.lookup_backend",
+        "_dynamo.eval_frame._stance.stance",
         "_tensor._rebuild_from_type_v2",
         "_utils._rebuild_parameter",
         "_utils._rebuild_tensor_v2",
@@ -66,6 +67,10 @@ BY_MODULE = {
         "DynamicOutputShapeException",
         "FakeTensorMode",
     ],
+    "torch._inductor.custom_graph_pass": ["CustomGraphPass", "get_hash_for_files"],
+    "torch._inductor.config": ["joint_custom_post_pass", "reorder_for_compute_comm_overlap_passes"],
+    "torch._inductor.comms": ["raise_comms", "sink_waits"],
+    "torchao.float8.float8_scaling_utils": ["hp_tensor_to_float8_dynamic"],
     "torch._library.autograd": ["make_autograd_impl"],
     "torch._ops": ["OpOverload.__call__"],
     "deepspeed.utils.nvtx": ["instrument_w_nvtx"],
@@ -123,6 +128,7 @@ BY_MODULE = {
         "ALL_ATTENTION_FUNCTIONS.get_interface",
         "convert_and_load_state_dict_in_model",
         "PreTrainedModel._no_split_modules",
+        "PreTrainedModel._set_gradient_checkpointing",
         "PreTrainedModel._keys_to_ignore_on_save",
     ],
     "transformers.masking_utils": [
@@ -227,6 +233,12 @@ def test_transformers_reads_a_replaced_loss():
     model = models.tiny_llama()
     model._loss_function = print
     assert model.loss_function is print
+
+
+def test_transformers_layers_hold_their_checkpoint_function():
+    model = models.tiny_llama()
+    model._set_gradient_checkpointing(True, print)
+    assert vars(model.model.layers[0])["_gradient_checkpointing_func"] is print
 
 
 def test_names_on_transformers_objects(tmp_path):

@@ -10,6 +10,7 @@ import accelerate
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import DummyOptim, DummyScheduler
+from accelerate.utils.dataclasses import FP8BackendType
 from torch import nn
 
 from lockstep.config.load import Spec
@@ -100,7 +101,7 @@ class Accelerator(accelerate.Accelerator):
 
     def __init__(self, *args: Any, strategy: Spec | DistributedStrategy | None = None, **kwargs: Any) -> None:
         given = dict(inspect.signature(accelerate.Accelerator).bind(*args, **kwargs).arguments)
-        options = settings.strategy_options(given)
+        options = settings.strategy_options(given, strategy)
         if isinstance(strategy, DistributedStrategy):
             _require_agreement(strategy, options)
             self.strategy = strategy
@@ -109,7 +110,7 @@ class Accelerator(accelerate.Accelerator):
         self.bridge, config = Bridge(self.strategy), self.strategy.config
         settings.check_layout(given.get("parallelism_config"), self.strategy)
         self.data_ranks = DataRanks(self.bridge.loop.mesh)
-        own = {name: value for name, value in given.items() if name not in settings.TAKEN.split()}
+        own = settings.own_arguments(given)
         if "gradient_accumulation_plugin" not in own and own.get("gradient_accumulation_steps", 1) == 1:
             own["gradient_accumulation_steps"] = config.gradient_accumulation_steps
         self.bridge.loop.on_shutdown(internals.borrow_state())
@@ -127,6 +128,11 @@ class Accelerator(accelerate.Accelerator):
 
     def __reduce__(self) -> Any:
         return _as_copy(self, accelerate.Accelerator, "strategy bridge data_ranks lists _states")
+
+    @property
+    def fp8_backend(self) -> Any:
+        """The strategy does fp8, so Accelerate is to convert nothing, whatever the launcher says."""
+        return FP8BackendType.NO
 
     @property
     def num_processes(self) -> int:

@@ -1,5 +1,6 @@
 """The arguments of `Accelerator` that choose a backend, as options of a strategy."""
 
+import contextlib
 from typing import Any
 
 from accelerate import ParallelismConfig
@@ -10,7 +11,8 @@ from accelerate.utils import (
     ProfileKwargs,
 )
 
-from lockstep.errors import ConfigError
+from lockstep.config import load_config
+from lockstep.errors import ConfigError, warn
 from lockstep.strategies.base import DistributedStrategy
 
 # Accelerate itself gets none of these.
@@ -28,7 +30,7 @@ def unsupported(what: str, advice: str = "Leave it out.") -> ConfigError:
     return ConfigError(f"Lockstep's Accelerator has no {what}. {advice}")
 
 
-def strategy_options(given: dict[str, Any]) -> dict[str, Any]:
+def strategy_options(given: dict[str, Any], strategy: Any) -> dict[str, Any]:
     if given.get("megatron_lm_plugin") is not None:
         raise unsupported("megatron_lm_plugin", "Give the strategy a tensor_parallel_size.")
     if given.get("torch_tp_plugin") is not None:
@@ -49,8 +51,44 @@ def strategy_options(given: dict[str, Any]) -> dict[str, Any]:
             raise unsupported(f"dynamo_backend={compiler!r}", "Use 'inductor'.")
         options["compile"] = True
     for handler in given.get("kwargs_handlers") or ():
-        options |= _from_handler(handler)
+        if _is_fp8_recipe(handler):
+            _check_fp8_recipe(handler, options.setdefault("mixed_precision", "fp8"))
+        else:
+            options |= _from_handler(handler)
+    # The script's bf16 is what fp8 computes everything else in.
+    if options.get("mixed_precision") == "bf16" and _asks_for_fp8(strategy):
+        del options["mixed_precision"]
     return options
+
+
+def own_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    """Those for Accelerate itself, which must not convert any layer."""
+    own = {name: value for name, value in given.items() if name not in TAKEN.split()}
+    if own.get("kwargs_handlers"):
+        own["kwargs_handlers"] = [each for each in own["kwargs_handlers"] if not _is_fp8_recipe(each)]
+    return own
+
+
+def _is_fp8_recipe(handler: Any) -> bool:
+    return any(kind.__name__.endswith("RecipeKwargs") for kind in type(handler).__mro__)
+
+
+def _check_fp8_recipe(handler: Any, precision: str) -> None:
+    name = type(handler).__name__
+    if precision != "fp8":
+        raise ConfigError(f"{name} is for mixed_precision='fp8', not {precision!r}. Remove one of them.")
+    if getattr(handler, "module_filter_func", None):
+        raise unsupported("module_filter_func", "Leave it out: fp8 takes the blocks' large linear layers.")
+    warn(f"The settings of {name} have no effect: fp8 always has torchao's row-wise recipe.")
+
+
+def _asks_for_fp8(strategy: Any) -> bool:
+    if isinstance(strategy, DistributedStrategy):
+        return strategy.config.mixed_precision == "fp8"
+    # What is wrong with it is reported once it has all its options.
+    with contextlib.suppress(ConfigError):
+        return strategy is not None and load_config(strategy).mixed_precision == "fp8"
+    return False
 
 
 def _parallel_options(sizes: Any, fsdp_config: dict[str, Any]) -> dict[str, Any]:

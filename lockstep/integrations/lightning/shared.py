@@ -9,19 +9,22 @@ import torch.distributed as dist
 from lightning import fabric, pytorch
 
 from lockstep.config import load_config
-from lockstep.errors import ConfigError
+from lockstep.config.statements import refines
+from lockstep.errors import ConfigError, warn
 from lockstep.integrations.bridge import Bridge
 from lockstep.integrations.bridge.splitting import NO_PIPELINE
 from lockstep.models.parameters import COMPUTE_TYPES
 from lockstep.strategies.registry import create_strategy
 from lockstep.transforms.precision import autocast
 
-PRECISIONS = {"32-true": "no", "bf16-mixed": "bf16", "16-mixed": "fp16"}
+PRECISIONS = {"32-true": "no", "bf16-mixed": "bf16", "16-mixed": "fp16", "transformer-engine": "fp8"}
 PRECISION_PLUGINS = (
     fabric.plugins.Precision,
     fabric.plugins.MixedPrecision,
     pytorch.plugins.Precision,
     pytorch.plugins.MixedPrecision,
+    fabric.plugins.TransformerEnginePrecision,
+    pytorch.plugins.TransformerEnginePrecision,
 )
 # Lightning's loop, or the script's, decides these.
 NOT_OURS = {"global_batch_size": None, "gradient_accumulation_steps": 1}
@@ -57,7 +60,10 @@ class Connection:
 
     @property
     def lightning_precision(self) -> str:
-        return next(name for name, ours in PRECISIONS.items() if ours == self.precision)
+        """What Lightning and the user's own code compute in."""
+        return next(
+            name for name, ours in PRECISIONS.items() if ours == self.precision.replace("fp8", "bf16")
+        )
 
     def take_precision(self, plugin: Any) -> None:
         precision = plugin.precision
@@ -70,7 +76,13 @@ class Connection:
                 f"Lockstep casts and scales by itself, and would ignore the plugin {type(plugin).__name__}. Set "
                 "precision= in its place."
             )
-        if PRECISIONS[precision] != "no":
+        if PRECISIONS[precision] == "fp8":
+            if plugin.weights_dtype == torch.float16:
+                raise ConfigError("fp8 computes everything else in bf16. Use precision='transformer-engine'.")
+            warn("Transformer Engine and its recipe are not used: fp8 has torchao's row-wise recipe.")
+        if PRECISIONS[precision] != "no" and not refines(
+            "mixed_precision", self.precision, PRECISIONS[precision]
+        ):
             if self.precision not in ("no", PRECISIONS[precision]):
                 raise ConfigError(
                     f"precision={precision!r} contradicts the strategy's {self.precision!r}. Set only one."

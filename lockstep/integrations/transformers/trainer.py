@@ -125,7 +125,7 @@ class _LockstepTrainer(Trainer):
                 key: value for key, value in config.items() if key not in BATCH_KEYS
             }
         accelerator = Accelerator(
-            strategy=self._strategy_spec,
+            strategy=self._strategy_spec or "accelerate",
             cpu=self.args.device.type == "cpu",
             deepspeed_plugin=deepspeed_plugin,
             # "no" is also what it says where nothing was chosen.

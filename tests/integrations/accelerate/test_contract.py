@@ -36,8 +36,8 @@ def handler(kind, **settings):
 
 
 def unchecked_handler(kind):
-    """Its constructor may need another library."""
-    return lambda: {"kwargs_handlers": [object.__new__(getattr(utils, kind))]}
+    """Its constructor may need another library. fp8's recipes are refused beside another precision."""
+    return lambda: {"kwargs_handlers": [object.__new__(getattr(utils, kind))], "mixed_precision": "bf16"}
 
 
 def fsdp_plugin(**settings):
