@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from lockstep.errors import LockstepError
+from lockstep.errors import LockstepError, warn
 from lockstep.internals import transformers_attention as internals
 from lockstep.models.kinds import adapter_configs, transformers_models
 from lockstep.models.language_models import has_only_attention
 from lockstep.patches import Patches
 from lockstep.ranks.communicator import Communicator
 from lockstep.transforms.packed_rows import PackedRows, attend
-from lockstep.transforms.padding_trial import has_experts, on_trial
+from lockstep.transforms.padding_trial import agree, on_trial, tolerances
 from lockstep.transforms.unpadding import call_packed
 
 MASK = [[1, 1, 1, 1, 1, 0, 0], [1, 1, 1, 1, 1, 1, 1], [0, 0, 0, 1, 1, 1, 1]]
@@ -88,18 +88,15 @@ def _try(backbone: Any, device: torch.device, compute: torch.dtype) -> bool:
         call_packed(backbone, backbone, given, rows),
         call_packed(backbone, backbone, given | {"input_ids": other_middle}, rows),
     ]
-    usual, by_columns, packed, changed = (each["last_hidden_state"].float() for each in outputs)
-
-    def agree(one: torch.Tensor, other: torch.Tensor, where: torch.Tensor, tolerance: float) -> bool:
-        return bool((one - other)[where].norm() <= tolerance * one[where].norm())
-
-    # At one shape there is no rounding to hide behind, unless experts group the tokens anew.
-    rounding = max(8 * torch.finfo(compute).eps, 1e-5)
-    at_one_shape = rounding if has_experts(backbone) else 0
-    outer_rows = rows.is_real.clone()
-    outer_rows[1] = False
-    return (
-        agree(usual, by_columns, rows.is_real, at_one_shape)
-        and agree(usual, packed, rows.is_real, rounding)
-        and agree(packed, changed, outer_rows, at_one_shape)
-    )
+    usual, by_columns, packed, changed = (each["last_hidden_state"] for each in outputs)
+    at_two_shapes, at_one_shape = tolerances(backbone, compute)
+    is_real, is_outer = rows.is_real, rows.is_real.clone()
+    is_outer[1] = False
+    has_plain_positions = agree(usual[is_real], by_columns[is_real], at_one_shape)
+    if not (has_plain_positions and agree(packed[is_outer], changed[is_outer], at_one_shape)):
+        return False
+    if not (is_same := agree(usual[is_real], packed[is_real], at_two_shapes)):
+        warn(
+            f"{type(backbone).__name__} gave other results on packed rows in a trial, so it computes on padded ones."
+        )
+    return is_same

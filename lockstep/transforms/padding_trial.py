@@ -18,6 +18,8 @@ from lockstep.ranks.communicator import Communicator
 from lockstep.rng import ForkedRng, restoring_rng_state
 
 WIDTH, LENGTH = 8, 4
+# By rounding alone, SmolLM2's logits differ between two widths by 4e-6 in fp32, and by 0.07 in bf16.
+ROUNDING = {torch.float32: 1e-4, torch.float16: 0.05, torch.bfloat16: 0.3}
 
 
 @contextlib.contextmanager
@@ -34,8 +36,15 @@ def on_trial(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def has_experts(model: nn.Module) -> bool:
-    return any("expert" in name for name, _ in model.named_modules())
+def tolerances(model: nn.Module, compute: torch.dtype) -> tuple[float, float]:
+    """For outputs from batches of two shapes, and of one. At one, only experts that group tokens anew round anew."""
+    is_reduced = compute == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    rounding = ROUNDING[torch.float16 if is_reduced else compute]
+    return rounding, rounding if any("expert" in name for name, _ in model.named_modules()) else 0.0
+
+
+def agree(one: torch.Tensor, other: torch.Tensor, tolerance: float) -> bool:
+    return bool((one.float() - other.float()).norm() <= tolerance * one.float().norm())
 
 
 def sees_padding(model: nn.Module, comm: Communicator, compute: torch.dtype) -> bool:
@@ -78,14 +87,14 @@ def _try(model: nn.Module, config: Any, device: torch.device, compute: torch.dty
 
     def differ(one: list[torch.Tensor], other: list[torch.Tensor], tolerance: float) -> bool:
         pairs = [(a, b) for a, b in zip(one, other, strict=True) if a.shape == b.shape]
-        return any(bool((a - b).abs().max() > tolerance * a.abs().max()) for a, b in pairs)
+        return not all(agree(a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0), tolerance) for a, b in pairs)
 
-    rounding = 16 * torch.finfo(compute).eps
+    at_two_shapes, at_one_shape = tolerances(model, compute)
     padded = ids.masked_fill(mask == 0, pad)
     usual, trimmed = outputs(padded, WIDTH), outputs(padded, LENGTH)
-    is_seen = differ(usual, trimmed, 4 * rounding)
-    # At one shape there is no rounding to hide behind, unless experts group the tokens anew. A classifier may find
-    # a row's end by its padding tokens, so those can only be changed under a model with a result for each position.
+    is_seen = differ(usual, trimmed, at_two_shapes)
+    # A classifier may find a row's end by its padding tokens, so those can only be changed under a model with a
+    # result for each position.
     if usual and usual[0].ndim > 2:
-        is_seen |= differ(usual, outputs(ids, WIDTH), rounding if has_experts(model) else 0)
+        is_seen |= differ(usual, outputs(ids, WIDTH), at_one_shape)
     return is_seen

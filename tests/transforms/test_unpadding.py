@@ -192,3 +192,18 @@ def test_a_model_that_its_user_compiled_serves_new_lengths():
     trained, graphs = on_ranks("ddp", 1, run, global_batch_size=12, timeout=900)[0]
     assert_matches(trained, many)
     assert 2 <= graphs <= 30
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("precision", ["no", "bf16"])
+def test_a_pretrained_models_rounding_is_not_taken_for_an_effect_of_padding(precision):
+    def run(strategy):
+        model = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        model, _ = strategy.prepare(model.float(), models.sgd)
+        with counting_positions(model) as counts:
+            for window in strategy.accumulate([default_collate(ROWS)], max_tokens=100):
+                for batch in window:
+                    own_loss(model, batch)
+        return sum(counts)
+
+    assert on_ranks("local", 1, run, mixed_precision=precision) == [TOKENS]
