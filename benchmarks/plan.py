@@ -99,6 +99,8 @@ def predict(case: Case, backends: list[str]) -> dict[str, int]:
         fused_loss=case.fused_loss,
         sizes=case.sizes,
         devices=case.ranks,
+        # A tight case only pretends to be short of memory, and the fused loss goes by the device's.
+        memory=Case.memory,
     )
     trace = stages.cut_into_stages(tracer.trace(case.checkpoints), tracer.parts.stages)
     setting = ranks.Setting(

@@ -106,7 +106,9 @@ def make_plan(
     sizes.check(devices)
     workload = load_workload(target, tokens, sequence_length)
     counts = {id(each): (each.numel(), each.requires_grad) for each in workload.model.parameters()}
-    tracer = Tracer(workload, mixed_precision, fused_loss=fused_loss, sizes=sizes, devices=devices)
+    tracer = Tracer(
+        workload, mixed_precision, fused_loss=fused_loss, sizes=sizes, devices=devices, memory=memory
+    )
     stages = functools.cache(lambda kind: cut_into_stages(tracer.trace(kind), tracer.parts.stages))
     kinds = list(given.values()) or [False, "selective", True]
     setting = Setting(devices=devices, sizes=sizes, memory=memory, accumulation=accumulation_steps)

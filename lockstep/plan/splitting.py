@@ -96,7 +96,6 @@ class Parts:
     def place(self, parameter: torch.Tensor) -> Placement:
         return placement_of(parameter, self._splits)
 
-    def report_split_head(self, input_bytes: int, widening: float) -> None:
-        """The collectives of an output layer that is not run: of its logits, and of its input's gradient."""
-        self.report(Traffic("all-gather", int(input_bytes * widening), self._sizes.tensor))
+    def report_split_head(self, input_bytes: int) -> None:
+        """The all-reduce of the input's gradient, for an output layer that is not run."""
         self.report(Traffic("all-reduce", input_bytes, self._sizes.tensor))

@@ -38,8 +38,6 @@ from lockstep.transforms.recompute import ActivationCheckpointing
 
 # A result that depends on no weight is really computed up to this size, since models branch on masks and positions.
 LARGEST_REAL_BYTES = 2**24
-# `fused_loss` holds about this many fp32 chunks of logits at once.
-LOSS_CHUNKS = 3
 
 
 class Event(NamedTuple):
@@ -142,6 +140,7 @@ class Tracer:
         fused_loss: bool,
         sizes: ParallelSizes,
         devices: int,
+        memory: int,
     ) -> None:
         compute = COMPUTE_TYPES[precision]
         self._workload, self._compute, self._fused_loss = workload, compute, fused_loss
@@ -161,7 +160,7 @@ class Tracer:
         if compute != torch.float32:
             HalfPrecisionLayers(CPU).apply(model, self._patches)
         if fused_loss:
-            _chunk_the_loss(model, self.parts, self._patches)
+            _chunk_the_loss(model, self.parts, memory, self._patches)
 
     def _make_fake(self, model: nn.Module, optimized: set[int]) -> list[ParamInfo]:
         fakes: dict[int, nn.Parameter] = {}
@@ -295,13 +294,16 @@ class ChunkedLoss(torch.autograd.Function):
     """Allocates what `fused_loss` does, and returns one logit for each token."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, vocabulary: int) -> torch.Tensor:
-        width = hidden.shape[-1]
-        rows = min(rows_in_chunk(vocabulary, width), hidden.numel() // width)
+    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, memory: int) -> torch.Tensor:
+        (vocabulary, width), count = weight.shape, hidden.shape[:-1].numel()
+        rows = min(rows_in_chunk(vocabulary, width, count, memory), count)
         weight_gradient = torch.empty_like(weight, dtype=torch.float32) if weight.requires_grad else None
         ctx.save_for_backward(torch.empty_like(hidden), weight_gradient)
         ctx.dtype = weight.dtype
-        weight.new_empty((LOSS_CHUNKS, rows, vocabulary), dtype=torch.float32)
+        # In half precision, a chunk's logits and their gradient lie beside a copy in fp32, or the weight's gradient.
+        logits = weight.new_empty((1 + (weight.itemsize < 4), rows, vocabulary))
+        if weight.itemsize < 4:
+            logits.new_empty((max(2 * rows, width * weight.requires_grad), vocabulary))
         return hidden.new_empty((*hidden.shape[:-1], 1))
 
     @staticmethod
@@ -310,18 +312,18 @@ class ChunkedLoss(torch.autograd.Function):
         return hidden, None if weight is None else weight.to(ctx.dtype), None
 
 
-def _chunked(head: Any, parts: Parts, hidden: torch.Tensor) -> torch.Tensor:
+def _chunked(head: Any, parts: Parts, memory: int, hidden: torch.Tensor) -> torch.Tensor:
     if len(head.weight) < head.out_features:
-        parts.report_split_head(hidden.numel() * head.weight.itemsize, head.out_features / hidden.shape[-1])
-    return ChunkedLoss.apply(hidden, head.weight, head.out_features)
+        parts.report_split_head(hidden.numel() * head.weight.itemsize)
+    return ChunkedLoss.apply(hidden, head.weight, memory)
 
 
-def _chunk_the_loss(model: nn.Module, parts: Parts, patches: Patches) -> None:
+def _chunk_the_loss(model: nn.Module, parts: Parts, memory: int, patches: Patches) -> None:
     module: Any
     for module in model.modules():
         head = module.get_output_embeddings() if hasattr(type(module), "get_output_embeddings") else None
         if isinstance(head, nn.Linear) and type(module).__name__.endswith(("ForCausalLM", "LMHeadModel")):
-            patches.replace(head, "forward", functools.partial(_chunked, head, parts))
+            patches.replace(head, "forward", functools.partial(_chunked, head, parts, memory))
             replace_loss(module, lambda logits, *_, **__: logits.float().sum(), patches)
             return
     raise ConfigError(
