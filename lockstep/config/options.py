@@ -43,6 +43,16 @@ def _recomputation(name: str, value: Any) -> bool | float | str:
     raise values.invalid(name, value, "true or false, 'selective', or a share of the blocks from 0 to 1")
 
 
+def _limit(name: str, value: Any) -> int | None:
+    return None if value is None else values.as_int(name, value)
+
+
+def _flops(name: str, value: Any) -> float:
+    if not 0 < (flops := values.as_float(name, value)) < float("inf"):
+        raise values.invalid(name, value, "one device's operations per second, such as 989e12")
+    return flops
+
+
 def _backend_settings(name: str, value: Any) -> Any:
     if not isinstance(value, Mapping | str | os.PathLike):
         raise values.invalid(name, value, "a dict or a path")
@@ -96,6 +106,8 @@ OPTIONS = {
     "timeout": Option(1800.0, values.as_seconds),
     "log_with": Option(None, _trackers),
     "log_dir": Option(None, _folder),
+    "max_skipped_updates": Option(100, _limit),
+    "peak_flops": Option(None, _flops),
 }
 
 # What other libraries call the same options: too far from ours for a spelling suggestion.
@@ -125,13 +137,16 @@ OTHER_NAMES = {
 
 
 def parse_options(given: Mapping[Any, Any], also: Collection[str] = ()) -> dict[str, Any]:
-    """Check names and values, and drop the options given as None. `also` adds names to suggest."""
+    """Check names and values, and drop the options given as None, but for a limit. `also` adds names to suggest."""
     for name in given:
         if name in OTHER_NAMES:
             raise ConfigError(f"Unknown option {name!r}. Did you mean {OTHER_NAMES[name]!r}?")
         if name not in OPTIONS:
             raise values.unknown("option", name, [*OPTIONS, *also])
-    return {name: OPTIONS[name].parse(name, value) for name, value in given.items() if value is not None}
+    kept = {
+        name: value for name, value in given.items() if value is not None or OPTIONS[name].parse is _limit
+    }
+    return {name: OPTIONS[name].parse(name, value) for name, value in kept.items()}
 
 
 def check_combination(options: Mapping[str, Any]) -> None:

@@ -56,6 +56,8 @@ class StrategyConfig:
         timeout: The seconds that a rank waits for the others.
         log_with: Accelerate's trackers for `log`: a name, an object, or a list of them.
         log_dir: Where they write.
+        max_skipped_updates: `step` raises at this many updates in a row that were not finite. None is no limit.
+        peak_flops: One device's operations per second, for the MFU. None looks the GPU up in a table.
 
     Raises:
         ConfigError: A file can't be read, or an option is malformed or conflicting.
@@ -90,6 +92,9 @@ class StrategyConfig:
     timeout: float = NOT_GIVEN
     log_with: Any = NOT_GIVEN
     log_dir: str | None = NOT_GIVEN
+    # Here None is a choice.
+    max_skipped_updates: int | None = OPTIONS["max_skipped_updates"].default
+    peak_flops: float | None = NOT_GIVEN
     fused_loss: bool = NOT_GIVEN
     max_tokens: int | None = NOT_GIVEN
     tensor_parallel_size: int = NOT_GIVEN
@@ -187,7 +192,7 @@ class StrategyConfig:
 
     def fingerprint(self) -> dict[str, str]:
         """The settings that must be equal on all ranks, as text. Not collective."""
-        own = {"fsdp_config", "deepspeed_config", "device", "timeout", "log_with", "log_dir"}
+        own = {"fsdp_config", "deepspeed_config", "device", "timeout", "log_with", "log_dir", "peak_flops"}
         fingerprint = {name: repr(getattr(self, name)) for name in [*OPTIONS, "type"] if name not in own}
         fingerprint["log_with"] = "given" if self.log_with else "None"
         fingerprint["device"] = repr(self.device.partition(":")[0])
