@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from lockstep import spans
 from lockstep.checkpointing.background import AfterCommit, PendingSave
 from lockstep.checkpointing.capture import capture
 from lockstep.checkpointing.export import Export, ExportOption, ExportOptions
@@ -96,6 +97,7 @@ class CheckpointHandle:
         """
         return self.save_then(None, path, step, wait=wait, storage_options=storage_options, export=export)
 
+    @spans.CHECKPOINT
     def save_then(
         self,
         after_commit: AfterCommit | None,
@@ -159,6 +161,7 @@ class CheckpointHandle:
         parts = {part.name: part for part in self._all_parts()}
         return capture(self.job, parts, call, step, {**arguments, "parts": sorted(self._parts)})
 
+    @spans.CHECKPOINT
     def wait(self) -> None:
         """Wait until a background save is committed. Collective.
 

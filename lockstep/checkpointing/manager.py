@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from lockstep import spans
 from lockstep.checkpointing.capture import check_step
 from lockstep.checkpointing.export import ExportOption, ExportOptions
 from lockstep.checkpointing.handle import CheckpointHandle
@@ -114,6 +115,7 @@ class CheckpointManager:
         """
         self._run.snapshot(step)
 
+    @spans.CHECKPOINT
     def wait(self) -> None:
         """Wait until a background save is committed, and the last snapshot is complete. Collective.
 

@@ -5,6 +5,7 @@ import logging
 import weakref
 from concurrent.futures import Future
 
+from lockstep import spans
 from lockstep.checkpointing.background import AfterCommit
 from lockstep.checkpointing.capture import check_step
 from lockstep.checkpointing.export import ExportOption
@@ -74,6 +75,7 @@ class Run:
 
     # Saving
 
+    @spans.CHECKPOINT
     def save(
         self,
         entry: Entry,
@@ -92,6 +94,7 @@ class Run:
         self.snapshots.has_written, self.snapshots.saved_step = True, entry.step
         return committed
 
+    @spans.CHECKPOINT
     def snapshot(self, step: int) -> None:
         self.enter("snapshot")
         self.snapshots.take(self.handle, step)

@@ -31,6 +31,11 @@ def watch_main_program() -> None:
     _main_frame = frame
 
 
+def thread_frames() -> dict[int, types.FrameType]:
+    """The innermost frame of each thread that is running Python code."""
+    return sys._current_frames()
+
+
 def has_ended_normally() -> bool | None:
     """At exit. None after `sys.exit`, whose code Python tells no exit hook."""
     if hasattr(sys, "last_value"):

@@ -35,8 +35,8 @@ class PlainModelBuilder:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._classes = {module: type(module) for module in model.modules()}
-        self._added = {module: _inventory(module) for module in self._classes}
+        self.classes = {module: type(module) for module in model.modules()}
+        self._added = {module: _inventory(module) for module in self.classes}
 
     def note_additions(self) -> None:
         self._added = {module: _inventory(module) - before for module, before in self._added.items()}
@@ -46,9 +46,9 @@ class PlainModelBuilder:
     ) -> nn.Module:
         """The model, or a `part` of it, with `weights` by name. All else goes to where those are."""
         part = self._model if part is None else part
-        modules = list(self._classes if part is self._model else part.modules())
+        modules = list(self.classes if part is self._model else part.modules())
         device = next((weight.device for weight in weights.values()), torch.device("cpu"))
-        memo: dict[int, Any] = {id(module): object.__new__(self._classes[module]) for module in modules}
+        memo: dict[int, Any] = {id(module): object.__new__(self.classes[module]) for module in modules}
         for info in params:
             if name := next((name for name in info.names if name in weights), None):
                 full = nn.Parameter(weights[name], requires_grad=info.is_trained)
@@ -58,9 +58,9 @@ class PlainModelBuilder:
                 id(buffer): buffer.detach().to(device, copy=True) for buffer in own_buffers(module).values()
             }
         # A part may refer to modules elsewhere, which are not to be copied.
-        memo = {id(module): module for module in self._classes} | memo
+        memo = {id(module): module for module in self.classes} | memo
         with _DetachedCopies():
-            states = {module: copy.deepcopy(self._own_state(module), memo) for module in modules}
+            states = {module: copy.deepcopy(self.own_state(module), memo) for module in modules}
         for module, state in states.items():
             vars(memo[id(module)]).update(state)
             if isinstance(module, nn.RNNBase):
@@ -68,7 +68,7 @@ class PlainModelBuilder:
                 memo[id(module)].cpu()
         return memo[id(part)]
 
-    def _own_state(self, module: nn.Module) -> dict[str, Any]:
+    def own_state(self, module: nn.Module) -> dict[str, Any]:
         added = self._added[module]
         state = {name: value for name, value in vars(module).items() if name not in added}
         for name, value in state.items():

@@ -4,9 +4,11 @@ A thread posts this rank's position to the job's key-value store. The training t
 attribute, so being watched costs it no synchronisation.
 """
 
+import collections
 import contextlib
 import json
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +21,8 @@ import torch.distributed as dist
 from lockstep.errors import RankMismatchError
 from lockstep.internals.transport_errors import is_transport_failure
 from lockstep.ranks.communicator import describe_by_rank
+from lockstep.ranks.stacks import LAST_COLLECTIVES, describe_rank
+from lockstep.spans import Span
 
 logger = logging.getLogger("lockstep")
 
@@ -70,6 +74,8 @@ class Watchdog:
         self._asking_since: float | None = None
         self._is_store_lost = False
         self._verdict: str | None = None
+        self._training_thread = threading.get_ident()
+        self._last_calls: collections.deque[str] = collections.deque(maxlen=LAST_COLLECTIVES)
         self._stopped = threading.Event()
         self._post()
         self._thread = threading.Thread(target=self._watch, name="lockstep-watchdog", daemon=True)
@@ -78,8 +84,11 @@ class Watchdog:
     @contextlib.contextmanager
     def inside(self, call: str) -> Iterator[None]:
         (place, _, was_inside), self._position = self._position, (f"in {call}", time.monotonic(), True)
+        self._training_thread = self._training_thread if was_inside else threading.get_ident()
+        self._last_calls.append(call)
         try:
-            yield
+            with Span(call):
+                yield
         except RuntimeError as error:
             self._raise_explained(call, error)
             raise
@@ -177,6 +186,26 @@ class Watchdog:
                         raise RankMismatchError(self._verdict)
         return outcome.result()
 
+    def leave_note(self, number: int, note: Any) -> None:
+        """For `read_notes` on another rank. It waits for no answer. The note before the last is overwritten."""
+        if self._is_store_prompt():
+            with self._asking_store():
+                self._store.set(f"note/{number % 2}/{self._rank}", json.dumps([number, note]))
+
+    def read_notes(self, number: int) -> list[Any] | None:
+        """Every rank's note of that `number`, or None where one has not arrived."""
+        keys = [f"note/{number % 2}/{rank}" for rank in range(self._size)]
+        with self._asking_store():
+            if self._is_store_prompt() and self._store.check(keys):
+                numbers, notes = zip(*map(json.loads, self._store.multi_get(keys)), strict=True)
+                return list(notes) if set(numbers) == {number} else None
+        return None
+
+    def _is_store_prompt(self) -> bool:
+        """Requests take turns, so one would otherwise be stuck behind the watching thread's."""
+        since = self._asking_since
+        return self._has_store and not self._is_store_lost and (since is None or time.monotonic() - since < 1)
+
     def close(self) -> None:
         if self._stopped.is_set():
             return
@@ -237,7 +266,7 @@ class Watchdog:
         return describe_by_rank(facts)
 
     def _watch(self) -> None:
-        reported = None
+        reported, stalls, described_at = None, 0, -math.inf
         # Without the store there is nobody left to tell.
         with self._asking_store():
             while not self._stopped.wait(self._interval):
@@ -247,6 +276,11 @@ class Watchdog:
                 if self._verdict is None and self._store.check(["verdict"]):
                     self._verdict = self._store.get("verdict").decode()
                     logger.error("RankMismatchError on rank %d: %s", self._rank, self._verdict)
+                # The rank that is to blame is seldom one that waits, so all say where they are.
+                stalls, earlier_stalls = self._store.add("stalls", 0), stalls
+                if stalls > earlier_stalls and time.monotonic() > described_at + self._timeout / 2:
+                    described_at = time.monotonic()
+                    self._describe_self()
                 if self._store.check(["closing"]):
                     self._leave_store()
                     return
@@ -256,8 +290,15 @@ class Watchdog:
                     reported = position
                     threading.Thread(target=self._report_stall, args=(place,), daemon=True).start()
 
+    def _describe_self(self) -> None:
+        details = describe_rank(self._training_thread, self._last_calls.copy())
+        logger.error(
+            "The job is near its timeout, and rank %d is %s.\n%s", self._rank, self._position[0], details
+        )
+
     def _report_stall(self, place: str) -> None:
         with self._asking_store():
+            self._store.add("stalls", 1)
             survey = self._shared_survey(f"stall {time.time() // (self._timeout / 4)}")
             logger.error(
                 "Rank %d has waited %s for most of its timeout of %g s (%s). %s",

@@ -1,9 +1,9 @@
-"""`strategy.log`: numbers for Accelerate's trackers, on the coordinator."""
+"""`strategy.log` and the run's own figures: numbers for Accelerate's trackers, on the coordinator."""
 
 import numbers
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -56,11 +56,31 @@ class Trackers:
             plain = {
                 name: value.item() if hasattr(value, "item") else value for name, value in values.items()
             }
-            _call(tracker.log, plain, step=None if step is None else operator.index(step))
+            _write(tracker, plain, None if step is None else operator.index(step))
 
     def close(self) -> None:
         while self.started:
             _call(self.started.pop().finish)
+
+
+def _write(tracker: Any, values: dict[str, Any], step: int | None) -> None:
+    if _is_wandb(tracker) and step is not None and step < tracker.tracker.step:
+        # It would drop them. The script's steps may be epochs, while Lockstep's own figures go by updates.
+        values, step = {"step": step} | values, None
+    _call(tracker.log, values, step=step)
+
+
+def log_beside_script(trackers: Iterable[Any], values: dict[str, Any], step: int) -> None:
+    """To an `Accelerator`'s trackers. Weights & Biases has one step for all, which is left to the script."""
+    for tracker in trackers:
+        if _is_wandb(tracker):
+            tracker.log(values | {"lockstep/update": step}, commit=False)
+        else:
+            tracker.log(values, step=step)
+
+
+def _is_wandb(tracker: Any) -> bool:
+    return getattr(tracker, "name", None) == "wandb"
 
 
 def _is_number(value: Any) -> bool:

@@ -181,6 +181,18 @@ class AccumulatedGradients:
     def _unscale(self, info: ParamInfo, correction: float) -> float:
         return self._stepped.get(info, correction * self._step_factor / (self._scale or 1.0))
 
+    def shards_for_norms(self, call: str) -> dict[ParamInfo, tuple[torch.Tensor | None, float, bool]]:
+        """For each parameter its live shard, what unscales that, and whether it has a gradient here. Collective."""
+        self.apply_drops()
+        gradients, _, correction = self.finish_reduction(call)
+        are_all_used = self._config.unused_parameters != "skip"
+        return {
+            info: (gradient, self._unscale(info, correction), is_used or are_all_used)
+            for info, gradient, is_used in zip(
+                self.model.trained, gradients, self._engine.grad_hooks.used, strict=True
+            )
+        }
+
     def reduced(
         self, call: str, params: Container[ParamInfo]
     ) -> tuple[list[tuple[torch.Tensor, int]], float]:

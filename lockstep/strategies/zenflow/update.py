@@ -45,6 +45,11 @@ class ZenFlowUpdate(StepState):
         self._comm.allreduce_(full)
         return full / self._step_factor
 
+    def shards_for_norms(self, call: str) -> dict[ParamInfo, tuple[torch.Tensor | None, float, bool]]:
+        """No rank holds a reduced gradient, so each is all-reduced by itself."""
+        full = {info: self.full_gradient(info) for info in self.model.trained}
+        return {info: (gradient, 1.0, gradient is not None) for info, gradient in full.items()}
+
     def set_gradient(self, info: ParamInfo, full: torch.Tensor) -> None:
         raise LockstepError(
             "ZenFlow reduces gradients in its step, so they can't be changed. Use step(max_grad_norm=...)."
