@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from lockstep import spans
 from lockstep.data import webdatasets
 from lockstep.data.context import DIFFERENT_DATA, DataContext
 from lockstep.data.cursor import Cursor, Peek
@@ -176,7 +177,7 @@ class PreparedLoader:
             # An iterator is kept across a `break`: starting anew would restart workers and replay a stream.
             if current is None or current is not self._paused or current[0] != window_size:
                 self._source.saved = stream
-                started = self._source.start(
+                started = spans.DATA(self._source.start)(
                     seed=self._seed,
                     epoch=epoch,
                     position=position,
@@ -186,8 +187,9 @@ class PreparedLoader:
                 current = window_size, started
                 self._require_same_order(started)
             self._paused = None
-            host = current[1].next_window()
-            window = distribute(host)
+            with spans.DATA:
+                host = current[1].next_window()
+                window = distribute(host)
             window.batches = slice_batch(window.batches, sequence.rank, sequence.size)
             if not window.is_last:
                 position = [done + more for done, more in zip(position, window.advance, strict=True)]

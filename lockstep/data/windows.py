@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from lockstep import spans
 from lockstep.data.context import DIFFERENT_DATA, DataContext
 from lockstep.data.distribute import DeviceWindow, FullWindow, Weight, distribute_window
 from lockstep.data.iterators import Filler, OwnStreamIterator, Peekable
@@ -131,7 +132,8 @@ class Windows:
         stream = Peekable(marking_filler(self._batches, self._context))
         own = OwnStreamIterator(stream, self._window_size, self._context, looks_ahead=False)
         while True:
-            on_device = self._distribute(own.next_window())
+            with spans.DATA:
+                on_device = self._distribute(own.next_window())
             if on_device.batches:
                 yield on_device
             if on_device.is_last:

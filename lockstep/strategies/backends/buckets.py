@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from lockstep import spans
 from lockstep.errors import LockstepError
 from lockstep.host_memory import use_huge_pages
 from lockstep.internals.torch import reduce_scatter_flat, zero_all
@@ -177,6 +178,7 @@ class GradientBuckets:
             self._start(bucket)
         self._is_reduced = True
 
+    @spans.ENGINE
     def _start(self, bucket: Bucket) -> None:
         flat, comm = self._pending(bucket), self._comm
         zero_all([flat[place] for index, place in bucket.members.items() if index not in bucket.filled])

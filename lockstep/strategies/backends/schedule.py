@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 
+from lockstep import spans
 from lockstep.internals.torch import outside_torch_functions
 from lockstep.models.hooks import CallOrderChecksum
 from lockstep.ranks.communicator import Communicator
@@ -70,7 +71,7 @@ class Unit(abc.ABC):
     def moving(self) -> Iterator[None]:
         """The engines' own work, which none of the caller's modes may reach."""
         autocast = torch.autocast(self.device.type, enabled=False)
-        with torch.inference_mode(False), torch.no_grad(), autocast, outside_torch_functions():
+        with spans.ENGINE, torch.inference_mode(False), torch.no_grad(), autocast, outside_torch_functions():
             yield
 
 

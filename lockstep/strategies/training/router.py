@@ -52,6 +52,8 @@ class ForwardRouter:
         # Called before each outermost call. The second says whether it has prepared the model again.
         self.before_call: Callable[[str], None] = do_nothing
         self.refresh: Callable[[], bool] = bool
+        # Told of each outermost call and its arguments. It gives a context for the call.
+        self.around_call: Callable[..., Any] = lambda *_: contextlib.nullcontext()
         self._plan = plan
         self._comm = plan.comm
         self._compute = COMPUTE_TYPES[plan.config.mixed_precision]
@@ -135,7 +137,7 @@ class ForwardRouter:
                 function = functools.partial(self.compile_region, function)
             function = functools.partial(self._compute_watched, function)
             watch = self._comm.inside("a forward pass") if self._shards_weights else contextlib.nullcontext()
-            with self._around_pass(), watch:
+            with self._around_pass(), watch, self.around_call(entry, args, kwargs):
                 output = self._engine.call(dataclasses.replace(entry, function=function), *args, **kwargs)
             if torch.is_grad_enabled():
                 self.used_nothing_trained = not any(tensor.requires_grad for tensor in tensors_in(output))

@@ -65,7 +65,7 @@ def log_probs(
         is_scored, predicted = (cut(each, group.rank, group.size) for each in (is_scored, predicted))
     targets, ids = scoring.Targets.of(is_scored, predicted), given.pop("input_ids")
 
-    def run() -> Scores:
+    def run(ids: torch.Tensor, /, **given: Any) -> Scores:
         with without_logits(model, head, "log_probs", is_scored):
             output = model.module(ids, **given)
         return targets.score(output, ["entropy"] * entropy, temperature)
@@ -77,4 +77,6 @@ def log_probs(
         group.last_output_was_full = not is_sliced
         return cut(whole, group.rank, group.size) if is_sliced else whole
 
-    return {name: at_own_tokens(each) for name, each in in_one_pass(model, model.module, run)().items()}
+    # As arguments, so that the operations of the call are counted.
+    scores = in_one_pass(model, model.module, run)(ids, **given)
+    return {name: at_own_tokens(each) for name, each in scores.items()}
