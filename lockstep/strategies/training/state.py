@@ -3,25 +3,31 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lockstep import spans
 from lockstep.checkpointing.background import BackgroundSaves
 from lockstep.checkpointing.history import History
 from lockstep.data.context import DataContext
 from lockstep.errors import ConfigError, LockstepError
 from lockstep.models.divisors import LossTerms, find_terms
+from lockstep.monitoring.monitor import Monitor
 from lockstep.parallel.pipeline.schedule import MicroBatch
 from lockstep.patches import do_nothing
 from lockstep.ranks.watchdog import pointing_to_plan
 from lockstep.strategies.backends.base import PASS_THROUGH, Backend, BackwardMode
 from lockstep.strategies.training.gather_for_loss import JoinedRows, sum_gradients
+from lockstep.strategies.training.model import PreparedModel
 from lockstep.strategies.training.optimizers.prepared import parameters_of
+from lockstep.strategies.training.planning import PrepareOptions
 from lockstep.strategies.training.preparation import ONE_OPTIMIZER, Models, PreparedModels
+from lockstep.strategies.training.skipping import SkipLimit
 from lockstep.strategies.training.step import StepResult, StepState
 from lockstep.strategies.training.weighting import Prediction, Weighed
 
@@ -38,8 +44,20 @@ class TrainingState(PreparedModels):
         data.before_batch = self._before_batch
         self._at_shutdown: list[Callable[[], Any]] = []
         self._step_guard = register_optimizer_step_pre_hook(self._refuse_direct_step)
+        self._skip_limit = SkipLimit(data.config.max_skipped_updates)
+        self.monitor = Monitor(data)
+        self.on_shutdown(self.monitor.flush)
+
+    def add(self, module: nn.Module, optimizers: Sequence[Optimizer], options: PrepareOptions) -> None:
+        super().add(module, optimizers, options)
+        self.models[-1].extend(self._watch_calls)
+        self.monitor.after_prepare()
+
+    def _watch_calls(self, model: PreparedModel) -> None:
+        model.router.around_call = functools.partial(self.monitor.around_call, model)
 
     def close(self) -> None:
+        self.monitor.close()
         self._step_guard.remove()
         self.seeding.close()
         self.backend.epoch_length = do_nothing
@@ -63,13 +81,13 @@ class TrainingState(PreparedModels):
         for prepared in list(self.models):
             prepared.refresh()
         batches = [(batch, self._data.resuming(), self._data.has_own_rng()) for batch in window]
-        self.backend.pipeline.run(
-            [
-                MicroBatch(functools.partial(fn, batch), current, has_own_rng)
-                for batch, current, has_own_rng in batches
-            ],
-            lambda loss: self._backward(loss, model),
-        )
+        micro_batches = [
+            MicroBatch(functools.partial(spans.FORWARD(fn), batch), current, has_own_rng)
+            for batch, current, has_own_rng in batches
+        ]
+        # Between its passes, a stage waits for gradients.
+        with spans.BACKWARD:
+            self.backend.pipeline.run(micro_batches, lambda loss: self._backward(loss, model))
 
     def _before_batch(self) -> None:
         for model in self.models:
@@ -85,6 +103,7 @@ class TrainingState(PreparedModels):
             )
         self._backward(loss, model, share, retain_graph)
 
+    @spans.BACKWARD
     def _backward(
         self, loss: torch.Tensor, model: Models, share: float | None = None, retain_graph: bool = False
     ) -> None:
@@ -138,7 +157,9 @@ class TrainingState(PreparedModels):
                 passes.enter_context(prepared.backward_pass(loss, mode, factor, has_weight))
             passes.enter_context(self.backend.backward_pass(wide, retain_graph))
             if loss.requires_grad:
-                wide.backward(seed, retain_graph=retain_graph)
+                # What the engines do before and after is a wait for the other ranks.
+                with spans.BACKWARD:
+                    wide.backward(seed, retain_graph=retain_graph)
         for rows in joined:
             rows.own.gradient = None
             if not retain_graph:
@@ -176,11 +197,20 @@ class TrainingState(PreparedModels):
         self.joined_rows.clear()
         stepped = [only.optimizer] if only else update.given
         self.schedules.before_step(stepped)
-        with pointing_to_plan(), update.model.unguarded():
+        is_seeking_scale = self.loss_scaler.can_fall_below(update.loss_scale())
+        with spans.STEP, pointing_to_plan(), update.model.unguarded():
             result = update.step(max_grad_norm, only) if only else update.step(max_grad_norm)
         if not result.skipped:
             self.schedules.after_update(stepped)
+        self.monitor.after_step(stepped[0], result)
+        self._skip_limit.record(stepped[0], result.skip_reason, is_seeking_scale=is_seeking_scale)
         return result
+
+    def step_locally(self, update: StepState, only: Any = None) -> None:
+        self.history.before_update(update.model.module)
+        with spans.STEP, update.model.unguarded():
+            update.step_locally(only)
+        self.monitor.after_step(only.optimizer if only else update.given[0], None)
 
     @contextlib.contextmanager
     def no_sync(self, updates: list[StepState]) -> Iterator[None]:
@@ -226,11 +256,13 @@ class TrainingState(PreparedModels):
         predictions = [update.weighting.prediction for update in self.updates]
         return {
             "seeding": self.seeding.state_dict(),
+            "updates": self.monitor.update,
             "weighting": [each and dataclasses.asdict(each) for each in predictions],
         }
 
     def load_run_state(self, state: dict[str, Any] | None, step: int) -> None:
         self.seeding.load_state_dict(state and state["seeding"], step)
+        self.monitor.resume_at((state or {}).get("updates", step))
         if state and len(state["weighting"]) == len(self.updates):
             for update, saved in zip(self.updates, state["weighting"], strict=True):
                 update.weighting.prediction = saved and Prediction(**saved)
