@@ -81,7 +81,7 @@ def tests(session: nox.Session) -> None:
 @nox.session(venv_backend="none")
 def full(session: nox.Session) -> None:
     """Whole matrices, real launchers and pretrained models. Name a folder of tests to run only its part."""
-    python = shared_environment(session, "all", "test", "clouds", "bench")
+    python = shared_environment(session, "all", "test", "clouds", "bench", "trackers")
     # Beside a CPU-only PyTorch, torchvision breaks the libraries that import it, so only timm's tests see it.
     vision = ROOT / ".nox" / "vision"
     if not vision.exists():

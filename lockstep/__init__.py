@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     )
     from lockstep.config import StrategyConfig, load_config
     from lockstep.data.counts import count_labels, count_samples, count_tokens
+    from lockstep.monitoring.stats import RunStats
     from lockstep.ranks.communicator import Communicator
     from lockstep.ranks.launch import launch
     from lockstep.strategies.accelerate import AccelerateStrategy
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 
 # These are imported on first use, so that the command line starts without torch.
 _MODULES = ["config", "data.counts", "ranks.communicator", "ranks.launch", "checkpointing"]
-_MODULES += ["strategies.training.step", "strategies.registry"]
+_MODULES += ["monitoring.stats", "strategies.training.step", "strategies.registry"]
 
 __all__ = [
     "AccelerateStrategy",
@@ -48,6 +49,7 @@ __all__ = [
     "LockstepError",
     "LockstepWarning",
     "RankMismatchError",
+    "RunStats",
     "StepResult",
     "StrategyConfig",
     "count_labels",

@@ -20,7 +20,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from lockstep import checkpointing
+from lockstep import checkpointing, spans
 from lockstep.checkpointing import CheckpointHandle
 from lockstep.checkpointing.export import iter_full_weights
 from lockstep.checkpointing.parts import TrainedOnly, without_mark
@@ -37,6 +37,9 @@ from lockstep.data.windows import Windows, updates_per_epoch
 from lockstep.errors import ConfigError, RankMismatchError, suggest, warn
 from lockstep.models.buffer_rules import RULES
 from lockstep.models.language_models import has_shifted_labels, has_unshifted_labels
+from lockstep.monitoring import profiling
+from lockstep.monitoring.progress import show_progress
+from lockstep.monitoring.stats import RunStats
 from lockstep.parallel.sequence.group import unsplit
 from lockstep.ranks import live
 from lockstep.ranks.communicator import Communicator
@@ -54,6 +57,7 @@ from lockstep.strategies.training.average import Decay, ExponentialAverage
 from lockstep.strategies.training.gather_for_loss import join_rows, refusing_gradients
 from lockstep.strategies.training.offloading import offloaded
 from lockstep.strategies.training.optimizers import recipes, schedules
+from lockstep.strategies.training.parameter_norms import Norms, parameter_norms
 from lockstep.strategies.training.planning import PrepareOptions
 from lockstep.strategies.training.preparation import Models, Optimizers
 from lockstep.strategies.training.regrouping import create_regrouper
@@ -113,6 +117,8 @@ class DistributedStrategy(abc.ABC):
             cleanup.callback(self._training.close)
             self._trackers = Trackers(config, comm)
             cleanup.callback(self._trackers.close)
+            if config.log_with:
+                self._training.monitor.reports.sinks["log_with"] = self._trackers.log
             self._cleanup = cleanup.pop_all()
         if config.seed is not None:
             seed_rngs(rank_seed(config.seed, self._parallel_mesh.rng_rank), self.device)
@@ -833,7 +839,8 @@ class DistributedStrategy(abc.ABC):
 
         Raises:
             ConfigError: The optimizer is not prepared, `max_grad_norm` is not above 0, or the losses need a `weight`.
-            LockstepError: Parameters or gradients were changed in a way that the backend can't follow.
+            LockstepError: Parameters or gradients were changed in a way that the backend can't follow, or
+                `max_skipped_updates` updates in a row were not finite.
             RankMismatchError: The ranks differ in their settings, their weights, buffers that have no rule, or their
                 calls of a sharded model.
 
@@ -974,6 +981,63 @@ class DistributedStrategy(abc.ABC):
             raise ConfigError(f"map's first argument is a function, not {fn!r}. Call it as map(fn, batches).")
         callable_models = [model for model in self._training.models if not model.is_offloaded]
         return map_batches(fn, batches, self._regrouper(max_tokens, None, callable_models), self._data)
+
+    # Watching a run
+
+    def progress(self, windows: Iterable[T], total: int | None = None) -> Iterator[T]:
+        """Yield `windows`, and show a progress bar on the coordinator, or lines in a log. Not collective.
+
+        Args:
+            windows: What `accumulate` returns, or any iterable with one item for each update.
+            total: The updates of the whole run, over all epochs and resumes. None shows this epoch.
+
+        Raises:
+            ConfigError: `windows` is no iterable, or `total` is no count.
+
+        Examples:
+            >>> [len(window) for window in strategy.progress(strategy.accumulate([torch.ones(2)]))]
+            [1]
+        """
+        _require(windows, Iterable, "progress(strategy.accumulate(loader))")
+        if total not in (None, 0):
+            _require_count(total, "progress's total")
+        return show_progress(self._training.monitor, windows, total)
+
+    def stats(self) -> RunStats:
+        """The speed of the updates since the last call, and where their time went. Collective.
+
+        Examples:
+            >>> model, optimizer = strategy.prepare(nn.Linear(4, 2), lambda m: torch.optim.SGD(m.parameters()))
+            >>> strategy.backward(model(torch.ones(3, 4)).sum(), model)
+            >>> _ = strategy.step(optimizer)
+            >>> strategy.stats().flops_per_update
+            96.0
+        """
+        self._training.require_running()
+        return self._training.monitor.stats("stats")
+
+    def profile(self, folder: Any) -> contextlib.AbstractContextManager[torch.profiler.profile]:
+        """A context that writes each rank's trace into `folder`, and prints where the time went. Collective.
+
+        Raises:
+            ConfigError: `folder` is no local folder that can be written to.
+        """
+        self._training.require_running()
+        return profiling.profile(self._training.monitor, folder)
+
+    def norms(self, model: nn.Module) -> dict[str, Norms]:
+        """By name, the norms of the weights of `model` and of their gradients so far. Collective.
+
+        Raises:
+            ConfigError: The model is not prepared.
+
+        Examples:
+            >>> model, _ = strategy.prepare(nn.Linear(4, 1), lambda m: torch.optim.SGD(m.parameters()))
+            >>> strategy.backward(model(torch.ones(4)).sum(), model)
+            >>> strategy.norms(model)["weight"].gradient
+            2.0
+        """
+        return parameter_norms(self._training.model(model, "norms(model)"), self._training.find_update(model))
 
     # Evaluation
 
@@ -1130,6 +1194,7 @@ class DistributedStrategy(abc.ABC):
         prepared = self._training.current(model, "load_full_state_dict(model, state)")
         checkpointing.load_full_state_dict(self._training.comm, prepared, state)
 
+    @spans.CHECKPOINT
     def export(
         self,
         model: nn.Module,

@@ -43,6 +43,9 @@ BY_MODULE = {
         "_C.DisableTorchFunctionSubclass",
         "autograd.Variable._execution_engine.queue_callback",
         "_assert_async",
+        "_C._distributed_c10d._dump_fr_trace_json",
+        "ops.aten._scaled_dot_product_flash_attention",
+        "ops.aten._scaled_dot_product_flash_attention_for_cpu",
         "_dynamo.lookup_backend",
         "_dynamo.eval_frame._stance.stance",
         "_tensor._rebuild_from_type_v2",
@@ -60,6 +63,7 @@ BY_MODULE = {
         "distributed.distributed_c10d._process_group_name",
         "distributed.ProcessGroup._get_backend",
     ],
+    "torch.utils.data.dataloader": ["_BaseDataLoaderIter.__next__"],
     "torch.utils._python_dispatch": ["TorchDispatchMode"],
     "deepspeed.runtime.zenflow.zenflow_utils": ["_split_affinity"],
     "torch._subclasses.fake_tensor": [
@@ -221,6 +225,7 @@ def test_names_on_torchs_objects():
 @pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="This PyTorch has no NCCL.")
 def test_names_on_nccl_groups():
     assert missing(torch.distributed.ProcessGroupNCCL, ["_group_start", "_group_end"]) == []
+    assert missing(torch, ["_C._distributed_c10d._dump_nccl_trace_json"]) == []
 
 
 def test_deepspeed_asks_its_table_of_ops_before_it_compiles_an_all_reduce():

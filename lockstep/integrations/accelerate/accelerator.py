@@ -24,6 +24,7 @@ from lockstep.integrations.bridge import Bridge
 from lockstep.internals import accelerate as internals
 from lockstep.strategies.base import DistributedStrategy
 from lockstep.strategies.registry import create_strategy
+from lockstep.strategies.tracking import log_beside_script
 
 
 class BridgeOptimizer(AcceleratedOptimizer):
@@ -118,6 +119,9 @@ class Accelerator(accelerate.Accelerator):
         with internals.describing(self.bridge.loop.mesh.comm, config.mixed_precision):
             super().__init__(**own)
         self.native_amp = config.mixed_precision != "no"
+        if self.log_with:
+            sinks = self.bridge.loop.monitor.reports.sinks
+            sinks["accelerate"] = functools.partial(log_beside_script, self.trackers)
         self.lists = internals.Lists(self)
         self._states = States(self, self.bridge)
         self._has_checked_batch_size = False
@@ -336,6 +340,8 @@ class Accelerator(accelerate.Accelerator):
 
     def end_training(self) -> None:
         """The strategy lives on until the process ends, since scripts often save after this."""
+        self.bridge.loop.monitor.flush()
+        self.bridge.loop.monitor.reports.sinks.pop("accelerate", None)
         for tracker in self.trackers:
             tracker.finish()
         self.wait_for_everyone()

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers import Trainer
 
+from lockstep import spans
 from lockstep.checkpointing.foreign.layouts import has_optimizer, is_foreign
 from lockstep.checkpointing.foreign.trainer_batches import Batches, saved_batches
 from lockstep.checkpointing.numbered import saved_at
@@ -326,6 +327,7 @@ class _LockstepTrainer(Trainer):
         processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
         self.accelerator.strategy.export(self.model, output_dir, processor=processor)
 
+    @spans.CHECKPOINT
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         with internals.rotating_in_order(self._age):
             super()._save_checkpoint(*args, **kwargs)

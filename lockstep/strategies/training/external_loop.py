@@ -39,6 +39,7 @@ class ExternalLoop:
         self.requests = state.requests
         self.loss_scaler = state.loss_scaler
         self.steps_in_its_own_way = state.backend.keeps_own_weights
+        self.monitor = state.monitor
         self.on_shutdown = state.on_shutdown
         self.is_mid_update = state.is_mid_update
         self._state, self._data = state, state.data
@@ -136,9 +137,8 @@ class ExternalLoop:
             )
         if max_grad_norm is not None:
             self.clip_by_norm(parameters_of(optimizer), max_grad_norm, 2.0)
-        self._state.history.before_update(update.model.module)
-        with update.model.unguarded():
-            update.step_locally(self._state.live_optimizer(optimizer) if len(update.given) > 1 else None)
+        only = self._state.live_optimizer(optimizer) if len(update.given) > 1 else None
+        self._state.step_locally(update, only)
 
     def _gradients(
         self, call: str, tensors: Any
