@@ -13,6 +13,7 @@ import torch
 from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
+from lockstep import spans
 from lockstep.checkpointing import open_folder
 from lockstep.checkpointing.foreign.contents import as_values
 from lockstep.checkpointing.foreign.paths import opened
@@ -116,6 +117,7 @@ class FilesAndFolders:
         """A plugin may write folders of its own."""
         return is_ours(path) if self.writes_files else is_folder(path)
 
+    @spans.CHECKPOINT
     def write_file(self, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
         """Collective."""
         checkpoint = on_host(checkpoint) if self.is_global_zero else {}

@@ -211,6 +211,11 @@ class LockstepStrategy(shared.SyncsFirst, FilesAndFolders, internals.PassesForFa
             if is_one_forward and is_overridden(name, module) and name not in vars(module):
                 self.connection.bridge.strategy.mark_forward_method(module, name)
 
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        assert self.lightning_module is not None
+        self.connection.bridge.loop.monitor.resume_at(self.lightning_module.trainer.global_step)
+
     def block_backward_sync(self) -> Any:
         return self.connection.bridge.no_sync(self.lightning_module)
 

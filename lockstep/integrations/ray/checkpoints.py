@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lockstep import spans
 from lockstep.checkpointing import CheckpointHandle
 from lockstep.checkpointing.capture import check_step
 from lockstep.checkpointing.export import ExportOption
@@ -14,12 +15,14 @@ from lockstep.checkpointing.run import Run, require_new_root
 from lockstep.errors import ConfigError, LockstepError, require_extra, warn
 from lockstep.integrations.ray.series import RaySeries
 from lockstep.internals.ray import run_storage
+from lockstep.monitoring.stats import as_figures
 from lockstep.ranks.agreement import on_coordinator, together
 
 # What errors tell the user to write.
 ADVICE = "resume(handle, {})", "another RunConfig(name=...)"
 
 
+@spans.CHECKPOINT
 def report(
     handle: CheckpointHandle,
     step: int,
@@ -33,7 +36,8 @@ def report(
     Args:
         handle: What `strategy.create_checkpoint_handle` returned.
         step: What `resume` will return. It is also reported as a metric.
-        metrics: Numbers, tensors or strings. Ray keeps the coordinator's.
+        metrics: Numbers, tensors or strings. Ray keeps the coordinator's. With `log_with`, the figures of
+            `strategy.stats` since the last report are added.
         wait: With False, return once the state is copied. Ray learns of the checkpoint when it is complete.
         export: As for `CheckpointHandle.save`.
 
@@ -48,6 +52,9 @@ def report(
     comm = handle.comm
     comm.roll_call("report")
     step, metrics = together(comm, "report", lambda: (check_step(step), _check_metrics(metrics)))
+    job: Any = handle.job
+    if job.monitor.reports.sinks:
+        metrics = as_figures(job.monitor.stats("report")) | metrics
     if not wait and comm.for_background() is None:
         warn("This strategy can't commit a checkpoint in the background, so report waits for it.")
         wait = True
