@@ -172,3 +172,12 @@ def test_zenflow_compares_runs_that_start_alike_and_learn(run, tmp_path):
         assert f"| {name} |" in output
         assert losses[0] == pytest.approx(results["losses"]["ZeRO-2 offload"][0], abs=1e-5)
         assert losses[-1] < losses[0]
+
+
+def test_monitoring_adds_no_collective_and_counts_the_formulas_operations(run):
+    output = run("monitoring --backends zero2 --updates 2")
+    [[*_, collectives, operations]] = rows(output, "zero2")
+    assert len(set(collectives.split(" / "))) == 1
+    assert [number(operations), number(rows(output, "pipeline parallel")[0][0])] == pytest.approx(
+        [1, 1], 0.01
+    )

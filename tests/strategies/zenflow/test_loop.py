@@ -117,8 +117,25 @@ def test_a_non_finite_gradient_on_one_rank_changes_nothing():
 
     for result, run, clean in lockstep.launch(with_and_without, 2):
         assert result.skipped
+        assert result.skip_reason == "The loss of micro-batch 0 on rank 1 is nan."
         assert not result.full_update
         assert jobs.distance(run, jobs.Run(clean.weights[1:])) == 0
+
+
+def test_norms_are_those_of_the_reduced_gradients():
+    def compare():
+        with strategy_for(file()) as strategy:
+            model = Loop(strategy, Case({})).model
+            strategy.backward(model(torch.ones(1, 5) + strategy.rank()).sum(), model)
+            norms = strategy.norms(model)
+            for name, parameter in model.named_parameters():
+                full = strategy.full_gradient(parameter)
+                assert norms[name].gradient == (None if full is None else pytest.approx(full.norm().item()))
+            return norms
+
+    one, other = lockstep.launch(compare, 2)
+    assert one == other
+    assert any(each.gradient for each in one.values())
 
 
 def moving_columns(config, batches):

@@ -1,6 +1,7 @@
 """What `torch.cuda` needs in Python, which the CPU-only build lacks."""
 
 import functools
+import time
 from types import SimpleNamespace
 
 import torch
@@ -32,6 +33,14 @@ class Stream(torch.Stream):
 class Event(torch.Event):
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False, external=False):
         return super().__new__(cls, "cuda", enable_timing=enable_timing)
+
+    def record(self, stream=None):
+        """The simulated device has done all its work by now."""
+        self.time = time.perf_counter()
+        super().record(stream)
+
+    def elapsed_time(self, end_event):
+        return 1000 * (end_event.time - self.time)
 
 
 def _nothing(*args, **kwargs):
