@@ -73,7 +73,7 @@ def main(strategy_name: str, steps: int = 60, export: str | None = None) -> list
         loader = strategy.prepare_loader(DataLoader(build_pairs(steps, seed=0), batch_sampler=batches))
 
         losses = []
-        for window in strategy.accumulate(loader):
+        for window in strategy.progress(strategy.accumulate(loader)):
             for batch in window:
                 images, texts = map(strategy.gather_for_loss, model(batch))
                 strategy.backward(contrastive_loss(images @ texts.T), model)

@@ -10,6 +10,7 @@ Run it again with the same --checkpoints and more --steps to go on, on any strat
 
 import argparse
 import dataclasses
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,8 +19,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -100,15 +99,10 @@ def main(arguments: argparse.Namespace) -> dict[int, float]:
         )
 
         losses = {}
-        is_silent = arguments.quiet or not strategy.is_coordinator()
-        columns = [*Progress.get_default_columns(), MofNCompleteColumn()]
-        with Progress(*columns, console=Console(stderr=True), disable=is_silent) as progress:
-            bar = progress.add_task("training", total=arguments.steps, completed=start)
-            for step, result in updates(strategy, job, start, arguments.steps):
-                losses[step] = result.loss
-                progress.update(bar, completed=step, description=f"loss {result.loss:.3f}")
-                if checkpoints and (step % arguments.save_every == 0 or step == arguments.steps):
-                    checkpoints.save(step)
+        for step, result in updates(strategy, job, start, arguments.steps):
+            losses[step] = result.loss
+            if checkpoints and (step % arguments.save_every == 0 or step == arguments.steps):
+                checkpoints.save(step)
         if checkpoints:
             checkpoints.wait()
 
@@ -130,6 +124,7 @@ class Job:
     handle: lockstep.CheckpointHandle
     tokenizer: Any
     max_tokens: int | None
+    is_quiet: bool
 
 
 def build_job(strategy: lockstep.DistributedStrategy, arguments: argparse.Namespace) -> Job:
@@ -152,6 +147,7 @@ def build_job(strategy: lockstep.DistributedStrategy, arguments: argparse.Namesp
         handle=handle,
         tokenizer=tokenizer,
         max_tokens=arguments.max_tokens,
+        is_quiet=arguments.quiet,
     )
 
 
@@ -159,18 +155,18 @@ def updates(
     strategy: lockstep.DistributedStrategy, job: Job, step: int, last_step: int
 ) -> Iterator[tuple[int, lockstep.StepResult]]:
     """The training loop. It yields after each update, which is when a checkpoint can be saved."""
-    while step < last_step:
-        for window in strategy.accumulate(
-            job.loader, weight=lockstep.count_tokens, max_tokens=job.max_tokens
-        ):
-            strategy.forward_backward(window, lambda batch: job.model(**batch).loss)
-            result = strategy.step(job.optimizer, max_grad_norm=1.0)
-            strategy.zero_grad(job.optimizer)
-            job.scheduler.step()
-            step += 1
-            yield step, result
-            if step == last_step:
-                return
+    epochs = (
+        strategy.accumulate(job.loader, weight=lockstep.count_tokens, max_tokens=job.max_tokens)
+        for _ in itertools.count()
+    )
+    windows = itertools.islice(itertools.chain.from_iterable(epochs), max(0, last_step - step))
+    for window in windows if job.is_quiet else strategy.progress(windows, total=last_step):
+        strategy.forward_backward(window, lambda batch: job.model(**batch).loss)
+        result = strategy.step(job.optimizer, max_grad_norm=1.0)
+        strategy.zero_grad(job.optimizer)
+        job.scheduler.step()
+        step += 1
+        yield step, result
 
 
 def sample(strategy: lockstep.DistributedStrategy, job: Job, prompt: str) -> str:

@@ -9,7 +9,6 @@ number of ranks.
 import argparse
 import itertools
 import sysconfig
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -72,22 +71,20 @@ def main(
         checkpoints = lockstep.CheckpointManager(handle, root, keep=2) if root else None
         step = checkpoints.resume() if checkpoints else 0
 
-        losses, began = [], time.perf_counter()
+        losses = []
         epochs = (strategy.accumulate(loader, weight=lockstep.count_tokens) for _ in itertools.count())
-        for window in itertools.islice(itertools.chain.from_iterable(epochs), max(0, steps - step)):
+        windows = itertools.islice(itertools.chain.from_iterable(epochs), max(0, steps - step))
+        for window in strategy.progress(windows, total=steps):
             for batch in window:
                 strategy.backward(model(**batch).loss, model)
             result = strategy.step(optimizers, max_grad_norm=1.0)
             strategy.zero_grad(optimizers)
             step += 1
             losses.append(result.loss)
-            rate, began = result.weight / (time.perf_counter() - began), time.perf_counter()
             if logs:
-                strategy.log({"loss": result.loss, "tokens per second": rate}, step)
-            if step % 20 == 0 or step == steps:
-                strategy.print(f"update {step:4d}  loss {result.loss:.4f}  {rate:,.0f} tokens/s")
-                if checkpoints:
-                    checkpoints.save(step)
+                strategy.log({"loss": result.loss}, step)
+            if checkpoints and (step % 20 == 0 or step == steps):
+                checkpoints.save(step)
         return losses
 
 

@@ -55,13 +55,13 @@ def main(
 
         losses = []
         epochs = (strategy.accumulate(loader, weight=lockstep.count_tokens) for _ in itertools.count())
-        for window in itertools.islice(itertools.chain.from_iterable(epochs), max(0, steps - step)):
+        windows = itertools.islice(itertools.chain.from_iterable(epochs), max(0, steps - step))
+        for window in strategy.progress(windows, total=steps):
             for batch in window:
                 strategy.backward(model(**batch).loss, model)
             losses.append(strategy.step(optimizer, max_grad_norm=1.0).loss)
             strategy.zero_grad(optimizer)
             step += 1
-            strategy.print(f"update {step:3d}  loss {losses[-1]:.4f}")
             if checkpoints and (step % 10 == 0 or step == steps):
                 checkpoints.save(step)
         if export:
