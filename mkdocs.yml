@@ -51,6 +51,7 @@ nav:
           - docs/less-work.md
           - docs/post-training.md
           - docs/recipes.md
+          - docs/monitoring.md
       - Checkpoints:
           - docs/checkpoints.md
           - docs/export.md

@@ -48,7 +48,7 @@ def main(strategy_name: str) -> list[float]:
         held_out = strategy.prepare_loader(DataLoader(pairs[175:], batch_size=4))
 
         losses = []
-        for window in strategy.accumulate(training):
+        for window in strategy.progress(strategy.accumulate(training)):
             for batch in window:
                 strategy.backward(-F.logsigmoid(margin(strategy, policy, reference, batch)).mean(), policy)
             losses.append(strategy.step(optimizer, max_grad_norm=1.0).loss)
