@@ -83,7 +83,9 @@ class LazyLogits:
             return getattr(self.sample, name)
         if name in POSITION_WISE:
             return functools.partial(self._rearranged, name)
-        if name in ("float", "tanh", "to", "type"):
+        if name == "float":
+            return lambda: self.then(torch.Tensor.float)
+        if name in ("tanh", "to", "type"):
             return lambda *args, **kwargs: self.then(operator.methodcaller(name, *args, **kwargs))
         if name.startswith("_") or not hasattr(torch.Tensor, name):
             raise AttributeError(name)

@@ -115,6 +115,8 @@ class _Sweep:
     ) -> None:
         module, self._device = layer.module, layer.sample.device
         self.names = tuple(dict.fromkeys(names))
+        # The softmax is in fp32 anyway, and autograd would keep a second copy for the cast.
+        steps = steps[:-1] if steps and steps[-1] is torch.Tensor.float else steps
         self._layer, self._steps, self._temperature = layer, tuple(steps), temperature
         self._places = [
             (table, name)

@@ -249,10 +249,10 @@ def test_checkpointing_and_the_fused_loss_save_activations():
     plain, fused = (plan("wide.json", tokens=4096, fused_loss=flag) for flag in (False, True))
     logits = 4 * 4096 * 65536
     assert first_rows(plain)["ddp"].activations > 2 * logits
-    # Three chunks of 2**23 elements, and the output layer's gradient.
-    least = 4 * (3 * 2**23 + 65536 * 64)
+    # A quarter of the positions at eight bytes for each logit, and the output layer's gradient.
+    least = logits / 2 + 4 * 65536 * 64
     recomputing = recomputing_rows(fused)[True]
-    assert least < recomputing.activations < first_rows(fused)["ddp"].activations < logits / 4
+    assert least < recomputing.activations < first_rows(fused)["ddp"].activations < 1.1 * least
     assert recomputing.activations < recomputing_rows(fused)["selective"].activations
     assert recomputing_rows(fused)["selective"].activations < first_rows(fused)["ddp"].activations
     assert fused.choice.options["fused_loss"] is True
