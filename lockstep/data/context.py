@@ -81,6 +81,7 @@ class DataContext:
         self.backward_passes = 0
         # Whether `max_tokens` has regrouped rows with left padding, whose queries may see no key.
         self.moves_left_padding = False
+        self.has_regrouped = False
         self.seeding = Seeding(mesh, config)
         # Called whenever a micro-batch becomes current.
         self.before_batch: Callable[[], None] = do_nothing

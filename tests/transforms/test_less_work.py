@@ -251,3 +251,14 @@ def test_packed_documents_never_see_each_other(options):
 
     for logits in on_ranks("ddp", 2, run, **options)[0]:
         assert distance(logits, apart) <= TOLERANCE
+
+
+@pytest.mark.parametrize("option", [{"max_tokens": 30}, {"fused_loss": True}])
+def test_an_option_that_the_loop_makes_no_use_of_says_so(option):
+    def run(strategy):
+        model, optimizer = strategy.prepare(models.tiny_llama(), models.sgd)
+        strategy.backward(model(torch.ones(2, 3, dtype=torch.int64)).logits.mean(), model)
+        with pytest.warns(lockstep.LockstepWarning, match=f"{next(iter(option))} has had no effect"):
+            strategy.step(optimizer)
+
+    on_ranks("local", 1, run, **option)

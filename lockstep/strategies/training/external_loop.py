@@ -16,7 +16,7 @@ from lockstep.checkpointing.parts.state_dict import memory_of
 from lockstep.checkpointing.parts.weights import state_dict_keys
 from lockstep.data.mapping import restore
 from lockstep.data.regrouping import Regrouped
-from lockstep.errors import ConfigError, warn
+from lockstep.errors import ConfigError
 from lockstep.models.parameters import ParamInfo
 from lockstep.patches import Patches, patched
 from lockstep.strategies.guards.access import link_of
@@ -29,8 +29,6 @@ from lockstep.strategies.training.state import TrainingState
 from lockstep.strategies.training.step import StepResult, StepState
 from lockstep.strategies.training.sync import sync_optimizer
 from lockstep.strategies.training.trl_head import serve_fused_heads
-from lockstep.transforms.fused_loss import find_heads
-from lockstep.transforms.output_layer import chunked_layers
 
 
 class ExternalLoop:
@@ -43,7 +41,6 @@ class ExternalLoop:
         self.on_shutdown = state.on_shutdown
         self.is_mid_update = state.is_mid_update
         self._state, self._data = state, state.data
-        self._has_checked_options = self._has_regrouped = False
 
     @property
     def is_over(self) -> bool:
@@ -111,7 +108,6 @@ class ExternalLoop:
         """Of a model's several optimizers, this one alone. Collective."""
         update = self._state.update_of(optimizer, "prepare(model, optimizer), and then step()")
         only = self._state.live_optimizer(optimizer) if len(update.given) > 1 else None
-        self._check_options()
         self.requests.go_on()
         result = self._state.step(update, max_grad_norm, only)
         self.requests.is_amid_update = self.is_mid_update() or only is not None
@@ -202,35 +198,14 @@ class ExternalLoop:
 
     # Less work
 
-    def _skip_padding(self) -> bool:
-        """Whether any model does. Only a gradient shows whether the loop reads padding, so others keep theirs."""
-        if not (limit := self._data.config.max_tokens):
-            return False
-        notify, models = self._data.warn_once, list(self._state.models)
-        verdicts = [skip_padding(model, torch.is_grad_enabled, notify, limit) for model in models]
-        return any(verdicts)
-
-    def _check_options(self) -> None:
-        """Before the first update."""
-        if self._has_checked_options:
-            return
-        config = self._data.config
-        if config.max_tokens and not (self._has_regrouped or self._skip_padding()):
-            raise ConfigError(
-                "max_tokens can do nothing here: this loop's batches can't be regrouped without changing its result, "
-                "and none of its models can skip padding. Leave it out, or use Lockstep's own loop."
-            )
-        heads = [head for model in self._state.models if model.trained for head in find_heads(model.module)]
-        if config.fused_loss and heads and chunked_layers.isdisjoint(heads):
-            warn(
-                "fused_loss has had no effect on this update: the loop computes its loss by itself, and not by calling "
-                "the model with labels."
-            )
-        self._has_checked_options = True
+    def _skip_padding(self) -> None:
+        """Only a gradient shows whether the loop reads padding, so others keep theirs."""
+        if limit := self._data.config.max_tokens:
+            for model in list(self._state.models):
+                skip_padding(model, torch.is_grad_enabled, self._data.warn_once, limit)
 
     def regroup(self, batches: list[Any]) -> Regrouped:
         """All of this rank's batches for one update. Collective."""
-        self._has_regrouped = True
         self.requests.sync()
         regrouper = create_regrouper(self._state.models, self._data.config.max_tokens or 0, None, self._data)
         return regrouper(batches, None, batches[0])

@@ -11,6 +11,7 @@ from torch import nn
 
 from lockstep.data.context import DataContext
 from lockstep.data.regrouping import Costs, Regrouper
+from lockstep.errors import ConfigError, warn
 from lockstep.models.kinds import transformers_models
 from lockstep.models.language_models import traits_of
 from lockstep.models.parameters import COMPUTE_TYPES
@@ -27,6 +28,7 @@ def create_regrouper(
     models: Sequence[PreparedModel], limit: int, weight: Any, data: DataContext
 ) -> Regrouper:
     """For batches that the trained `models` get, and perhaps frozen language models too. Collective."""
+    data.has_regrouped = True
     trained = [model for model in models if model.trained]
     frozen = [model for model in models if not (model.trained or model.is_offloaded)]
     readers = trained + [model for model in frozen if _takes_one_sequence(model.module)] or frozen
@@ -72,6 +74,27 @@ def skip_padding(
                 Unpadding(is_wanted, notify, limit).apply(model.module, backbones, model.patches)
         _verdicts[model] = bool(backbones)
     return _verdicts[model]
+
+
+def check_options(models: Sequence[PreparedModel], data: DataContext) -> None:
+    """At the first step, when `max_tokens` and `fused_loss` have had their chance."""
+    if data.config.max_tokens and not data.has_regrouped:
+        if not any(model.engine.plan.is_bridged for model in models):
+            warn(
+                "max_tokens has had no effect on this update, whose batches didn't come from strategy.accumulate."
+            )
+        elif not any(map(_verdicts.get, models)):
+            raise ConfigError(
+                "max_tokens can do nothing here: this loop's batches can't be regrouped without changing its result, "
+                "and none of its models can skip padding. Leave it out, or use Lockstep's own loop."
+            )
+    if data.config.fused_loss and data.mesh.reports_loss:
+        heads = [head for model in models if model.trained for head in find_heads(model.module)]
+        if heads and chunked_layers.isdisjoint(heads):
+            warn(
+                "fused_loss has had no effect on this update: the loop computes its loss by itself, and not by calling "
+                "the model with labels in training mode."
+            )
 
 
 def estimate_costs(models: Sequence[PreparedModel], *, fuses_loss: bool) -> Costs:

@@ -27,6 +27,7 @@ from lockstep.strategies.training.model import PreparedModel
 from lockstep.strategies.training.optimizers.prepared import parameters_of
 from lockstep.strategies.training.planning import PrepareOptions
 from lockstep.strategies.training.preparation import ONE_OPTIMIZER, Models, PreparedModels
+from lockstep.strategies.training.regrouping import check_options
 from lockstep.strategies.training.skipping import SkipLimit
 from lockstep.strategies.training.step import StepResult, StepState
 from lockstep.strategies.training.weighting import Prediction, Weighed
@@ -39,6 +40,7 @@ class TrainingState(PreparedModels):
         super().__init__(backend, data)
         self.seed = data.config.seed
         self.history = History()
+        self._has_stepped = False
         self.background_saves = BackgroundSaves()
         self.joined_rows: list[JoinedRows] = []
         data.before_batch = self._before_batch
@@ -192,6 +194,9 @@ class TrainingState(PreparedModels):
 
     def step(self, update: StepState, max_grad_norm: float | None, only: Any = None) -> StepResult:
         """`only` is one member of a list of optimizers, for loops that step each by itself."""
+        if not self._has_stepped:
+            check_options(self.models, self._data)
+            self._has_stepped = True
         self.history.before_update(update.model.module)
         self._data.open_window = None
         self.joined_rows.clear()
