@@ -96,7 +96,8 @@ def train(
     handle = strategy.create_checkpoint_handle(policy, optimizer=optimizer)
     checkpoints = arguments.checkpoints and lockstep.CheckpointManager(handle, arguments.checkpoints, keep=2)
     means = []
-    for step in range(checkpoints.resume() if checkpoints else 0, arguments.steps):
+    steps = range(checkpoints.resume() if checkpoints else 0, arguments.steps)
+    for step in strategy.progress(steps, total=arguments.steps):
         with strategy.offloaded(policy, reference):
             engine("move", strategy.device)
             for name, weight in strategy.iter_full_weights(policy):

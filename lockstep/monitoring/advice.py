@@ -104,9 +104,10 @@ class Advisor:
         if not (share := self._lasting_share(share_of, 0.0)):
             return None
         padding = statistics.mean(report.stats.padding for report in self._recent)
+        start = "Put" if self._config.max_tokens else "Pass max_tokens to create_strategy, or put"
         return (
-            f"{share:.0%} of its time on padding, which is {padding:.0%} of its batches. Pass max_tokens to "
-            "create_strategy, which regroups each update's rows, or put rows of like length in one batch."
+            f"{share:.0%} of its time on padding, which is {padding:.0%} of its batches. {start} rows of like length "
+            "in one batch."
         )
 
 

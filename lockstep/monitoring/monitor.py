@@ -51,7 +51,8 @@ class Monitor:
         trains = will_be_differentiated() and not is_in_backward_pass() and entry.method != "generate"
         if trains and not self._data.is_filler():
             method = "forward" if entry.method == CALL_METHOD else entry.method
-            self.meter.work.add(model, entry.module, method, args, kwargs)
+            is_packed = bool(model.skips_padding) and (model.is_bridged or self._data.skips_padding())
+            self.meter.work.add(model, entry.module, method, args, kwargs, is_packed=is_packed)
         return spans.FORWARD
 
     def after_step(self, optimizer: object, result: Any) -> None:

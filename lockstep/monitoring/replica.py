@@ -34,6 +34,8 @@ class Model(Protocol):
     params: list[ParamInfo]
     trained: list[ParamInfo]
     plain_builder: PlainModelBuilder
+    is_bridged: bool
+    skips_padding: bool | None
 
 
 def blank(shape: Any, dtype: torch.dtype) -> torch.Tensor:

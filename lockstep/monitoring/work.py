@@ -22,7 +22,7 @@ class Work:
     """The sums over all finished updates."""
 
     by_cost: dict[CallCost, Amounts] = dataclasses.field(default_factory=dict)
-    # Of trained models' calls, without and with padding.
+    # Of trained models' calls, without and with the padding that was computed.
     tokens: float = 0
     positions: float = 0
 
@@ -42,24 +42,35 @@ class WorkTally:
     def __init__(self) -> None:
         self.done = Work()
         self._costs: weakref.WeakKeyDictionary[Any, dict[Hashable, CallCost]] = weakref.WeakKeyDictionary()
-        self._pending: collections.deque[tuple[CallCost, Lengths, int, bool]] = collections.deque(
+        self._pending: collections.deque[tuple[CallCost, Lengths, int, bool, bool]] = collections.deque(
             maxlen=MOST_CALLS_IN_AN_UPDATE
         )
 
-    def add(self, model: Model, module: nn.Module, method: str, args: Any, kwargs: dict[str, Any]) -> None:
+    def add(
+        self,
+        model: Model,
+        module: nn.Module,
+        method: str,
+        args: Any,
+        kwargs: dict[str, Any],
+        *,
+        is_packed: bool,
+    ) -> None:
         """A frozen model counts only where a gradient flows through it."""
         call = Call(module, method, args, kwargs)
         if model.trained or any(tensor.requires_grad for tensor in call.tensors):
             costs = self._costs.setdefault(model, {})
             if call.kind not in costs:
                 costs[call.kind] = CallCost(model, module, method, call)
-            self._pending.append((costs[call.kind], call.lengths(), call.elements, bool(model.trained)))
+            self._pending.append(
+                (costs[call.kind], call.lengths(), call.elements, bool(model.trained), is_packed)
+            )
 
     def end_step(self, *, has_waited: bool) -> None:
         """`has_waited` says that the host has waited for the device since the last call."""
         done, pending = self.done, self._pending
         while pending and (has_waited or not pending[0][1].is_in_flight):
-            cost, lengths, elements, is_trained = pending.popleft()
+            cost, lengths, elements, is_trained, is_packed = pending.popleft()
             tokens, squares = lengths.sums()
             useful = elements * tokens / lengths.positions if lengths.positions else elements
             sums = zip(
@@ -67,4 +78,4 @@ class WorkTally:
             )
             done.by_cost[cost] = Amounts(*map(sum, sums))
             done.tokens += tokens * is_trained
-            done.positions += lengths.positions * is_trained
+            done.positions += (tokens if is_packed else lengths.positions) * is_trained

@@ -69,8 +69,10 @@ class PreparedModel:
         self.patches = plan.patches
         self.data, self.requests = data, requests
         self._comm = comm = plan.comm
-        self._is_bridged = plan.is_bridged
+        self.is_bridged = plan.is_bridged
         self._splits = plan.splits
+        # Whether `max_tokens` can pack its rows, once that has been tried.
+        self.skips_padding: bool | None = None
         self.plain_builder = PlainModelBuilder(module)
         # Attributes that the user has put on parameters. An engine may add its own.
         self.marks = {
@@ -115,7 +117,7 @@ class PreparedModel:
             self.guard.take_over_aliases(earlier.guard)
         self.structure = Structure(module, self.params, self.patches)
         self._list_buffers()
-        follows_coordinator = self._is_bridged or not self.trained
+        follows_coordinator = self.is_bridged or not self.trained
         self.buffer_sync = (
             BufferSync(self.buffers, data, follows_coordinator=follows_coordinator) if comm.size > 1 else None
         )
@@ -200,7 +202,7 @@ class PreparedModel:
         self.guard.pass_on_writes()
         self.guard.audit.collect(through_data_only=True)
         self.guard.audit.require_values()
-        if not self._is_bridged:
+        if not self.is_bridged:
             self.data.seeding.before_call()
         trains = bool(self.trained) and torch.is_grad_enabled()
         with (
@@ -219,7 +221,7 @@ class PreparedModel:
     @functools.cached_property
     def sees_padding(self) -> bool:
         """Collective when it is first asked."""
-        if not self._is_bridged:
+        if not self.is_bridged:
             self.data.seeding.before_call()
         return sees_padding(self.module, self._comm, COMPUTE_TYPES[self.engine.plan.config.mixed_precision])
 

@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,9 +18,6 @@ from lockstep.patches import do_nothing
 from lockstep.strategies.training.model import PreparedModel
 from lockstep.transforms.fused_loss import find_heads
 from lockstep.transforms.output_layer import chunked_layers
-
-# For each model that has been tried, whether it skips padding.
-_verdicts: weakref.WeakKeyDictionary[PreparedModel, bool] = weakref.WeakKeyDictionary()
 
 
 def create_regrouper(
@@ -60,30 +56,30 @@ def skip_padding(
     limit: float = math.inf,
 ) -> bool:
     """Have `model` compute on tokens alone, if it can. The first call for a model is collective, and decides how."""
-    if model not in _verdicts:
+    if model.skips_padding is None:
         mesh, backbones = model.mesh, []
         # A trial that failed on one stage would leave the others waiting, and a sequence's slices must stay in line.
         if mesh.pipeline.size == mesh.sequence.size == 1 and transformers_models(model.module):
             from lockstep.transforms.packing_trial import packable_backbones
             from lockstep.transforms.unpadding import Unpadding
 
-            if not model.engine.plan.is_bridged:
+            if not model.is_bridged:
                 model.data.seeding.before_call()
             compute = COMPUTE_TYPES[model.engine.plan.config.mixed_precision]
             if backbones := packable_backbones(model.module, mesh.comm, compute):
                 Unpadding(is_wanted, notify, limit).apply(model.module, backbones, model.patches)
-        _verdicts[model] = bool(backbones)
-    return _verdicts[model]
+        model.skips_padding = bool(backbones)
+    return model.skips_padding
 
 
 def check_options(models: Sequence[PreparedModel], data: DataContext) -> None:
     """At the first step, when `max_tokens` and `fused_loss` have had their chance."""
     if data.config.max_tokens and not data.has_regrouped:
-        if not any(model.engine.plan.is_bridged for model in models):
+        if not any(model.is_bridged for model in models):
             warn(
                 "max_tokens has had no effect on this update, whose batches didn't come from strategy.accumulate."
             )
-        elif not any(map(_verdicts.get, models)):
+        elif not any(model.skips_padding for model in models):
             raise ConfigError(
                 "max_tokens can do nothing here: this loop's batches can't be regrouped without changing its result, "
                 "and none of its models can skip padding. Leave it out, or use Lockstep's own loop."

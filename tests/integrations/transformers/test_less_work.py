@@ -153,3 +153,18 @@ def test_an_option_that_can_do_nothing_says_so(tmp_path):
         train(raises(lockstep.ConfigError, match="NEFTune"), transformers.Trainer, models.tiny_llama(), noise)
 
     lockstep.launch(main, 1)
+
+
+@pytest.mark.full
+def test_skipped_padding_counts_neither_as_padding_nor_as_work(tmp_path):
+    def stats(options):
+        columns = PROMPTS | {"completion": texts(26, 5)}
+        trainer = from_trl("SFT", "fsdp", tmp_path, columns, {"save_strategy": "no"}, options)
+        trainer.train()
+        return trainer.accelerator.strategy.stats()
+
+    usual, lean = (
+        lockstep.launch(stats, 2, each)[0] for each in ({"max_tokens": None, "fused_loss": False}, {})
+    )
+    assert (usual.padding > 0.05, lean.padding) == (True, 0)
+    assert lean.flops_per_update == pytest.approx(usual.flops_per_update, rel=0.05)
