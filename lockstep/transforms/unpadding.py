@@ -13,10 +13,12 @@ import torch
 from torch import nn
 
 from lockstep.data.host_copies import read_on_host, remember
+from lockstep.errors import ConfigError
 from lockstep.internals import transformers_attention as internals
 from lockstep.internals.transformers import CACHE_ARGUMENTS
 from lockstep.models.kinds import transformers_models
 from lockstep.models.language_models import longest_with_fixed_positions
+from lockstep.parallel.sequence.causal_lm import NoCache
 from lockstep.patches import Patches
 from lockstep.pytree import map_tensors
 from lockstep.transforms import read_positions
@@ -55,6 +57,11 @@ class Unpadding:
     @torch.compiler.disable
     def _rows(self, backbone: Any, given: dict[str, Any]) -> PackedRows | None:
         mask, reads = given.get("attention_mask"), read_positions.current.get() or Reads()
+        if any(isinstance(given.get(name), NoCache) for name in CACHE_ARGUMENTS):
+            raise ConfigError(
+                "The call that returned this cache skipped its padding under max_tokens, and so filled none. Give it "
+                "use_cache=True."
+            )
         if not (torch.is_tensor(mask) and mask.ndim == 2 and (reads.are_all or self._is_wanted())):
             return None
         if given.get("use_cache") or any(given.get(name) is not None for name in CACHE_ARGUMENTS):
@@ -104,6 +111,8 @@ def call_packed(backbone: Any, forward: Callable[..., Any], given: dict[str, Any
         output = forward(**_packed_arguments(backbone, given, rows))
     as_dict = backbone.config.return_dict if given.get("return_dict") is None else given["return_dict"]
     output = _unpacked(backbone, output, rows)
+    if internals.is_causal(backbone) and internals.would_cache(backbone, given.get("use_cache")):
+        output = internals.with_cache(output, NoCache())
     return output if as_dict else output.to_tuple()
 
 

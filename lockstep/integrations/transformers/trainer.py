@@ -202,7 +202,7 @@ class _LockstepTrainer(Trainer):
             )
         elif resume_from_checkpoint:
             resuming.require_checkpoint(Path(resume_from_checkpoint))
-        self._lacks_saved_weights, self._regroups = False, None
+        self._lacks_saved_weights, self._regroups, self._waiting_batches = False, None, []
         with callbacks.keeping_ranks_together(self.callback_handler, bridge):
             output = super().train(resume_from_checkpoint, *args, **kwargs)
         self.accelerator.wait_for_everyone()

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
@@ -17,6 +18,7 @@ from lockstep.checkpointing.parts.weights import state_dict_keys
 from lockstep.data.mapping import restore
 from lockstep.data.regrouping import Regrouped
 from lockstep.errors import ConfigError
+from lockstep.internals.torch import will_be_differentiated
 from lockstep.models.parameters import ParamInfo
 from lockstep.patches import Patches, patched
 from lockstep.strategies.guards.access import link_of
@@ -199,10 +201,11 @@ class ExternalLoop:
     # Less work
 
     def _skip_padding(self) -> None:
-        """Only a gradient shows whether the loop reads padding, so others keep theirs."""
         if limit := self._data.config.max_tokens:
             for model in list(self._state.models):
-                skip_padding(model, torch.is_grad_enabled, self._data.warn_once, limit)
+                skip_padding(
+                    model, functools.partial(_is_training, model.module), self._data.warn_once, limit
+                )
 
     def regroup(self, batches: list[Any]) -> Regrouped:
         """All of this rank's batches for one update. Collective."""
@@ -259,3 +262,11 @@ class ExternalLoop:
         """The other libraries save at any moment, and no gradients."""
         with patched(self._state, "is_mid_update", bool):
             yield
+
+
+def _is_training(module: nn.Module) -> bool:
+    """Only a gradient shows whether the loop reads padding, so an evaluation keeps it.
+
+    A pass without gradients in training mode may be repeated with them, and must then draw the same dropout.
+    """
+    return module.training or will_be_differentiated()

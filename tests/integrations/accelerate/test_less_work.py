@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 import lockstep
 from tests.integrations.accelerate.jobs import on, real
@@ -48,3 +48,22 @@ def test_labels_on_padding_keep_it_and_say_so():
             return script(on("ddp", max_tokens=48), rows)
 
     assert_same(lockstep.launch(run, 2)[0][0], lockstep.launch(script, 2, real, rows)[0][0])
+
+
+def test_a_pass_that_is_repeated_draws_the_same_dropout_and_a_cache_must_be_asked_for():
+    def run():
+        accelerator, model = on("ddp", max_tokens=100)(), models.tiny_gpt2(resid_pdrop=0.5)
+        model, _ = accelerator.prepare(model, models.sgd(model))
+        batch, outputs = default_collate(ROWS[:3]), []
+        del batch["labels"]
+        for has_gradients in (False, True):
+            torch.manual_seed(0)
+            with torch.set_grad_enabled(has_gradients):
+                outputs.append(model(**batch))
+        assert torch.equal(outputs[0].logits, outputs[1].logits)
+        name = models.cache_name()
+        with pytest.raises(lockstep.ConfigError, match="use_cache=True"):
+            model(batch["input_ids"][:, :1], **{name: outputs[0][name]})
+        assert model(**batch, use_cache=True)[name].get_seq_length() == batch["input_ids"].shape[1]
+
+    lockstep.launch(run, 1)
