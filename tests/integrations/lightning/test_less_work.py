@@ -2,13 +2,11 @@
 
 import lightning
 import pytest
-from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 import lockstep
 from lockstep.integrations.lightning import LockstepStrategy
 from tests.integrations.jobs import QUIET, assert_same
-from tests.integrations.lightning.jobs import strategy_for
 from tests.support import models
 from tests.support.less_work import counting_positions, ragged
 
@@ -32,11 +30,7 @@ class LanguageModel(lightning.LightningModule):
 @pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero3"])
 def test_a_language_model_trains_on_its_tokens_alone(backend):
     def fit(is_ours):
-        strategy = (
-            LockstepStrategy(backend, max_tokens=48, fused_loss=True)
-            if is_ours
-            else strategy_for(None, DDPStrategy)
-        )
+        strategy = LockstepStrategy(backend, max_tokens=48, fused_loss=True) if is_ours else "ddp"
         model, settings = LanguageModel(), {"devices": 2, "max_epochs": 1, "enable_checkpointing": False}
         with counting_positions(model) as positions:
             lightning.Trainer(strategy=strategy, **settings, **QUIET).fit(model, DataLoader(ROWS, 2))
