@@ -126,10 +126,9 @@ def _labels_of(mask: Path, layout: Layout) -> Path | None:
 
 def _trim(mask: Path, is_real: np.ndarray, arrays: dict[Path, Any], traits: ModelTraits) -> tuple[Span, bool]:
     width = is_real.shape[-1]
-    is_needed: Any = is_real.copy()
-    reads_padding = False
+    is_needed, reads_padding = is_real.copy(), False
     for name in LABELS:
-        labels = arrays.get(beside(mask, name))
+        labels: Any = arrays.get(beside(mask, name))
         if getattr(labels, "shape", None) != is_real.shape:
             continue
         is_labelled = labels != IGNORED_LABEL
@@ -139,7 +138,7 @@ def _trim(mask: Path, is_real: np.ndarray, arrays: dict[Path, Any], traits: Mode
             # Each label is predicted from the position before it.
             is_needed[..., :-1] |= is_labelled[..., 1:]
             reads_padding = bool((is_needed & ~is_real).any())
-    is_used = is_needed.reshape(len(is_needed), -1, width).any(1)
+    is_used: Any = is_needed.reshape(len(is_needed), -1, width).any(1)
     starts, stops = is_used.argmax(1), width - is_used[:, ::-1].argmax(1)
     stops[~is_used.any(1)] = 1
     is_read_from_the_left = (is_needed & (is_real.cumsum(-1) == 0)).any()

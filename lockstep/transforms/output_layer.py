@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import math
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -42,11 +43,11 @@ def rows_in_chunk(vocabulary: int, width: int, rows: int = 0, gpu_memory: int = 
 
     A CPU is fastest with small chunks. A GPU takes up to a quarter of the `rows` at once, as its memory allows.
     """
-    # Rounded to a power of two, since ranks that split the vocabulary must agree, and their GPUs may differ a little.
-    on_gpu = min((1 << gpu_memory.bit_length() >> 1) // GPU_BYTES_FOR_ELEMENT // vocabulary, -(-rows // 4))
-    return max(
-        CHUNK_ELEMENTS // vocabulary, width // 2, -(-on_gpu // GPU_TILE) * GPU_TILE * (on_gpu > GPU_TILE)
-    )
+    usual = max(CHUNK_ELEMENTS // vocabulary, width // 2)
+    # Ranks that split the vocabulary must agree, and their GPUs may differ a little.
+    memory = gpu_memory and 2 ** int(math.log2(gpu_memory))
+    on_gpu = min(memory // GPU_BYTES_FOR_ELEMENT // vocabulary, math.ceil(rows / 4))
+    return math.ceil(on_gpu / GPU_TILE) * GPU_TILE if on_gpu > max(usual, GPU_TILE) else usual
 
 
 def check_output_layer(head: nn.Module, sharded_blocks: Sequence[nn.Module], feature: str) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -11,7 +12,8 @@ from torch.utils.data import default_collate
 import lockstep
 from lockstep.data import balance
 from tests.support import models
-from tests.support.less_work import ragged
+from tests.support.less_work import job, ragged
+from tests.support.parity import assert_all_match
 from tests.support.ranks import on_ranks
 
 
@@ -43,6 +45,23 @@ def test_the_busiest_rank_does_little_more_than_its_share():
     plan = balance.balance_loads(lengths, 4, 1024, overhead=64)
     busiest = max(sum(len(group) * max(lengths[row] for row in group) for group in groups) for groups in plan)
     assert busiest <= 1.15 * sum(lengths) / 4
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(st.lists(st.integers(0, 1000), min_size=1, max_size=70))
+def test_peers_agree_on_their_group_and_are_few(loads):
+    groups = [balance.peer_group(np.array(loads), rank).tolist() for rank in range(len(loads))]
+    for rank, group in enumerate(groups):
+        assert rank in group
+        assert len(group) <= balance.PEERS
+        assert all(groups[peer] == group for peer in group)
+
+
+@pytest.mark.default_cases("fsdp-3")
+@pytest.mark.parametrize(("backend", "size"), [("fsdp", 3), ("zero3-tight", 5)])
+def test_several_groups_of_peers_make_the_update_of_one(backend, size, monkeypatch):
+    monkeypatch.setattr(balance, "PEERS", 2)
+    assert_all_match({"regrouped": job(max_tokens=20)}, backend, size)
 
 
 def test_with_a_fused_loss_the_ranks_get_equally_many_labels_too():

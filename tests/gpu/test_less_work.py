@@ -30,7 +30,7 @@ CASES = {
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"fused_loss": True, "activation_checkpointing": True}],
+    [pytest.param({}, marks=pytest.mark.full), {"fused_loss": True, "activation_checkpointing": True}],
     ids=["plain", "fused_loss"],
 )
 @pytest.mark.parametrize(("backend", "size"), [("ddp", 1), pytest.param("fsdp", 2, marks=pytest.mark.full)])

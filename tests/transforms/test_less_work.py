@@ -262,3 +262,10 @@ def test_an_option_that_the_loop_makes_no_use_of_says_so(option):
             strategy.step(optimizer)
 
     on_ranks("local", 1, run, **option)
+
+
+def test_a_gpu_takes_larger_chunks_as_its_memory_and_the_batch_allow(monkeypatch):
+    monkeypatch.undo()
+    on_cpu, gigabyte = output_layer.rows_in_chunk(32000, 256, 8192), 2**30
+    sizes = [output_layer.rows_in_chunk(32000, 256, 8192, memory * gigabyte) for memory in (1, 16, 79, 80)]
+    assert (on_cpu, sizes) == (2**23 // 32000, [on_cpu, 1152, 8192 // 4, 8192 // 4])
