@@ -141,12 +141,12 @@ def distillation_two_teachers(backend, folder, resume=None):
 
 
 SCRIPTS = [
-    *(sft, sft_lora, dpo, dpo_reference_adapter, dpo_precomputed, kto, reward),
+    *(sft, sft_lora, dpo, dpo_precomputed, kto, reward),
     *(grpo_synced_reference, grpo_lora, rloo_reward_model, distillation, distillation_two_teachers),
 ]
 
 
-@cases(SCRIPTS, "dpo_reference_adapter-fsdp-tight")
+@cases(SCRIPTS)
 def test_a_trainer_matches_and_resumes(script, backend, tmp_path):
     # The trainers that sample load their reference model from where the policy came.
     models.tiny_llama().save_pretrained(tmp_path / "base")
@@ -154,7 +154,12 @@ def test_a_trainer_matches_and_resumes(script, backend, tmp_path):
     assert_matches_and_resumes(script, backend, tmp_path)
 
 
-@cases([sft_lora, dpo], backends=("ddp", "zero1"))
+# With a second adapter, the real class of transformers 5.17 loses the trained one when it resumes.
+@cases(
+    [sft_lora, dpo, dpo_reference_adapter],
+    "dpo_reference_adapter-fsdp-tight",
+    backends=("ddp", "zero1", "fsdp-tight", "zero3-tight"),
+)
 def test_a_resumed_run_is_the_uninterrupted_one_on_another_backend(script, backend, tmp_path):
     expected = run(script, None, tmp_path / "peer")
     assert_same(run(script, backend, tmp_path), expected)
