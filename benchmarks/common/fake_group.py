@@ -110,6 +110,10 @@ class _OtherRanks(TorchDispatchMode):
         if name == "recv_":
             # Gradients are zero. An int32 is the vote of PyTorch's stages on whether they know their shapes.
             args[0][0].detach().fill_(dtype == torch.int32)
+        elif function.namespace == "c10d" and "reduce_scatter" in name:
+            # Under torch 2.11 the fake group leaves this output as it was allocated.
+            for output in tensors[0]:
+                output.detach().zero_()
         elif name == "alltoall_base_" and not args[0].is_floating_point():
             # Each rank has as many tokens for this one as this one has for it.
             args[0].copy_(args[1])

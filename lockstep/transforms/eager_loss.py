@@ -23,8 +23,19 @@ def compile_up_to_the_loss(module: fx.GraphModule, inputs: list[Any]) -> Callabl
     eager = set(nodes[first:])
     parts = split_module(module, module, lambda node: int(node in eager), keep_original_order=True)
     if (head := getattr(parts, "submod_0", None)) is not None:
-        parts.submod_0 = torch.compile(head)  # type: ignore[assignment]
+        head.forward = _compiled(head)
     return parts.forward
+
+
+def _compiled(module: fx.GraphModule) -> Callable[..., Any]:
+    """torch 2.11 skips the code that FX generates, unless other code calls it."""
+
+    def call(*args: Any) -> Any:
+        return type(module).forward(module, *args)
+
+    # Dynamo keeps its graphs, and counts them against its limit, for each code object.
+    call.__code__ = call.__code__.replace()
+    return torch.compile(call)
 
 
 def _is_loss(node: fx.Node, module: fx.GraphModule) -> bool:
