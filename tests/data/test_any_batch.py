@@ -95,6 +95,18 @@ def llava():
         return transformers.LlavaForConditionalGeneration(config)
 
 
+def gemma():
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=SIZES | {"head_dim": 4, "sliding_window": 3},
+        vision_config=vision | {"image_size": 4, "patch_size": 4},
+        image_token_index=IMAGE,
+        mm_tokens_per_image=1,
+    )
+    with models.seeded(0):
+        return transformers.Gemma3ForConditionalGeneration(config)
+
+
 def qwen_vl():
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 1, 0]}
     config = transformers.Qwen2VLConfig(
@@ -119,7 +131,9 @@ def batch_with_images(build, first):
             )
         ids, grid = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True), torch.tensor(grids)
         batch = {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.where(ids > IMAGE, -100)}
-        if build is llava:
+        if build is gemma:
+            batch["token_type_ids"] = (ids == IMAGE).long()
+        if build is not qwen_vl:
             return batch | {"pixel_values": torch.randn(len(grid), 3, 4, 4)}
         pixels = torch.randn(int(grid.prod(1).sum()), 6)
     return batch | {"pixel_values": pixels, "image_grid_thw": grid, "mm_token_type_ids": (ids == IMAGE).int()}
@@ -127,7 +141,7 @@ def batch_with_images(build, first):
 
 @pytest.mark.default_cases("qwen_vl-fsdp-tight")
 @pytest.mark.parametrize("backend", ["ddp", "fsdp-tight", "zero3-tight"])
-@pytest.mark.parametrize("build", [llava, qwen_vl])
+@pytest.mark.parametrize("build", [llava, gemma, qwen_vl])
 def test_images_go_with_their_rows(build, backend):
     batches, plain = [batch_with_images(build, first) for first in range(4)], build()
     total = sum(map(lockstep.count_tokens, batches))
@@ -225,3 +239,16 @@ def test_map_tells_positions_from_vectors_and_refuses_other_results():
             strategy.map(len, [batch | {"completion": torch.ones(4, 7)}], max_tokens=200)
 
     on_ranks("local", 1, run)
+
+
+def test_a_reference_model_scores_a_tokenizers_batch_while_the_policy_is_offloaded():
+    batch = transformers.BatchEncoding(default_collate(ragged(4, "left")))
+
+    def run(strategy):
+        policy, _ = strategy.prepare(models.tiny_llama(1), models.sgd)
+        reference = strategy.prepare_eval(models.tiny_llama())
+        with strategy.offloaded(policy), torch.inference_mode():
+            return strategy.map(lambda own: strategy.log_probs(reference, own), [batch], max_tokens=30)
+
+    ((found,),) = on_ranks("fsdp", 1, run)
+    assert distance(found, plain_log_probs(models.tiny_llama(), batch)[0].detach()) <= TOLERANCE

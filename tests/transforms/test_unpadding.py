@@ -12,8 +12,8 @@ import lockstep
 from lockstep.transforms import varlen
 from tests.support import models
 from tests.support.less_work import SIZES, counting_positions, family, job, own_loss, ragged
-from tests.support.parity import assert_matches, named, train
-from tests.support.ranks import every_way, on_ranks
+from tests.support.parity import assert_matches, named, train, train_plain
+from tests.support.ranks import EVERYTHING, every_way, on_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::lockstep.LockstepWarning")
 
@@ -207,3 +207,27 @@ def test_a_pretrained_models_rounding_is_not_taken_for_an_effect_of_padding(prec
         return sum(counts)
 
     assert on_ranks("local", 1, run, mixed_precision=precision) == [TOKENS]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("backend", "name", "options"),
+    [
+        ("zero3-tight", "llama", {"activation_checkpointing": "selective"}),
+        ("fsdp-tight", "llama", EVERYTHING),
+        ("ddp", "experts", {"expert_parallel_size": 2, "fused_loss": True}),
+    ],
+)
+def test_it_combines_with_recomputation_offload_and_spread_experts(backend, name, options):
+    assert_packs({name: (PACKED | MORE)[name]}, backend, **options)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp8"])
+def test_narrow_types_and_attention_dropout_train_on_packed_rows(precision, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_EMULATE_FP8", "1")
+    task = job(build=family("llama", attention_dropout=1e-6), rows=ROWS, max_tokens=50)
+    options = {"global_batch_size": 12, "mixed_precision": precision, "fused_loss": True}
+    trained, positions = on_ranks("fsdp", 2, train_counting, task, **options)[0]
+    assert positions == TOKENS
+    assert trained.losses == pytest.approx(train_plain(task).losses, rel=0.01)
