@@ -104,7 +104,10 @@ def gemma():
         mm_tokens_per_image=1,
     )
     with models.seeded(0):
-        return transformers.Gemma3ForConditionalGeneration(config)
+        model = transformers.Gemma3ForConditionalGeneration(config)
+        # It starts at zero, and a norm of zeros has a huge gradient.
+        model.model.multi_modal_projector.mm_input_projection_weight.data.normal_()
+    return model
 
 
 def qwen_vl():
