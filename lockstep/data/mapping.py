@@ -78,6 +78,12 @@ def _filled(like: Any, leaves: dict[Path, Any], path: Path = ()) -> Any:
     )
 
 
+def _shape_of(leaf: Any) -> tuple[int, ...]:
+    if torch.is_tensor(leaf):
+        return tuple(leaf.shape)
+    return (len(leaf),) if isinstance(leaf, list) else ()
+
+
 def _learn_kinds(
     results: list[Any],
     batches: list[Any],
@@ -94,14 +100,7 @@ def _learn_kinds(
     def shapes(result: Any, batch: Any) -> set[tuple[Path, int, tuple[int, ...] | None]]:
         for key in mask:
             batch = batch[key]
-        found = {
-            path: tuple(leaf.shape)
-            if torch.is_tensor(leaf)
-            else (len(leaf),)
-            if isinstance(leaf, list)
-            else ()
-            for path, leaf in _leaves(result)
-        }
+        found = {path: _shape_of(leaf) for path, leaf in _leaves(result)}
         return {
             (path, batch.shape[-1], s[1:] if s[:1] == batch.shape[:1] else None) for path, s in found.items()
         }

@@ -47,7 +47,7 @@ def agree(one: torch.Tensor, other: torch.Tensor, tolerance: float) -> bool:
     return bool((one.float() - other.float()).norm() <= tolerance * one.float().norm())
 
 
-def sees_padding(model: nn.Module, comm: Communicator, compute: torch.dtype) -> bool:
+def sees_padding(model: nn.Module, comm: Communicator, compute: torch.dtype, *, is_trained: bool) -> bool:
     """False for a model that can't be called as transformers' are. Collective."""
     inner = without_peft(model)
     parameters = inspect.signature(type(inner).forward).parameters
@@ -65,8 +65,9 @@ def sees_padding(model: nn.Module, comm: Communicator, compute: torch.dtype) -> 
         with on_trial(model):
             is_seen = _try(model, config, comm.device, compute)
     except Exception:
-        # A model of the user's own may need more than these two arguments, whatever its signature says.
-        if is_transformers_model(inner):
+        # A model of the user's own may need more than these two arguments, whatever its signature says. So may a
+        # frozen one that is there for other batches, such as CLIP.
+        if is_trained and is_transformers_model(inner):
             raise
         is_seen = False
     return any(flag for (flag,) in comm.roll_call("accumulate, trying the model's padding", [is_seen]))

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import default_collate
@@ -13,7 +14,7 @@ import lockstep
 from lockstep.data import balance
 from tests.support import models
 from tests.support.less_work import job, ragged
-from tests.support.parity import assert_all_match
+from tests.support.parity import assert_all_match, assert_matches, train
 from tests.support.ranks import on_ranks
 
 
@@ -116,3 +117,14 @@ def test_what_cannot_be_regrouped_raises_on_every_rank():
             strategy.accumulate([good], max_tokens=0)
 
     on_ranks("ddp", 2, run)
+
+
+def test_a_frozen_model_that_takes_other_batches_is_no_obstacle():
+    def run(strategy):
+        small = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = transformers.CLIPConfig(text_config=small, vision_config=small | {"image_size": 32})
+        strategy.prepare_eval(transformers.CLIPModel(config))
+        return train(strategy, task)
+
+    task = job(max_tokens=20)
+    assert_matches(on_ranks("fsdp", 2, run, global_batch_size=12)[0], task)

@@ -223,7 +223,8 @@ class PreparedModel:
         """Collective when it is first asked."""
         if not self.is_bridged:
             self.data.seeding.before_call()
-        return sees_padding(self.module, self._comm, COMPUTE_TYPES[self.engine.plan.config.mixed_precision])
+        compute = COMPUTE_TYPES[self.engine.plan.config.mixed_precision]
+        return sees_padding(self.module, self._comm, compute, is_trained=bool(self.trained))
 
     def mark_forward_method(self, name: str) -> None:
         self.extend(lambda model: model.router.add_method(model.module, name))
