@@ -10,6 +10,8 @@ from lockstep.pytree import children, rebuild
 
 # The `ignore_index` of PyTorch's losses.
 IGNORED_LABEL = -100
+# They tell a kernel where a packed row's documents begin, as its `position_ids` do.
+PACKING_FIELDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 def to_device(node: Any, device: torch.device) -> Any:

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from lockstep.data.batches import PACKING_FIELDS
 from lockstep.data.host_copies import host_copy
 from lockstep.data.origins import origin_of
 from lockstep.pytree import children
 
-# They tell a kernel where a packed row's documents begin, as its `position_ids` do.
-PACKING_FIELDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 # Calls whose sizes are within this factor of each other are taken to cost the same for each element.
 SIZE_STEP = 1.1
 

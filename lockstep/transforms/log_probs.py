@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from lockstep.data.batches import IGNORED_LABEL, to_device
+from lockstep.data.batches import IGNORED_LABEL, PACKING_FIELDS, to_device
 from lockstep.data.host_copies import read_on_host
 from lockstep.errors import ConfigError
 from lockstep.models.kinds import outermost_transformers_models
@@ -29,7 +29,7 @@ NO_LOGITS = (
 # What a batch may have for the loss or for sampling, and the model is not to see.
 WITHHELD = ("labels", "shift_labels", "logits_to_keep", "use_cache", "return_dict")
 # transformers takes these through its keyword arguments.
-ROW_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+ROW_BOUNDS = (*PACKING_FIELDS, "seq_idx")
 
 
 def find_output_layer(model: nn.Module) -> nn.Module:

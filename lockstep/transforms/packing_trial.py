@@ -40,7 +40,6 @@ def packable_backbones(model: nn.Module, comm: Communicator, compute: torch.dtyp
                 AttributeError,
                 IndexError,
                 KeyError,
-                NotImplementedError,
                 RuntimeError,
                 TypeError,
                 ValueError,

@@ -9,6 +9,7 @@ import torch
 
 from lockstep.data.batches import IGNORED_LABEL
 from lockstep.data.host_copies import read_on_host
+from lockstep.data.slices import next_labels
 
 
 class Reads(NamedTuple):
@@ -29,11 +30,8 @@ class Reads(NamedTuple):
         labels = self.labels if self.shift_labels is None else self.shift_labels
         if not torch.is_tensor(labels) or labels.ndim != 2:
             return self.positions
-        is_read = read_on_host(labels) != IGNORED_LABEL
-        if shifts and self.shift_labels is None:
-            is_read = is_read.roll(-1, 1)
-            is_read[:, -1] = False
-        return is_read
+        labels = read_on_host(labels)
+        return (next_labels(labels) if shifts and self.shift_labels is None else labels) != IGNORED_LABEL
 
 
 current = contextvars.ContextVar[Reads | None]("reads", default=None)

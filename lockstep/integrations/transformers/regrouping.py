@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from transformers import Trainer
 
 from lockstep.data.batches import IGNORED_LABEL
+from lockstep.data.rows import LABELS
 from lockstep.internals.trl import fused_head_of
 from lockstep.models.kinds import is_transformers_model, without_peft
 from lockstep.models.language_models import has_shifted_labels
@@ -96,7 +97,7 @@ def train_on_regrouped(
 
 
 def _unlabelled(name: str, value: Any) -> Any:
-    return torch.full_like(value, IGNORED_LABEL) if name in ("labels", "shift_labels") else value
+    return torch.full_like(value, IGNORED_LABEL) if name in LABELS else value
 
 
 def _constant(value: Any, /, **_: Any) -> Any:

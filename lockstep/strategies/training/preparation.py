@@ -61,7 +61,7 @@ class PreparedModels:
         self.is_over = False
         # Whether the models that are prepared now are for another library's loop.
         self.is_bridged = False
-        self.data = self._data = data
+        self.data = data
         self._options: dict[nn.Module, PrepareOptions] = {}
 
     @property
@@ -110,7 +110,7 @@ class PreparedModels:
             plan = agree_on_plan(module, optimizers, self.backend, self.mesh, self.sequence_group, options)
             couplings = agree_on_couplings(optimizers, self.backend)
             with pointing_to_plan():
-                model = PreparedModel(plan, self.backend, self._data, self.requests, earlier)
+                model = PreparedModel(plan, self.backend, self.data, self.requests, earlier)
         except Exception:
             for parameter in blanks:
                 released.mark_as_blank(parameter)
@@ -118,7 +118,7 @@ class PreparedModels:
         # The weights are the coordinator's.
         names = self.mesh.comm.broadcast_object([info.name for info in map(model.find_param, blanks) if info])
         model.guard.audit.blank = {info for info in model.params if info.name in names}
-        model.loss_factor = lambda: self.loss_scaler.scale * self._data.usual_share()
+        model.loss_factor = lambda: self.loss_scaler.scale * self.data.usual_share()
         model.refresh = functools.partial(self.refresh, module)
         model.router.refresh = functools.partial(self._refresh_for_call, model)
         update = None

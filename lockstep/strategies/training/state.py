@@ -63,7 +63,7 @@ class TrainingState(PreparedModels):
         self._step_guard.remove()
         self.seeding.close()
         self.backend.epoch_length = do_nothing
-        for loader in self._data.loaders:
+        for loader in self.data.loaders:
             loader.stop_workers()
         while self.models:
             self.release(self.models[-1])
@@ -82,7 +82,7 @@ class TrainingState(PreparedModels):
         # Not in the middle of the schedule, where the stages are at different places.
         for prepared in list(self.models):
             prepared.refresh()
-        batches = [(batch, self._data.resuming(), self._data.has_own_rng()) for batch in window]
+        batches = [(batch, self.data.resuming(), self.data.has_own_rng()) for batch in window]
         micro_batches = [
             MicroBatch(functools.partial(spans.FORWARD(fn), batch), current, has_own_rng)
             for batch, current, has_own_rng in batches
@@ -120,8 +120,8 @@ class TrainingState(PreparedModels):
         for target in targets:
             target.apply_drops()
         is_given = share is not None
-        share, ends_window = self._data.share_of_update(share)
-        self._data.note_backward()
+        share, ends_window = self.data.share_of_update(share)
+        self.data.note_backward()
         weighed = {} if is_given else self._weigh(loss, targets)
         # A model that has had a loss of this batch keeps that one's weight, so the models' weights may differ.
         if first := min(weighed.values(), key=lambda each: each.is_repeat, default=None):
@@ -144,7 +144,7 @@ class TrainingState(PreparedModels):
         seed = torch.zeros_like(wide).add_(0.0 if self.mesh.sequence.rank else share * scale)
         joined = []
         if self.joined_rows:
-            joined = sum_gradients(wide, seed, self.joined_rows, self._data, counts=counts)
+            joined = sum_gradients(wide, seed, self.joined_rows, self.data, counts=counts)
         synced = []
         with pointing_to_plan(), comm.inside("backward"), contextlib.ExitStack() as passes:
             for prepared in self.models:
@@ -172,20 +172,20 @@ class TrainingState(PreparedModels):
             if first:
                 update.record_weighed(loss, weighed[update])
             else:
-                update.record(loss, share if counts else 0.0, *self._data.current_batch())
+                update.record(loss, share if counts else 0.0, *self.data.current_batch())
         for update in synced:
             update.correct_readable_gradients()
 
     def _weigh(self, loss: torch.Tensor, targets: list[StepState]) -> dict[StepState, Weighed]:
         """Empty where the current batch has a weight already, or there is none."""
-        info = self._data.current_batch()[0]
+        info = self.data.current_batch()[0]
         if info is None or info.estimate is None:
             return {}
         # A loss on all ranks' rows is the same on each, whatever its own rows are.
         terms = LossTerms(has_others=True) if self.joined_rows else find_terms(loss)
         is_unknown = terms.has_others and not (terms.divisors or terms.is_opaque)
         if info.estimate.total.ignored and is_unknown and self.mesh.reports_loss and not self.joined_rows:
-            self._data.warn_once(
+            self.data.warn_once(
                 "These batches have labels of -100, but their loss doesn't show what it is averaged over, so they "
                 "count for their samples. For a mean over labels, call accumulate(loader, "
                 "weight=lockstep.count_tokens) or lockstep.count_labels, and otherwise lockstep.count_samples."
@@ -195,10 +195,10 @@ class TrainingState(PreparedModels):
     def step(self, update: StepState, max_grad_norm: float | None, only: Any = None) -> StepResult:
         """`only` is one member of a list of optimizers, for loops that step each by itself."""
         if not self._has_stepped:
-            check_options(self.models, self._data)
+            check_options(self.models, self.data)
             self._has_stepped = True
         self.history.before_update(update.model.module)
-        self._data.open_window = None
+        self.data.open_window = None
         self.joined_rows.clear()
         stepped = [only.optimizer] if only else update.given
         self.schedules.before_step(stepped)
